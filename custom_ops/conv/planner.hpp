@@ -1,0 +1,52 @@
+// Chooses the GPU kernel for each problem that one node meets, and remembers the choice.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "conv/problem.hpp"
+#include "core/device.hpp"
+
+namespace onnxfuse {
+
+class ConvKernel;
+
+// One kernel bound to one non-empty problem on one device.
+class ConvPlan {
+ public:
+  ConvPlan(const ConvProblem& problem, const Device& device, const ConvKernel& kernel);
+
+  const std::string& kernel_name() const;
+  // The size of ConvBuffers::workspace; nearly always 0.
+  size_t workspace_bytes() const;
+  // Only enqueues work, so it may be captured in a CUDA graph. Throws DeviceError.
+  void run(const ConvBuffers& buffers, cudaStream_t stream) const;
+
+  bool serves(const ConvProblem& problem, const Device& device) const {
+    return &device == device_ && problem == problem_;
+  }
+
+ private:
+  ConvProblem problem_;
+  const Device* device_;
+  const ConvKernel* kernel_;
+  bool prepares_input_;
+};
+
+// Safe to share between threads.
+class ConvPlanner {
+ public:
+  explicit ConvPlanner(std::vector<std::string> tuning_records);
+  ConvPlan plan(const ConvProblem& problem, const Device& device);
+
+ private:
+  static constexpr size_t kMaxPlans = 64;
+  const std::vector<std::string> tuning_records_;
+  std::mutex mutex_;
+  std::list<ConvPlan> plans_;  // most recently used first
+};
+
+}  // namespace onnxfuse

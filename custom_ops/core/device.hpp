@@ -1,0 +1,25 @@
+// What the kernels need to know about a GPU, and the checking of CUDA calls.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+
+namespace onnxfuse {
+
+struct Device {
+  int ordinal = 0;
+  std::string name;
+  int capability = 0;  // 90 for Hopper
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;  // the opt-in limit
+  int l2_bytes = 0;
+};
+
+// The calling thread's current GPU. The facts are read once per device and live until exit.
+const Device& current_device();
+
+// Throws DeviceError, naming `action`, unless `status` is success.
+void check_cuda(cudaError_t status, const char* action);
+
+}  // namespace onnxfuse
