@@ -1,0 +1,116 @@
+cmake_minimum_required(VERSION 3.25)
+project(onnxfuse LANGUAGES CXX)
+
+option(ONNXFUSE_HOST_ONLY "Leave out the CUDA kernels: a quick build that runs on the CPU only" OFF)
+option(ONNXFUSE_SANITIZE "Check host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+if(NOT CMAKE_BUILD_TYPE AND NOT ONNXFUSE_SANITIZE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+# pyproject.toml is the one place that states the version.
+set(pyproject "${PROJECT_SOURCE_DIR}/../pyproject.toml")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${pyproject}")
+file(STRINGS "${pyproject}" version REGEX "^version = " LIMIT_COUNT 1)
+string(REGEX REPLACE "^version = \"(.*)\"" "\\1" version "${version}")
+
+# Sets `result` to the file or folder at `path` among the Python packages, or to nothing.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+function(find_in_python_packages result path)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import os, sys; print(next(filter(os.path.exists, (os.path.join(p, '${path}') for p in sys.path if p)), ''))"
+    OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} "${found}" PARENT_SCOPE)
+endfunction()
+
+# The CUDA toolkit: the one from PyPI if it is installed, otherwise the system's.
+find_in_python_packages(nvcc nvidia/cu13/bin/nvcc)
+if(NOT nvcc)
+  find_package(CUDAToolkit 13 REQUIRED)
+  set(nvcc "${CUDAToolkit_BIN_DIR}/nvcc")
+endif()
+get_filename_component(cuda_root "${nvcc}/../.." ABSOLUTE)
+find_library(cudart libcudart_static.a PATHS "${cuda_root}" PATH_SUFFIXES lib64 lib
+             NO_DEFAULT_PATH NO_CACHE REQUIRED)
+
+file(GLOB host_sources CONFIGURE_DEPENDS
+     api/*.cpp conv/*.cpp core/*.cpp kernels/*.cpp ops/*.cpp ort/*.cpp)
+add_library(onnxfuse SHARED)
+
+if(ONNXFUSE_HOST_ONLY)
+  # These need the kernels; host/no_gpu.cpp takes their place.
+  list(FILTER host_sources EXCLUDE REGEX "/(conv/registry|api/kernels|api/measure[^/]*|kernels/[^/]*)\\.cpp$")
+  list(APPEND host_sources host/no_gpu.cpp)
+else()
+  find_in_python_packages(cutlass cutlass_library/source/include)
+  if(NOT cutlass)
+    message(FATAL_ERROR "CUTLASS's headers are missing. Run: ${Python_EXECUTABLE} -m pip install nvidia-cutlass")
+  endif()
+
+  # PyPI's nvcc looks in lib64 while its libraries lie in lib, which would fail CMake's test link.
+  get_filename_component(cuda_libraries "${cudart}" DIRECTORY)
+  set(CMAKE_CUDA_FLAGS_INIT "-L\"${cuda_libraries}\"")
+  if(NOT CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_COMPILER "${nvcc}")
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  enable_language(CUDA)
+
+  # Hopper's own instructions need sm_90a. Everything else runs from Ampere on, through PTX where
+  # there is no machine code, and has sm_90 code for the sake of dependent launches.
+  file(GLOB cuda_sources CONFIGURE_DEPENDS api/*.cu kernels/*.cu)
+  foreach(source IN LISTS cuda_sources)
+    if(source MATCHES "/sm90_[^/]*$")
+      set(targets -gencode=arch=compute_90a,code=sm_90a)
+    else()
+      set(targets -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80
+                  -gencode=arch=compute_90,code=sm_90)
+    endif()
+    set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${targets}")
+  endforeach()
+
+  # One compiler per core, and no more than fit in memory at 4 GB each.
+  cmake_host_system_information(RESULT jobs QUERY NUMBER_OF_LOGICAL_CORES)
+  cmake_host_system_information(RESULT megabytes QUERY TOTAL_PHYSICAL_MEMORY)
+  math(EXPR jobs_in_memory "(${megabytes} + 4095) / 4096")
+  if(jobs_in_memory LESS jobs)
+    set(jobs ${jobs_in_memory})
+  endif()
+  set_property(GLOBAL PROPERTY JOB_POOLS compilers=${jobs})
+
+  target_sources(onnxfuse PRIVATE ${cuda_sources})
+  target_include_directories(onnxfuse SYSTEM PRIVATE "${cutlass}")
+  set_target_properties(onnxfuse PROPERTIES
+    CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden
+    JOB_POOL_COMPILE compilers)
+endif()
+
+target_sources(onnxfuse PRIVATE ${host_sources})
+target_include_directories(onnxfuse PRIVATE "${PROJECT_SOURCE_DIR}")
+target_compile_definitions(onnxfuse PRIVATE ONNXFUSE_VERSION="${version}")
+# The standard is a plain flag because CMake 3.25.1 does not know that nvcc has C++20.
+target_compile_options(onnxfuse PRIVATE -std=c++20
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<COMPILE_LANGUAGE:CXX>:SHELL:-isystem \"${cuda_root}/include\">"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+
+# With cudart linked in and libcuda left out, the library loads on a machine with no driver.
+# It is never unloaded (nodelete), because sessions keep pointers to its ops.
+find_package(Threads REQUIRED)
+set(exports "${PROJECT_SOURCE_DIR}/exports.map")
+target_link_libraries(onnxfuse PRIVATE "${cudart}" Threads::Threads ${CMAKE_DL_LIBS} rt)
+target_link_options(onnxfuse PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,nodelete)
+set_target_properties(onnxfuse PROPERTIES
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON LINKER_LANGUAGE CXX
+  LINK_DEPENDS "${exports}")
+
+if(ONNXFUSE_SANITIZE)
+  set(sanitize -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(onnxfuse PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:${sanitize};-g1;-D_GLIBCXX_ASSERTIONS>")
+  target_link_options(onnxfuse PRIVATE ${sanitize})
+else()
+  target_link_options(onnxfuse PRIVATE LINKER:--no-undefined)
+endif()
+
+install(TARGETS onnxfuse LIBRARY DESTINATION onnxfuse/lib)
