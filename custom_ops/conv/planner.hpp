@@ -36,6 +36,15 @@ class ConvPlan {
   bool prepares_input_;
 };
 
+struct RankedKernel {
+  const ConvKernel* kernel;
+  double microseconds;  // predicted
+};
+
+// The kernels that can run the problem, fastest first by the cost model. Never empty. With
+// ONNXFUSE_FAMILY=sm80 in the environment, Hopper's own kernels are left out.
+std::vector<RankedKernel> rank_kernels(const ConvProblem& problem, const Device& device);
+
 // Safe to share between threads.
 class ConvPlanner {
  public:

@@ -56,6 +56,20 @@ struct ConvProblem {
   ONNXFUSE_PORTABLE int64_t output_pixels() const { return batch * output_area(); }
   ONNXFUSE_PORTABLE int64_t group_channels() const { return channels / groups; }
   ONNXFUSE_PORTABLE int64_t group_filters() const { return filters / groups; }
+
+  // The input can be read as it lies: channels-last, of the weights' type, with no prologue.
+  bool has_plain_input() const {
+    return !channels_first_input && input_type == type && !prologue.any();
+  }
+  // Each output pixel reads the input pixel at its own position, and no other.
+  bool is_pointwise() const {
+    for (const Axis& axis : axes)
+      if (axis.kernel != 1 || axis.stride != 1 || axis.pad != 0 || axis.input != axis.output)
+        return false;
+    return true;
+  }
+  // The tuned kernels count pixels, taps and positions in 32 bits, and addresses in 64.
+  bool has_32_bit_indices() const;
 };
 
 struct ConvBuffers {

@@ -45,37 +45,56 @@ ONNXFUSE_PORTABLE int64_t residual_index(const ConvProblem& problem, int64_t sam
   return broadcast & kChannelAxis ? index : index * problem.filters + filter;
 }
 
-// Computes and stores the output element at flat position `index`.
+// The convolution alone, without bias, at one output position.
 template <class T>
-ONNXFUSE_PORTABLE void convolve_element(const ConvProblem& problem, const ConvBuffers& buffers,
-                                        int64_t index) {
+ONNXFUSE_PORTABLE float convolve_sum(const ConvProblem& problem, const ConvBuffers& buffers,
+                                     int64_t sample, const int64_t (&at)[3], int64_t filter) {
   const auto& [depth, height, width] = problem.axes;
-  const int64_t filter = index % problem.filters, pixel = index / problem.filters;
-  const int64_t sample = pixel / problem.output_area();
-  const int64_t at[3] = {pixel / (width.output * height.output) % depth.output,
-                         pixel / width.output % height.output, pixel % width.output};
   const int64_t channels = problem.group_channels();
   const int64_t first_channel = filter / problem.group_filters() * channels;
   const T* weights = static_cast<const T*>(buffers.weights) + filter * problem.taps() * channels;
   float sum = 0;
+  ONNXFUSE_ROLLED
   for (int64_t t = 0; t < depth.kernel; ++t) {
     const int64_t d = source_position(depth, problem.transposed, at[0], t);
+    ONNXFUSE_ROLLED
     for (int64_t r = 0; r < height.kernel; ++r) {
       const int64_t h = source_position(height, problem.transposed, at[1], r);
+      ONNXFUSE_ROLLED
       for (int64_t s = 0; s < width.kernel; ++s, weights += channels) {
         const int64_t w = source_position(width, problem.transposed, at[2], s);
         if (d < 0 || h < 0 || w < 0) continue;
         const int64_t source = (d * height.input + h) * width.input + w;
+        ONNXFUSE_ROLLED
         for (int64_t c = 0; c < channels; ++c)
           sum += prepared_input<T>(problem, buffers, sample, source, first_channel + c) *
                  float(weights[c]);
       }
     }
   }
+  return sum;
+}
+
+// The output element at flat position `index`, before rounding.
+template <class T>
+ONNXFUSE_PORTABLE float output_element(const ConvProblem& problem, const ConvBuffers& buffers,
+                                       int64_t index) {
+  const auto& [depth, height, width] = problem.axes;
+  const int64_t filter = index % problem.filters, pixel = index / problem.filters;
+  const int64_t sample = pixel / problem.output_area();
+  const int64_t at[3] = {pixel / (width.output * height.output) % depth.output,
+                         pixel / width.output % height.output, pixel % width.output};
+  const float sum = convolve_sum<T>(problem, buffers, sample, at, filter);
   const T* residual = static_cast<const T*>(buffers.epilogue.residual);
   const float z = residual ? float(residual[residual_index(problem, sample, at, filter)]) : 0;
-  static_cast<T*>(buffers.output)[index] =
-      T(finish_element(problem.epilogue, buffers.epilogue, filter, sum, z));
+  return finish_element(problem.epilogue, buffers.epilogue, filter, sum, z);
+}
+
+// Computes and stores the output element at flat position `index`.
+template <class T>
+ONNXFUSE_PORTABLE void convolve_element(const ConvProblem& problem, const ConvBuffers& buffers,
+                                        int64_t index) {
+  static_cast<T*>(buffers.output)[index] = T(output_element<T>(problem, buffers, index));
 }
 
 }  // namespace onnxfuse

@@ -4,9 +4,11 @@
 #ifdef __CUDACC__
 #define ONNXFUSE_PORTABLE __host__ __device__ __forceinline__
 #define ONNXFUSE_UNROLL _Pragma("unroll")
+#define ONNXFUSE_ROLLED _Pragma("unroll 1")
 #else
 #define ONNXFUSE_PORTABLE inline
 #define ONNXFUSE_UNROLL
+#define ONNXFUSE_ROLLED
 #endif
 
 namespace onnxfuse {

@@ -1,0 +1,37 @@
+// Terms that the kernels' cost models share. Times are microseconds on an H100.
+#pragma once
+
+#include <cmath>
+
+#include "conv/problem.hpp"
+#include "core/device.hpp"
+
+namespace onnxfuse::cost {
+
+inline constexpr double kClocksPerMicrosecond = 1755;
+
+// The time of two activities that overlap, but not perfectly.
+inline double overlapped(double a, double b) { return std::cbrt(a * a * a + b * b * b); }
+
+// The time to move this many distinct bytes: L2 serves what fits, and device memory the rest.
+inline double traffic(double bytes, const Device& device) {
+  const double cached = std::fmin(bytes, device.l2_bytes * 0.5);
+  return (cached / 4.5e6 + (bytes - cached) / 2.4e6) * 132 / device.multiprocessors;
+}
+
+// The time to move each input, weight, residual and output once.
+inline double memory(const ConvProblem& problem, const Device& device) {
+  const bool residual = problem.epilogue.residual != Residual::kNone && !problem.residual_broadcast;
+  const double inputs = std::fmin(problem.input_pixels(), 1.0 * problem.output_pixels() * problem.taps());
+  const double others = problem.filters * (problem.output_pixels() * (residual ? 2.0 : 1.0) +
+                                           1.0 * problem.taps() * problem.group_channels());
+  return traffic(inputs * problem.channels * size_of(problem.input_type) + others * size_of(problem.type), device);
+}
+
+// The time of prepare_input().
+inline double preparation(const ConvProblem& problem, const Device& device) {
+  const double elements = 1.0 * problem.input_pixels() * problem.channels;
+  return 1.6 + traffic(elements * (size_of(problem.input_type) + size_of(problem.type)), device);
+}
+
+}  // namespace onnxfuse::cost

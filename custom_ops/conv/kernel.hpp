@@ -1,0 +1,42 @@
+// The interface of a GPU convolution kernel, and the one table of them.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "conv/problem.hpp"
+#include "core/device.hpp"
+
+namespace onnxfuse {
+
+class ConvKernel {
+ public:
+  explicit ConvKernel(std::string name) : name_(std::move(name)) {}
+  virtual ~ConvKernel() = default;
+
+  // Tuning records hold this. Names that start with "sm90" run on Hopper alone.
+  const std::string& name() const { return name_; }
+
+  // The expected time in microseconds, or nothing if this kernel cannot run the problem. Pure.
+  virtual std::optional<double> predict(const ConvProblem& problem, const Device& device) const = 0;
+
+  // Enqueues a problem that predict() accepted.
+  virtual void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
+                   cudaStream_t stream) const = 0;
+
+ private:
+  std::string name_;
+};
+
+using KernelTable = std::vector<std::unique_ptr<const ConvKernel>>;
+
+// Every kernel. Dispatch, tuning and the tests all read this table.
+const KernelTable& conv_kernels();
+
+// Writes the input to `buffers.workspace` in plain form (see ConvProblem::has_plain_input).
+void prepare_input(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
+                   cudaStream_t stream);
+
+}  // namespace onnxfuse
