@@ -1,0 +1,126 @@
+"""Names and positions of the custom ops that docs/ops.md specifies."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import onnx
+
+DOMAIN = "ai.onnxfuse"
+DOMAIN_VERSION = 1
+REVISION = 1
+
+PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16")
+
+FUSED_CONV = "FusedConv"
+FUSED_CONV_TRANSPOSE = "FusedConvTranspose"
+FUSED_GEMM = "FusedGemm"
+POINTWISE = "Pointwise"
+POOL = "Pool"
+GLOBAL_POOL = "GlobalPool"
+CHANNEL_CONCAT = "ChannelConcat"
+CHANNEL_SPLIT = "ChannelSplit"
+SPATIAL_RESIZE = "SpatialResize"
+
+CONV_OPS = (FUSED_CONV, FUSED_CONV_TRANSPOSE)
+WEIGHTED_OPS = (*CONV_OPS, FUSED_GEMM)
+EPILOGUE_OPS = (*WEIGHTED_OPS, POINTWISE)
+
+
+class Input(IntEnum):
+    """Input positions of the ops in EPILOGUE_OPS. FusedGemm and Pointwise end at SLOPE2."""
+
+    X = 0
+    W = 1
+    B = 2
+    Z = 3
+    SCALE = 4
+    SHIFT = 5
+    SLOPE = 6
+    SLOPE2 = 7
+    INPUT_SCALE = 8
+    INPUT_SHIFT = 9
+    INPUT_GATE = 10
+
+
+# The float32 vectors with one element per output channel, and per input channel.
+OUTPUT_VECTORS = (Input.B, Input.SCALE, Input.SHIFT, Input.SLOPE, Input.SLOPE2)
+INPUT_VECTORS = (Input.INPUT_SCALE, Input.INPUT_SHIFT)
+
+# Each activation, with the names of its parameters in order.
+ACTIVATIONS: dict[str, tuple[str, ...]] = {
+    "Identity": (),
+    "Relu": (),
+    "LeakyRelu": ("alpha",),
+    "PRelu": (),
+    "Clip": ("min", "max"),
+    "Sigmoid": (),
+    "Tanh": (),
+    "HardSigmoid": ("alpha", "beta"),
+    "GatedHardSigmoid": ("alpha", "beta"),
+    "HardSwish": (),
+    "Silu": (),
+    "Gelu": (),
+    "GeluTanh": (),
+    "Mish": (),
+    "Elu": ("alpha",),
+}
+
+_EPILOGUE = ("activation", "activation_params", "activation2", "activation2_params", "residual")
+_GEMM = (*_EPILOGUE, "math", "tuning")
+_WINDOW = ("strides", "dilations", "pads")
+_CONV = (*_WINDOW, "group", "input_activation", "input_activation_params", "input_layout", *_GEMM)
+
+# Every attribute that a node of each op may carry, besides `revision`.
+ATTRIBUTES: dict[str, tuple[str, ...]] = {
+    FUSED_CONV: (*_CONV, "auto_pad"),
+    FUSED_CONV_TRANSPOSE: (*_CONV, "output_padding"),
+    FUSED_GEMM: _GEMM,
+    POINTWISE: _EPILOGUE,
+    POOL: ("mode", "kernel_shape", *_WINDOW, "auto_pad", "ceil_mode", "count_include_pad"),
+    GLOBAL_POOL: ("mode",),
+    CHANNEL_CONCAT: (),
+    CHANNEL_SPLIT: ("starts", "ends"),
+    SPATIAL_RESIZE: ("scales", "mode", "coordinate_transformation_mode", "nearest_mode"),
+}
+OPS = tuple(ATTRIBUTES)
+
+ORIGINS_KEY = "onnxfuse.origins"
+
+
+@dataclass(frozen=True)
+class TensorOrigin:
+    """The tensor of the original model that a tensor of the optimized model stands for.
+
+    To recover the original value, keep the first `channels` entries of the last axis (all of them
+    if `channels` is None), then move that axis to position 1 if `channels_last` is set. The
+    element type may be narrower than the original's.
+    """
+
+    name: str
+    channels_last: bool = False
+    channels: int | None = None
+
+
+def record_origins(node: onnx.NodeProto, origins: dict[str, TensorOrigin]) -> None:
+    """Store the origins of a node's outputs, by output name, as JSON in its metadata."""
+    records = {name: asdict(origin) for name, origin in origins.items()}
+    node.metadata_props.add(key=ORIGINS_KEY, value=json.dumps(records))
+
+
+def tensor_origins(model: onnx.ModelProto) -> dict[str, TensorOrigin]:
+    """Map the main graph's rewritten tensors to the original ones, in node order.
+
+    A tensor that is not listed either has no counterpart, or has its name and layout unchanged.
+    """
+    return {
+        name: TensorOrigin(**record)
+        for node in model.graph.node
+        for entry in node.metadata_props
+        if entry.key == ORIGINS_KEY
+        for name, record in json.loads(entry.value).items()
+    }
