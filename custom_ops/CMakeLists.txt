@@ -33,14 +33,12 @@ get_filename_component(cuda_root "${nvcc}/../.." ABSOLUTE)
 find_library(cudart libcudart_static.a PATHS "${cuda_root}" PATH_SUFFIXES lib64 lib
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
-file(GLOB host_sources CONFIGURE_DEPENDS
-     api/*.cpp conv/*.cpp core/*.cpp kernels/*.cpp ops/*.cpp ort/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp ort/*.cpp)
 add_library(onnxfuse SHARED)
 
 if(ONNXFUSE_HOST_ONLY)
-  # These need the kernels; host/no_gpu.cpp takes their place.
-  list(FILTER host_sources EXCLUDE REGEX "/(conv/registry|api/kernels|api/measure[^/]*|kernels/[^/]*)\\.cpp$")
-  list(APPEND host_sources host/no_gpu.cpp)
+  list(APPEND host_sources api/info.cpp api/reply.cpp api/trace.cpp conv/planner.cpp
+       conv/problem.cpp host/no_gpu.cpp)
 else()
   find_in_python_packages(cutlass cutlass_library/source/include)
   if(NOT cutlass)
@@ -78,7 +76,8 @@ else()
   endif()
   set_property(GLOBAL PROPERTY JOB_POOLS compilers=${jobs})
 
-  target_sources(onnxfuse PRIVATE ${cuda_sources})
+  file(GLOB gpu_host_sources CONFIGURE_DEPENDS api/*.cpp conv/*.cpp kernels/*.cpp)
+  target_sources(onnxfuse PRIVATE ${cuda_sources} ${gpu_host_sources})
   target_include_directories(onnxfuse SYSTEM PRIVATE "${cutlass}")
   set_target_properties(onnxfuse PROPERTIES
     CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden

@@ -1,0 +1,31 @@
+// A process-wide record of the kernels run between OnnxfuseStartTrace and OnnxfuseStopTrace.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace onnxfuse {
+
+struct Work {
+  double flops = 0;
+  std::string problem;  // of a convolution
+};
+
+struct Launch {
+  std::string node;
+  const char* op;
+  bool on_gpu;
+  Work work;
+  int64_t bytes;
+};
+
+bool tracing();
+
+// Calls `run`, which returns its kernel's name, and records the launch.
+void trace(Launch launch, cudaStream_t stream, const std::function<std::string_view()>& run);
+
+}  // namespace onnxfuse

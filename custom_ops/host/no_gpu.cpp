@@ -1,0 +1,30 @@
+// Takes the place of the CUDA kernels in a host-only build (ONNXFUSE_HOST_ONLY).
+#include "api/delay.hpp"
+#include "conv/kernel.hpp"
+#include "core/error.hpp"
+#include "ops/channel_copy.hpp"
+#include "ops/pointwise.hpp"
+#include "ops/pool.hpp"
+#include "ops/resize.hpp"
+
+namespace onnxfuse {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw DeviceError("this library has no CUDA kernels; build it without ONNXFUSE_HOST_ONLY");
+}
+
+}  // namespace
+
+const KernelTable& conv_kernels() { refuse(); }
+void prepare_input(const ConvProblem&, const ConvBuffers&, const Device&, cudaStream_t) {
+  refuse();
+}
+void delay_stream(cudaStream_t, int) { refuse(); }
+const char* run_on_gpu(const ChannelCopy&, const Device&, cudaStream_t) { refuse(); }
+const char* run_on_gpu(const GlobalPool&, const Device&, cudaStream_t) { refuse(); }
+const char* run_on_gpu(const Pointwise&, const Device&, cudaStream_t) { refuse(); }
+const char* run_on_gpu(const Pool&, const Device&, cudaStream_t) { refuse(); }
+const char* run_on_gpu(const Resize&, const Device&, cudaStream_t) { refuse(); }
+
+}  // namespace onnxfuse

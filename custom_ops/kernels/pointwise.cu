@@ -1,0 +1,184 @@
+// Pointwise. A thread takes one vector of channels in kPixels pixels, which lie far apart so that
+// each of its loads is contiguous across the warp.
+#include "kernels/elementwise.cuh"
+#include "kernels/fast_divide.cuh"
+#include "kernels/vector.cuh"
+#include "ops/pointwise.hpp"
+
+namespace onnxfuse {
+namespace {
+
+using namespace elementwise;
+
+constexpr int kPixelAxes = kMaxRank - 1;
+
+// A run of neighbouring axes on which X and Z each advance evenly.
+struct MergedAxis {
+  Divisor size;
+  int x_stride = 0, z_stride = 0;
+};
+
+template <class T> struct Arguments {
+  const T *x, *z;
+  T* y;
+  ChannelValues multiplier, bias, slope, slope2, scale, shift;
+  Epilogue epilogue;
+  unsigned items, pixels, groups;  // a thread's pixels are group, group + groups, and so on
+  int channels;
+  Divisor vectors;
+  bool x_shared, z_shared;  // one channel serves all
+  int rank;
+  MergedAxis axes[kPixelAxes];  // innermost first
+};
+
+template <class T, int V> __device__ Vector<T, V> load_or_spread(const T* from, bool shared) {
+  if (!shared) return Vector<T, V>::load(from);
+  float values[V];
+#pragma unroll
+  for (int i = 0; i < V; ++i) values[i] = float(*from);
+  return Vector<T, V>::from_floats(values);
+}
+
+template <int V>
+__device__ Vector<float, V> load_channels(const ChannelValues& from, int channel, float absent) {
+  if (from.values)
+    return load_or_spread<float, V>(from.values + (from.shared ? 0 : channel), from.shared);
+  Vector<float, V> values;
+#pragma unroll
+  for (int i = 0; i < V; ++i) values.words[i] = absent;
+  return values;
+}
+
+// Adding -0 changes no value, not even the sign of a zero.
+constexpr float kNoShift = -0.f;
+
+template <class T, int V, int kPixels>
+__global__ void __launch_bounds__(kMaxThreads, 3)
+    pointwise_kernel(const __grid_constant__ Arguments<T> a) {
+  release_next_kernel();
+  if (item_index() >= a.items) return;
+  int group = int(item_index());
+  const int channel = a.vectors.peel(group) * V;
+  int x_at[kPixels], z_at[kPixels];
+#pragma unroll
+  for (int p = 0; p < kPixels; ++p) {
+    // A pixel past the end reads the last one, and is not stored.
+    int rest = int(min(group + p * a.groups, a.pixels - 1));
+    x_at[p] = a.x_shared ? 0 : channel;
+    z_at[p] = a.z_shared ? 0 : channel;
+#pragma unroll
+    for (int i = 0; i < kPixelAxes; ++i) {
+      const bool outermost = i == a.rank - 1;
+      const int at = outermost ? rest : a.axes[i].size.peel(rest);
+      x_at[p] += at * a.axes[i].x_stride;
+      z_at[p] += at * a.axes[i].z_stride;
+      if (outermost) break;
+    }
+  }
+  wait_for_inputs();
+
+  Vector<T, V> x[kPixels], z[kPixels] = {};
+#pragma unroll
+  for (int p = 0; p < kPixels; ++p) x[p] = load_or_spread<T, V>(a.x + x_at[p], a.x_shared);
+  if (a.z) {
+#pragma unroll
+    for (int p = 0; p < kPixels; ++p) z[p] = load_or_spread<T, V>(a.z + z_at[p], a.z_shared);
+  }
+  const auto multiplier = load_channels<V>(a.multiplier, channel, 1);
+  const auto bias = load_channels<V>(a.bias, channel, kNoShift);
+
+  constexpr int kValues = kPixels * V;
+  float values[kValues];
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) values[i] = x[i / V][i % V] * multiplier[i % V] + bias[i % V];
+  activate(a.epilogue.first, values, [&](int i) { return a.slope.at(channel + i % V, 0); });
+  if (a.epilogue.residual == Residual::kAdd) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] += z[i / V][i % V];
+  } else if (a.epilogue.residual == Residual::kMul) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] *= z[i / V][i % V];
+  }
+  activate(a.epilogue.second, values, [&](int i) { return a.slope2.at(channel + i % V, 0); });
+  if (a.scale.values || a.shift.values) {
+    const auto scale = load_channels<V>(a.scale, channel, 1);
+    const auto shift = load_channels<V>(a.shift, channel, kNoShift);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = values[i] * scale[i % V] + shift[i % V];
+  }
+#pragma unroll
+  for (int p = 0; p < kPixels; ++p)
+    if (const unsigned pixel = group + p * a.groups; pixel < a.pixels)
+      Vector<T, V>::from_floats(values + p * V).store(a.y + pixel * a.channels + channel);
+}
+
+// Equal shapes leave one axis, and a gate of shape [N, 1, 1, C] two.
+template <class T> void merge_axes(const Pointwise& step, Arguments<T>& a) {
+  const FullShape sizes = step.output_shape.full();
+  const FullShape x = broadcast_strides(step.input_shape),
+                  z = broadcast_strides(step.residual_shape);
+  a.x_shared = x.back() == 0;
+  a.z_shared = z.back() == 0;
+  int rank = 0;
+  for (int axis = kPixelAxes - 1; axis >= 0; --axis) {
+    if (sizes[axis] == 1) continue;
+    if (rank > 0) {
+      MergedAxis& inner = a.axes[rank - 1];
+      const int64_t size = inner.size.value();
+      if (x[axis] == inner.x_stride * size && z[axis] == inner.z_stride * size) {
+        inner.size = Divisor(size * sizes[axis]);
+        continue;
+      }
+    }
+    a.axes[rank++] = {Divisor(sizes[axis]), int(x[axis]), int(z[axis])};
+  }
+  a.rank = rank > 0 ? rank : 1;
+}
+
+template <class T, int V>
+const char* launch_pointwise(const Pointwise& step, const Device& device, cudaStream_t stream) {
+  Arguments<T> a{static_cast<const T*>(step.input),
+                 static_cast<const T*>(step.residual),
+                 static_cast<T*>(step.output),
+                 step.multiplier,
+                 step.bias,
+                 step.slope,
+                 step.slope2,
+                 step.scale,
+                 step.shift,
+                 step.epilogue};
+  merge_axes(step, a);
+  a.channels = int(step.output_shape.channels());
+  a.pixels = unsigned(step.output_shape.elements() / a.channels);
+  a.vectors = Divisor(a.channels / V);
+  constexpr int kSeveral = 4;
+  auto* kernel = pointwise_kernel<T, V, kSeveral>;
+  a.groups = ceil_div<unsigned>(a.pixels, kSeveral);
+  // Narrow vectors make threads enough even for a small tensor.
+  if constexpr (sizeof(T) * V == 16) {
+    if (!is_large(int64_t{a.pixels} * a.vectors.value(), device)) {
+      kernel = pointwise_kernel<T, V, 1>;
+      a.groups = a.pixels;
+    }
+  }
+  a.items = a.groups * a.vectors.value();
+  launch(kernel, cover(a.items, device), device, stream, a);
+  return "pointwise";
+}
+
+}  // namespace
+
+const char* run_on_gpu(const Pointwise& step, const Device& device, cudaStream_t stream) {
+  require_countable(step.output_shape.elements());
+  const int element = size_of(step.type);
+  int bytes = access_bytes(step.output_shape.channels() * element,
+                           {step.input, step.residual, step.output});
+  if (access_bytes(
+          0, {step.multiplier.values, step.bias.values, step.scale.values, step.shift.values}) < 16)
+    bytes = element;
+  return with_vector(step.type, bytes, [&](auto value, auto width) {
+    return launch_pointwise<decltype(value), decltype(width)::value>(step, device, stream);
+  });
+}
+
+}  // namespace onnxfuse

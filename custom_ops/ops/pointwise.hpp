@@ -1,0 +1,38 @@
+// y = second(first(x * multiplier + bias) (+ or *) z) * scale + shift, with x and z broadcast.
+//
+// Like every step in this folder, it has a non-empty output, and a run returns its kernel's name.
+#pragma once
+
+#include "core/data_type.hpp"
+#include "core/device.hpp"
+#include "core/epilogue.hpp"
+#include "ops/shape.hpp"
+
+namespace onnxfuse {
+
+// Null `values` leave their step out.
+struct ChannelValues {
+  const float* values = nullptr;
+  bool shared = false;  // one value serves all channels
+
+  ONNXFUSE_PORTABLE float at(int64_t channel, float absent) const {
+    return values ? values[shared ? 0 : channel] : absent;
+  }
+};
+
+struct Pointwise {
+  DataType type = DataType::kFloat32;
+  Shape input_shape, residual_shape, output_shape;
+  Epilogue epilogue;
+  const void *input = nullptr, *residual = nullptr;
+  ChannelValues multiplier, bias, slope, slope2, scale, shift;
+  void* output = nullptr;
+};
+
+// The element strides of a dense tensor, with 0 on the axes of size 1.
+FullShape broadcast_strides(const Shape& shape);
+
+const char* run_on_cpu(const Pointwise& step);
+const char* run_on_gpu(const Pointwise& step, const Device& device, cudaStream_t stream);
+
+}  // namespace onnxfuse

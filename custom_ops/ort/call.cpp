@@ -1,0 +1,128 @@
+#include "ort/call.hpp"
+
+#include <atomic>
+
+#include "core/error.hpp"
+#include "ort/node.hpp"
+#include "ort/status.hpp"
+
+namespace onnxfuse::ort {
+namespace {
+
+// A thread that is new to CUDA starts on GPU 0. Like ONNX Runtime, this leaves the choice in place.
+void select_device(int ordinal) {
+  int current = 0;
+  check_cuda(cudaGetDevice(&current), "finding the current GPU");
+  if (current != ordinal) check_cuda(cudaSetDevice(ordinal), "selecting the session's GPU");
+}
+
+void warn_once_about_cpu(const OrtKernelContext* context) {
+  static std::atomic_flag warned;
+  if (warned.test() || warned.test_and_set()) return;
+  const OrtLogger* logger = nullptr;
+  check(KernelContext_GetLogger(context, &logger));
+  check(Logger_LogMessage(logger, kWarning,
+                          "onnxfuse is running its CPU kernels, which are slow. Use the CUDA "
+                          "provider, or on a CPU load the model without the onnxfuse library.",
+                          "onnxfuse", 0, ""));
+}
+
+}  // namespace
+
+Placement::Placement(const OrtKernelInfo* info, const char* op, bool on_gpu)
+    : node(Node(info).name()), op(op) {
+  OrtAllocator* provider_allocator = nullptr;
+  check(KernelInfoGetAllocator(info, kProviderMemory, &provider_allocator));
+  allocator.reset(provider_allocator);
+  check(AllocatorGetInfo(provider_allocator, &memory));
+  int ordinal = 0;
+  check(MemoryInfoGetId(memory, &ordinal));
+  if (!on_gpu) return;
+  select_device(ordinal);
+  device = &current_device();
+  if (device->capability < 80)
+    throw DeviceError(join_text(device->name, " has compute capability ", device->capability / 10,
+                                ".", device->capability % 10,
+                                ", but the kernels need 8.0 (Ampere) or later. Load the model "
+                                "without the onnxfuse library to run it on this GPU."));
+}
+
+DataType Tensor::type() const {
+  if (element_type == kFloat) return DataType::kFloat32;
+  if (element_type == kFloat16) return DataType::kFloat16;
+  require(element_type == kBFloat16, name, " has ONNX element type ", element_type,
+          ", but must be float32, float16 or bfloat16");
+  return DataType::kBFloat16;
+}
+
+void Tensor::require_type(DataType expected) const {
+  require(type() == expected, name, " is ", name_of(type()), ", but must be ", name_of(expected));
+}
+
+void Tensor::require_rank(int lowest, int highest) const {
+  if (shape.rank() >= lowest && shape.rank() <= highest) return;
+  throw InvalidArgument(join_text(name, " has shape ", shape, ", but its rank must be ", lowest,
+                                  lowest == highest ? "" : join_text(" to ", highest)));
+}
+
+void FreeScratch::operator()(void* memory) const {
+  if (OrtStatus* status = AllocatorFree(allocator, memory)) ReleaseStatus(status);
+}
+
+Call::Call(const Placement& placement, OrtKernelContext* context)
+    : placement_(placement), context_(context) {
+  if (!device()) {
+    warn_once_about_cpu(context);
+    return;
+  }
+  select_device(device()->ordinal);
+  void* stream = nullptr;
+  check(KernelContext_GetGPUComputeStream(context, &stream));
+  stream_ = static_cast<cudaStream_t>(stream);
+}
+
+Tensor Call::input(size_t index, const char* name) {
+  const Tensor tensor = optional_input(index, name);
+  require(tensor.present, "input ", index, " (", name, ") is missing");
+  return tensor;
+}
+
+Tensor Call::optional_input(size_t index, const char* name) {
+  const OrtValue* value = nullptr;
+  check(KernelContext_GetInput(context_, index, &value));
+  Tensor tensor{name, value != nullptr};
+  if (!value) return tensor;
+  const int64_t* sizes = nullptr;
+  size_t rank = 0;
+  check(GetTensorElementTypeAndShapeDataReference(value, &tensor.element_type, &sizes, &rank));
+  require(rank <= kMaxRank, name, " has rank ", rank, ", but the limit is ", kMaxRank);
+  tensor.shape = Shape({sizes, rank});
+  check(GetTensorData(value, &tensor.data));
+  bytes_ += tensor.shape.elements() * (tensor.element_type == kInt64 ? 8 : size_of(tensor.type()));
+  return tensor;
+}
+
+void* Call::output(size_t index, const Shape& shape, DataType type) {
+  const int64_t bytes = shape.elements() * size_of(type);
+  OrtValue* value = nullptr;
+  check(KernelContext_GetOutput(context_, index, shape.data(), shape.rank(), &value));
+  void* data = nullptr;
+  if (!value) return data;
+  check(GetTensorMutableData(value, &data));
+  bytes_ += bytes;
+  return data;
+}
+
+Scratch Call::scratch(size_t bytes) {
+  if (bytes == 0) return {};
+  void* memory = nullptr;
+  check(KernelContext_GetScratchBuffer(context_, placement_.memory, bytes, &memory));
+  if (!memory) throw DeviceError(join_text("out of memory for ", bytes, " bytes of scratch"));
+  return Scratch(memory, {placement_.allocator.get()});
+}
+
+void Call::finish() {
+  if (!launched_) launch([] { return "empty"; }, [] { return Work{}; });
+}
+
+}  // namespace onnxfuse::ort

@@ -1,0 +1,87 @@
+// One run of one node: its tensors, its stream, its scratch memory and its entries in the trace.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "api/trace.hpp"
+#include "core/data_type.hpp"
+#include "core/device.hpp"
+#include "ops/shape.hpp"
+#include "ort/abi.hpp"
+
+namespace onnxfuse::ort {
+
+// What stays the same over all runs of a node.
+struct Placement {
+  Placement(const OrtKernelInfo* info, const char* op, bool on_gpu);
+
+  std::string node;
+  const char* op;
+  const Device* device = nullptr;  // null on the CPU provider
+  std::unique_ptr<OrtAllocator, std::remove_const_t<decltype(ReleaseAllocator)>> allocator;
+  const OrtMemoryInfo* memory = nullptr;  // owned by the allocator
+};
+
+struct Tensor {
+  const char* name = "";
+  bool present = false;
+  int element_type = 0;
+  Shape shape;
+  const void* data = nullptr;
+
+  explicit operator bool() const { return present; }
+  // These throw InvalidArgument when the tensor does not qualify.
+  DataType type() const;
+  void require_type(DataType type) const;
+  void require_rank(int lowest, int highest) const;
+};
+
+// Returns memory to ONNX Runtime's arena, which reuses it only in stream order.
+struct FreeScratch {
+  OrtAllocator* allocator = nullptr;
+  void operator()(void* memory) const;
+};
+using Scratch = std::unique_ptr<void, FreeScratch>;
+
+class Call {
+ public:
+  Call(const Placement& placement, OrtKernelContext* context);
+
+  const Device* device() const { return placement_.device; }
+  cudaStream_t stream() const { return stream_; }
+
+  Tensor input(size_t index, const char* name);
+  Tensor optional_input(size_t index, const char* name);
+  // Null for an output that the node leaves out. May be null for an empty one.
+  void* output(size_t index, const Shape& shape, DataType type);
+  Scratch scratch(size_t bytes);
+
+  // Calls `run`, which does the work and returns its kernel's name. During a trace it is recorded
+  // with the Work that `describe` returns, and the bytes of the tensors fetched since the last one.
+  template <class Run, class Describe> void launch(Run run, Describe describe) {
+    launched_ = true;
+    if (!tracing()) return void(run());
+    Launch record{placement_.node, placement_.op, device() != nullptr, describe(), bytes_};
+    bytes_ = 0;
+    trace(std::move(record), stream_, run);
+  }
+
+  // Launches one of the steps in ops/ on the node's provider.
+  template <class Step> void launch_step(const Step& step, double flops) {
+    launch([&] { return device() ? run_on_gpu(step, *device(), stream_) : run_on_cpu(step); },
+           [&] { return Work{flops}; });
+  }
+
+  // Gives a run that had nothing to compute its entry in the trace.
+  void finish();
+
+ private:
+  const Placement& placement_;
+  OrtKernelContext* context_;
+  cudaStream_t stream_ = nullptr;
+  int64_t bytes_ = 0;
+  bool launched_ = false;
+};
+
+}  // namespace onnxfuse::ort

@@ -1,0 +1,87 @@
+#include "ort/epilogue.hpp"
+
+#include <algorithm>
+
+#include "api/reply.hpp"
+#include "core/error.hpp"
+
+namespace onnxfuse::ort {
+namespace {
+
+// A vector for `channels`, or for the `widened` count that Z broadcasts a single channel to.
+ChannelValues channel_values(Call& call, Input index, const char* name, int64_t channels,
+                             int64_t widened) {
+  const Tensor vector = call.optional_input(index, name);
+  if (!vector) return {};
+  vector.require_type(DataType::kFloat32);
+  const Shape& shape = vector.shape;
+  require(shape.rank() == 1 && (shape[0] == channels || shape[0] == widened), name, " has shape ",
+          shape, ", but must be [", channels, "], one value per channel");
+  // An empty tensor may have no address, and then nothing is read.
+  static constexpr float kUnread = 0;
+  return {shape[0] ? static_cast<const float*>(vector.data) : &kUnread, shape[0] == 1};
+}
+
+void require_slope(const Activation& activation, const char* attribute, const ChannelValues& slope,
+                   const char* input) {
+  require((activation.kind == ActivationKind::kPRelu) == (slope.values != nullptr), "input ", input,
+          " must be given when, and only when, ", attribute, " is PRelu");
+}
+
+Shape broadcast(const Shape& x, const Shape& z) {
+  require(z.rank() == x.rank(), "Z has shape ", z, ", but must have the rank of ", x);
+  Shape both = x;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (x[axis] == 1) both[axis] = z[axis];
+    require(z[axis] == both[axis] || z[axis] == 1, "Z has shape ", z,
+            ", which does not broadcast with ", x);
+  }
+  return both;
+}
+
+}  // namespace
+
+Activation read_activation(const Node& node, const std::string& name) {
+  const std::string value = node.text(name.c_str()).value_or("Identity");
+  const auto* info = std::ranges::find(kActivations, value, &ActivationInfo::name);
+  require(info != std::end(kActivations), "attribute ", name, " is ", json_string(value),
+          ", which is not an activation that this version knows");
+  std::vector<float> parameters = node.floats((name + "_params").c_str());
+  require(std::ssize(parameters) == info->parameters, "attribute ", name, "_params has ",
+          parameters.size(), " values, but ", value, " takes ", info->parameters);
+  parameters.resize(2);
+  return {ActivationKind(info - kActivations), parameters[0], parameters[1]};
+}
+
+Epilogue read_epilogue(const Node& node) {
+  return {read_activation(node, "activation"), read_activation(node, "activation2"),
+          node.choice("residual", {"Add", "Mul"}) ? Residual::kMul : Residual::kAdd};
+}
+
+const float* channel_input(Call& call, Input index, const char* name, int64_t channels) {
+  return channel_values(call, index, name, channels, channels).values;
+}
+
+Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, DataType type) {
+  Pointwise step{.type = type, .input_shape = x, .residual_shape = x, .output_shape = x};
+  step.epilogue = epilogue;
+  if (const Tensor z = call.optional_input(kZ, "Z")) {
+    z.require_type(type);
+    step.residual = z.data;
+    step.residual_shape = z.shape;
+    step.output_shape = broadcast(x, z.shape);
+  } else {
+    step.epilogue.residual = Residual::kNone;
+  }
+  const int64_t channels = x.channels(), widened = step.output_shape.channels();
+  step.bias = channel_values(call, kB, "B", channels, channels);
+  step.slope = channel_values(call, kSlope, "slope", channels, channels);
+  step.slope2 = channel_values(call, kSlope2, "slope2", channels, widened);
+  step.scale = channel_values(call, kScale, "scale", channels, widened);
+  step.shift = channel_values(call, kShift, "shift", channels, widened);
+  require_slope(epilogue.first, "activation", step.slope, "slope");
+  require_slope(epilogue.second, "activation2", step.slope2, "slope2");
+  return step;
+}
+
+}  // namespace onnxfuse::ort

@@ -1,0 +1,39 @@
+// The attributes and inputs 2 to 7 that the convolutions and Pointwise have in common.
+#pragma once
+
+#include <string>
+
+#include "ops/pointwise.hpp"
+#include "ort/call.hpp"
+#include "ort/node.hpp"
+
+namespace onnxfuse::ort {
+
+enum Input : size_t {
+  kX,
+  kW,
+  kB,
+  kZ,
+  kScale,
+  kShift,
+  kSlope,
+  kSlope2,
+  kInputScale,
+  kInputShift,
+  kInputGate,
+};
+
+// The activation in attribute `name`, with its parameters from `name`_params.
+Activation read_activation(const Node& node, const std::string& name);
+
+// `residual` is Add or Mul here, whether or not the node has a Z.
+Epilogue read_epilogue(const Node& node);
+
+// An optional float32 input of shape [channels].
+const float* channel_input(Call& call, Input index, const char* name, int64_t channels);
+
+// Checks inputs 2 to 7 against a tensor of shape `x`, and returns the step that applies them to it.
+// Its input, multiplier and output are left for the caller.
+Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, DataType type);
+
+}  // namespace onnxfuse::ort

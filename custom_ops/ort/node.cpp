@@ -1,0 +1,118 @@
+#include "ort/node.hpp"
+
+#include <algorithm>
+
+#include "api/reply.hpp"
+#include "core/error.hpp"
+#include "ort/status.hpp"
+
+namespace onnxfuse::ort {
+namespace {
+
+// ONNX Runtime gives one error code for an absent attribute and for one of another type. Only the
+// text tells them apart.
+bool found(OrtStatus* status, const char* name, const char* type) {
+  if (!status) return true;
+  require(take_message(status).find("type") == std::string::npos, "attribute ", name,
+          " must be of type ", type);
+  return false;
+}
+
+template <class T, class Getter>
+std::vector<T> read_array(Getter get, const OrtKernelInfo* info, const char* name,
+                          const char* type) {
+  size_t size = 0;
+  if (!found(get(info, name, nullptr, &size), name, type) || size == 0) return {};
+  std::vector<T> values(size);
+  check(get(info, name, values.data(), &size));
+  return values;
+}
+
+}  // namespace
+
+std::string Node::name() const {
+  size_t size = 0;
+  check(KernelInfo_GetNodeName(info_, nullptr, &size));
+  std::string name(size, '\0');
+  check(KernelInfo_GetNodeName(info_, name.data(), &size));
+  name.pop_back();
+  return name;
+}
+
+size_t Node::input_count() const {
+  size_t count = 0;
+  check(KernelInfo_GetInputCount(info_, &count));
+  return count;
+}
+
+size_t Node::output_count() const {
+  size_t count = 0;
+  check(KernelInfo_GetOutputCount(info_, &count));
+  return count;
+}
+
+bool Node::is_constant(size_t input) const {
+  if (input >= input_count()) return false;
+  int constant = 0;
+  const OrtValue* value = nullptr;
+  check(KernelInfoGetConstantInput_tensor(info_, input, &constant, &value));
+  return constant != 0;
+}
+
+std::optional<int64_t> Node::integer(const char* name) const {
+  int64_t value = 0;
+  if (!found(KernelInfoGetAttribute_int64(info_, name, &value), name, "int")) return {};
+  return value;
+}
+
+std::optional<std::string> Node::text(const char* name) const {
+  const auto terminated = read_array<char>(KernelInfoGetAttribute_string, info_, name, "string");
+  if (terminated.empty()) return {};
+  return std::string(terminated.begin(), terminated.end() - 1);
+}
+
+std::vector<int64_t> Node::integers(const char* name, int64_t lowest, int64_t highest) const {
+  auto values = read_array<int64_t>(KernelInfoGetAttributeArray_int64, info_, name, "ints");
+  for (const int64_t value : values)
+    require(value >= lowest && value <= highest, "attribute ", name, " holds ", value,
+            ", but its values must be from ", lowest, " to ", highest);
+  return values;
+}
+
+std::vector<float> Node::floats(const char* name) const {
+  auto values = read_array<float>(KernelInfoGetAttributeArray_float, info_, name, "floats");
+  for (const float value : values) require(value == value, "attribute ", name, " holds NaN");
+  return values;
+}
+
+std::vector<std::string> Node::texts(const char* name) const {
+  OrtAllocator* allocator = nullptr;
+  check(GetAllocatorWithDefaultOptions(&allocator));
+  char** items = nullptr;
+  size_t count = 0;
+  OrtStatus* status = KernelInfoGetAttributeArray_string(info_, name, allocator, &items, &count);
+  if (!found(status, name, "strings") || !items) return {};
+  std::vector<std::string> values(items, items + count);
+  for (size_t i = 0; i < count; ++i) check(AllocatorFree(allocator, items[i]));
+  check(AllocatorFree(allocator, items));
+  return values;
+}
+
+bool Node::flag(const char* name) const {
+  const int64_t value = integer(name).value_or(0);
+  require(value == 0 || value == 1, "attribute ", name, " is ", value, ", but must be 0 or 1");
+  return value == 1;
+}
+
+int Node::choice(const char* name, std::initializer_list<std::string_view> values) const {
+  const auto value = text(name);
+  if (!value) return 0;
+  const auto match = std::ranges::find(values, *value);
+  if (match != values.end()) return int(match - values.begin());
+  std::string known;
+  for (const auto option : values) known += join_text(known.empty() ? "" : ", ", option);
+  throw InvalidArgument(
+      join_text("attribute ", name, " is ", json_string(*value), ", but must be one of: ", known));
+}
+
+}  // namespace onnxfuse::ort

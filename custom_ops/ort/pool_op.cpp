@@ -1,0 +1,91 @@
+// Pool and GlobalPool.
+#include "core/error.hpp"
+#include "ops/pool.hpp"
+#include "ort/operator.hpp"
+#include "ort/window.hpp"
+
+namespace onnxfuse::ort {
+namespace {
+
+PoolMode read_mode(const Node& node) {
+  require(node.text("mode").has_value(), "attribute mode is missing");
+  return PoolMode(node.choice("mode", {"max", "average"}));
+}
+
+class PoolOperator final : public Operator {
+ public:
+  explicit PoolOperator(const Node& node)
+      : mode_(read_mode(node)),
+        window_(node),
+        kernel_(node.integers("kernel_shape", 1, kMaxWindowValue)),
+        ceil_mode_(node.flag("ceil_mode")),
+        count_pads_(node.flag("count_include_pad")) {
+    require(!kernel_.empty(), "attribute kernel_shape is missing");
+  }
+
+  void compute(Call& call) const override {
+    const Tensor x = call.input(0, "X");
+    x.require_rank(3, kMaxRank);
+    Pool pool{.type = x.type(), .mode = mode_, .batch = x.shape[0], .channels = x.shape.channels()};
+    const int rank = x.shape.rank() - 2;
+    Shape shape = x.shape;
+    double taps = 1;
+    for (int i = 0; i < rank; ++i) {
+      const int64_t kernel = axis_value(kernel_, "kernel_shape", i, rank, 1);
+      const auto axis = window_.slide(i, rank, x.shape[i + 1], kernel, ceil_mode_);
+      // These sizes are all bounded by kMaxAxisLength and kMaxWindowValue.
+      pool.axes[3 - rank + i] = {int(axis.input),
+                                 int(axis.output),
+                                 int(axis.kernel),
+                                 int(axis.stride),
+                                 int(axis.dilation),
+                                 int(axis.pad),
+                                 int(count_pads_ ? -axis.pad : 0),
+                                 int(axis.input + (count_pads_ ? axis.trailing_pad : 0))};
+      shape[i + 1] = axis.output;
+      taps *= double(kernel);
+    }
+    pool.input = x.data;
+    pool.output = call.output(0, shape, pool.type);
+    if (const int64_t elements = shape.elements()) call.launch_step(pool, taps * double(elements));
+  }
+
+ private:
+  PoolMode mode_;
+  Window window_;
+  std::vector<int64_t> kernel_;
+  bool ceil_mode_, count_pads_;
+};
+
+class GlobalPoolOperator final : public Operator {
+ public:
+  explicit GlobalPoolOperator(const Node& node) : mode_(read_mode(node)) {}
+
+  void compute(Call& call) const override {
+    const Tensor x = call.input(0, "X");
+    x.require_rank(3, kMaxRank);
+    const auto [batch, depth, height, width, channels] = x.shape.full();
+    GlobalPool pool{x.type(), mode_, batch, depth * height * width, channels, x.data};
+    Shape shape = x.shape;
+    for (int axis = 1; axis < shape.rank() - 1; ++axis) shape[axis] = 1;
+    pool.output = call.output(0, shape, pool.type);
+    if (shape.elements() == 0) return;
+    require(pool.area >= 1, "X has shape ", x.shape, ", which leaves nothing to pool");
+    call.launch_step(pool, double(x.shape.elements()));
+  }
+
+ private:
+  PoolMode mode_;
+};
+
+}  // namespace
+
+std::unique_ptr<Operator> make_pool(const Node& node) {
+  return std::make_unique<PoolOperator>(node);
+}
+
+std::unique_ptr<Operator> make_global_pool(const Node& node) {
+  return std::make_unique<GlobalPoolOperator>(node);
+}
+
+}  // namespace onnxfuse::ort

@@ -1,0 +1,80 @@
+#include "ort/window.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "ops/shape.hpp"
+
+namespace onnxfuse::ort {
+namespace {
+
+int64_t extent(const Axis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
+
+}  // namespace
+
+int64_t axis_value(const std::vector<int64_t>& values, const char* name, int index, int count,
+                   int64_t fallback) {
+  if (values.empty()) return fallback;
+  require(std::ssize(values) == count, "attribute ", name, " has ", values.size(),
+          " values, but the rank of X calls for ", count);
+  return values[index];
+}
+
+Window::Window(const Node& node)
+    : strides_(node.integers("strides", 1, kMaxWindowValue)),
+      dilations_(node.integers("dilations", 1, kMaxWindowValue)),
+      pads_(node.integers("pads", 0, kMaxWindowValue)),
+      auto_pad_(AutoPad(node.choice("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER"}))) {
+  require(auto_pad_ == kNotSet || std::ranges::count(pads_, 0) == std::ssize(pads_),
+          "attributes pads and auto_pad are both set");
+}
+
+Window::Placed Window::place(int index, int rank, int64_t input, int64_t kernel) const {
+  require(input >= 1 && input <= kMaxAxisLength, "spatial axis ", index, " of X has size ", input,
+          ", but must have from 1 to ", kMaxAxisLength);
+  Placed axis;
+  axis.input = input;
+  axis.kernel = kernel;
+  axis.stride = axis_value(strides_, "strides", index, rank, 1);
+  axis.dilation = axis_value(dilations_, "dilations", index, rank, 1);
+  axis.pad = axis_value(pads_, "pads", index, 2 * rank, 0);
+  axis.trailing_pad = axis_value(pads_, "pads", rank + index, 2 * rank, 0);
+  require(kernel >= 1 && kernel <= kMaxWindowValue && extent(axis) <= kMaxWindowValue,
+          "the window on spatial axis ", index, " has ", kernel, " taps with dilation ",
+          axis.dilation, ", but must span from 1 to ", kMaxWindowValue, " positions");
+  return axis;
+}
+
+Window::Placed Window::slide(int index, int rank, int64_t input, int64_t kernel,
+                             bool ceil_mode) const {
+  Placed axis = place(index, rank, input, kernel);
+  if (auto_pad_ != kNotSet) {
+    axis.output = ceil_div(input, axis.stride);
+    const int64_t pads =
+        std::max<int64_t>((axis.output - 1) * axis.stride + extent(axis) - input, 0);
+    axis.pad = (pads + (auto_pad_ == kSameLower)) / 2;
+    axis.trailing_pad = pads - axis.pad;
+    return axis;
+  }
+  int64_t travel = input + axis.pad + axis.trailing_pad - extent(axis);
+  if (ceil_mode) travel += axis.stride - 1;
+  axis.output = travel < 0 ? 0 : travel / axis.stride + 1;
+  // Rounding up never adds a window that starts in the trailing padding.
+  if (ceil_mode && (axis.output - 1) * axis.stride >= input + axis.pad) --axis.output;
+  return axis;
+}
+
+Window::Placed Window::spread(int index, int rank, int64_t input, int64_t kernel,
+                              int64_t output_padding) const {
+  Placed axis = place(index, rank, input, kernel);
+  require(output_padding < std::max(axis.stride, axis.dilation), "output_padding is ",
+          output_padding, " on spatial axis ", index, ", but must be below the stride (",
+          axis.stride, ") or the dilation (", axis.dilation, ")");
+  axis.output =
+      (input - 1) * axis.stride + extent(axis) + output_padding - axis.pad - axis.trailing_pad;
+  require(axis.output <= kMaxAxisLength, "spatial axis ", index, " of Y would have size ",
+          axis.output, ", but the limit is ", kMaxAxisLength);
+  return axis;
+}
+
+}  // namespace onnxfuse::ort

@@ -1,0 +1,38 @@
+// The attributes that place a sliding window, shared by the convolutions and Pool.
+#pragma once
+
+#include <vector>
+
+#include "conv/problem.hpp"
+#include "ort/node.hpp"
+
+namespace onnxfuse::ort {
+
+class Window {
+ public:
+  explicit Window(const Node& node);
+
+  struct Placed : Axis {
+    int64_t trailing_pad = 0;
+  };
+
+  // Both place the window on spatial axis `index` of `rank`. The output size is below 1 when the
+  // window does not fit.
+  Placed slide(int index, int rank, int64_t input, int64_t kernel, bool ceil_mode = false) const;
+  Placed spread(int index, int rank, int64_t input, int64_t kernel, int64_t output_padding) const;
+
+  bool pads_automatically() const { return auto_pad_ != kNotSet; }
+
+ private:
+  enum AutoPad { kNotSet, kSameUpper, kSameLower };
+  Placed place(int index, int rank, int64_t input, int64_t kernel) const;
+
+  std::vector<int64_t> strides_, dilations_, pads_;
+  AutoPad auto_pad_;
+};
+
+// The value at `index` of an attribute that holds `count` values, or `fallback` if it holds none.
+int64_t axis_value(const std::vector<int64_t>& values, const char* name, int index, int count,
+                   int64_t fallback);
+
+}  // namespace onnxfuse::ort
