@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     if (a.first_column[index + step] <= column) index += step;
   column -= a.first_column[index];
   const Columns<Word> slice = a.slices[index];
-  wait_for_inputs();
+  wait_knowing(column, slice.from_pitch, slice.to_pitch);
 
   Word words[kPixels];
 #pragma unroll

@@ -57,4 +57,12 @@ inline LaunchShape cover(int64_t items, const Device& device) {
 // Unsigned, because the last block may reach past 2^31.
 __device__ __forceinline__ unsigned item_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
+// wait_for_inputs(), but only once `indices`, which are never negative, have been worked out. The
+// assembler moves a wait to the top of its basic block, which would leave the arithmetic and the
+// first reads of the kernel's parameters to add to the latency. It cannot move it past a test.
+template <class... Indices> __device__ __forceinline__ void wait_knowing(Indices... indices) {
+  if ((int(indices) | ...) < 0) __trap();
+  wait_for_inputs();
+}
+
 }  // namespace onnxfuse::elementwise

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kMaxBlock, 1)
   const unsigned rows = blockDim.x >> a.lane_bits, step = rows * parts;
   const unsigned end = channel < a.channels ? a.area : 0;
   const T* x = a.x + sample * a.area * a.channels + channel;
-  wait_for_inputs();
+  wait_knowing(sample, end, step);
 
   PoolAccumulator<T, V, kMode> pooled;
 #pragma unroll 1

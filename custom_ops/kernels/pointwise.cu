@@ -39,20 +39,22 @@ template <class T, int V> __device__ Vector<T, V> load_or_spread(const T* from, 
   return Vector<T, V>::from_floats(values);
 }
 
-template <int V>
+template <int V, bool kSpreads>
 __device__ Vector<float, V> load_channels(const ChannelValues& from, int channel, float absent) {
-  if (from.values)
-    return load_or_spread<float, V>(from.values + (from.shared ? 0 : channel), from.shared);
+  const bool shared = kSpreads && from.shared;
   Vector<float, V> values;
 #pragma unroll
   for (int i = 0; i < V; ++i) values.words[i] = absent;
+  if (from.values) values = load_or_spread<float, V>(from.values + (shared ? 0 : channel), shared);
   return values;
 }
 
 // Adding -0 changes no value, not even the sign of a zero.
 constexpr float kNoShift = -0.f;
 
-template <class T, int V, int kPixels>
+// kSpreads allows operands with one channel. Spreading a value waits for its load, so without it
+// all of a thread's loads are in flight together.
+template <class T, int V, int kPixels, bool kSpreads>
 __global__ void __launch_bounds__(kMaxThreads, 3)
     pointwise_kernel(const __grid_constant__ Arguments<T> a) {
   release_next_kernel();
@@ -77,15 +79,14 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   }
   wait_for_inputs();
 
+  const auto multiplier = load_channels<V, kSpreads>(a.multiplier, channel, 1);
+  const auto bias = load_channels<V, kSpreads>(a.bias, channel, kNoShift);
   Vector<T, V> x[kPixels], z[kPixels] = {};
 #pragma unroll
-  for (int p = 0; p < kPixels; ++p) x[p] = load_or_spread<T, V>(a.x + x_at[p], a.x_shared);
-  if (a.z) {
-#pragma unroll
-    for (int p = 0; p < kPixels; ++p) z[p] = load_or_spread<T, V>(a.z + z_at[p], a.z_shared);
+  for (int p = 0; p < kPixels; ++p) {
+    if (a.z) z[p] = load_or_spread<T, V>(a.z + z_at[p], kSpreads && a.z_shared);
+    x[p] = load_or_spread<T, V>(a.x + x_at[p], kSpreads && a.x_shared);
   }
-  const auto multiplier = load_channels<V>(a.multiplier, channel, 1);
-  const auto bias = load_channels<V>(a.bias, channel, kNoShift);
 
   constexpr int kValues = kPixels * V;
   float values[kValues];
@@ -101,8 +102,8 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   }
   activate(a.epilogue.second, values, [&](int i) { return a.slope2.at(channel + i % V, 0); });
   if (a.scale.values || a.shift.values) {
-    const auto scale = load_channels<V>(a.scale, channel, 1);
-    const auto shift = load_channels<V>(a.shift, channel, kNoShift);
+    const auto scale = load_channels<V, kSpreads>(a.scale, channel, 1);
+    const auto shift = load_channels<V, kSpreads>(a.shift, channel, kNoShift);
 #pragma unroll
     for (int i = 0; i < kValues; ++i) values[i] = values[i] * scale[i % V] + shift[i % V];
   }
@@ -152,13 +153,14 @@ const char* launch_pointwise(const Pointwise& step, const Device& device, cudaSt
   a.pixels = unsigned(step.output_shape.elements() / a.channels);
   a.vectors = Divisor(a.channels / V);
   constexpr int kSeveral = 4;
-  auto* kernel = pointwise_kernel<T, V, kSeveral>;
+  auto* kernel = pointwise_kernel<T, V, kSeveral, true>;
   a.groups = ceil_div<unsigned>(a.pixels, kSeveral);
-  // Narrow vectors make threads enough even for a small tensor.
+  // A per-channel vector has one value only where X has one channel.
   if constexpr (sizeof(T) * V == 16) {
-    if (!is_large(int64_t{a.pixels} * a.vectors.value(), device)) {
-      kernel = pointwise_kernel<T, V, 1>;
-      a.groups = a.pixels;
+    if (!a.x_shared && !a.z_shared) {
+      const bool large = is_large(int64_t{a.pixels} * a.vectors.value(), device);
+      kernel = large ? pointwise_kernel<T, V, kSeveral, false> : pointwise_kernel<T, V, 1, false>;
+      if (!large) a.groups = a.pixels;
     }
   }
   a.items = a.groups * a.vectors.value();

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     return max(min(start + kSize, axis.counted_end) - max(start, axis.counted_begin), 0);
   };
   const int count = counted(height, top) * counted(width, left);
-  wait_for_inputs();
+  wait_knowing(rest, channel, count, height.input, width.input);
 
   PoolAccumulator<T, V, kMode> pooled;
   Vector<T, V> taps[kSize * kSize];

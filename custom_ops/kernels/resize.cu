@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const int channel = a.vectors.peel(row) * V, w = a.sizes[2].peel(row);
   const int pitch = a.axes[2].output * a.channels;
   T* y = a.y + 2 * (row * pitch + w * a.channels) + channel;
-  wait_for_inputs();
+  wait_knowing(row, pitch);
   const auto value = Vector<T, V>::load(a.x + item * V);
   value.store(y);
   value.store(y + a.channels);
