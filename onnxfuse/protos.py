@@ -15,21 +15,23 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
-def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+def all_nodes(model: onnx.ModelProto, functions: bool = True) -> Iterator[onnx.NodeProto]:
     """Every node of the main graph, the local functions and their subgraphs."""
-    pending = [*(function.node for function in model.functions), model.graph.node]
+    pending = [*(function.node for function in model.functions if functions), model.graph.node]
     while pending:
         for node in pending.pop():
             yield node
             pending.extend(graph.node for graph in subgraphs(node))
 
 
+def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
+
+
 def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Every stored tensor: initializers and attribute values, dense or sparse, at any depth."""
-    graphs = [model.graph]
     sparse = []
     for node in all_nodes(model):
-        graphs.extend(subgraphs(node))
         for attribute in node.attribute:
             if attribute.HasField("t"):
                 yield attribute.t
@@ -37,7 +39,7 @@ def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                 sparse.append(attribute.sparse_tensor)
             yield from attribute.tensors
             sparse.extend(attribute.sparse_tensors)
-    for graph in graphs:
+    for graph in all_graphs(model):
         yield from graph.initializer
         sparse.extend(graph.sparse_initializer)
     for tensor in sparse:

@@ -1,0 +1,64 @@
+"""Range checks and float64 arithmetic on constants."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from onnxfuse.ir.graph import FLOAT, FLOAT16, Array, Constant, Node
+
+_CHUNK_ELEMENTS = 1 << 20
+
+
+def numpy_type(dtype: int) -> np.dtype[np.generic]:
+    return onnx.helper.tensor_dtype_to_np_dtype(dtype)
+
+
+def type_name(dtype: int) -> str:
+    return numpy_type(dtype).name
+
+
+def peaks(weight: Array) -> Array:
+    """The largest magnitude in each slice along the first axis, as float64."""
+    rows = weight.reshape(len(weight), -1)
+    if rows.dtype.itemsize == 2:  # Magnitudes order as their bits do, and integers are faster.
+        return np.asarray((rows.view(np.uint16) & 0x7FFF).max(axis=1).view(rows.dtype), np.float64)
+    return np.asarray(np.maximum(rows.max(axis=1), -rows.min(axis=1)), np.float64)
+
+
+def in_range(values: Array, dtype: int) -> bool:
+    """Whether no value overflows `dtype`, and the largest keeps its precision in it."""
+    if values.size == 0:
+        return True
+    peak = float(peaks(values.reshape(1, -1))[0])
+    limits = ml_dtypes.finfo(numpy_type(dtype))
+    # Only float16 has subnormals within reach. Three lost bits are let through.
+    smallest = float(limits.tiny) / 8 if dtype == FLOAT16 else 0.0
+    return peak == 0 or smallest <= peak <= float(limits.max)
+
+
+def scale_filters(weight: Array, scale: Array) -> Array:
+    """Multiply each filter by its scale in float64, and round once."""
+    result = np.empty_like(weight)
+    step = max(1, _CHUNK_ELEMENTS * len(weight) // weight.size)
+    factors = scale.reshape(-1, *[1] * (weight.ndim - 1))
+    for start in range(0, len(weight), step):
+        rows = slice(start, start + step)
+        result[rows] = weight[rows].astype(np.float64) * factors[rows]
+    return result
+
+
+def batch_norm_affine(node: Node) -> tuple[Array, Array] | None:
+    """The scale and shift of an inference BatchNormalization with constant statistics."""
+    shape = node.inputs[0].shape
+    training = node.attrs.get("training_mode") or any(t.name for t in node.outputs[1:])
+    if training or not node.attrs.get("spatial", 1) or shape is None or len(shape) < 2:
+        return None
+    vectors = [t for t in node.inputs[1:] if isinstance(t, Constant) and len(t.shape) == 1]
+    sizes = {vector.shape[0] for vector in vectors}
+    if len(vectors) != 4 or sizes != {shape[1]}:
+        return None
+    gamma, beta, mean, variance = (vector.array.astype(np.float64) for vector in vectors)
+    with np.errstate(all="ignore"):
+        scale = gamma / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
+        shift = beta - mean * scale
+    return (scale, shift) if in_range(np.stack([scale, shift]), FLOAT) else None

@@ -1,0 +1,207 @@
+"""optimize(): its options, and the passes in order."""
+
+import numbers
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from onnxfuse import schema
+from onnxfuse.errors import InputError
+from onnxfuse.ir.exporter import export_model
+from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
+from onnxfuse.ir.importer import declare_inputs, import_model
+from onnxfuse.model_io import ModelSource, borrow_model, load_model, save_model
+from onnxfuse.passes.fold_pads import fold_pads
+from onnxfuse.passes.fuse_epilogues import fuse_epilogues
+from onnxfuse.passes.fuse_inputs import fuse_inputs
+from onnxfuse.passes.fuse_pointwise import fuse_pointwise
+from onnxfuse.passes.layout import assign_layout
+from onnxfuse.passes.lower_gemms import lower_gemms
+from onnxfuse.passes.normalize import normalize
+from onnxfuse.passes.pad_channels import pad_channels
+from onnxfuse.passes.precision import convert
+from onnxfuse.passes.raise_opset import obstacle, raise_opset
+from onnxfuse.passes.simplify_moves import simplify_moves
+from onnxfuse.protos import all_graphs, all_nodes
+from onnxfuse.report import Leftover, Report
+
+_FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (
+    # Before layout, which would otherwise carry the Pad into the region.
+    fold_pads,
+    # Everything after this sees the channel axis last, for convs and Gemms alike.
+    assign_layout,
+    lower_gemms,
+    # A chain is cheapest in its producer's epilogue, so that has the first pick.
+    fuse_epilogues,
+    fuse_pointwise,
+    # Takes whole Pointwise nodes, and needs the entry Transposes as they are.
+    fuse_inputs,
+    simplify_moves,
+)
+
+_ELEMENT_TYPES = {"fp32": FLOAT, "tf32": FLOAT, "fp16": FLOAT16, "bf16": BFLOAT16}
+_OLDEST_OPSET = 7
+_BFLOAT16_OPSET = 13
+_MAX_SIZE = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class OptimizeResult:
+    model: onnx.ModelProto
+    report: Report
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        save_model(self.model, path)
+
+
+def optimize(
+    model: ModelSource,
+    *,
+    precision: str = "keep",
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    keep_fp32: Iterable[str] = (),
+) -> OptimizeResult:
+    """Fuse a model's conv chains. The argument is never changed, and the result is not verified.
+
+    `shapes` freezes the named inputs. `keep_fp32` holds glob patterns for the names of nodes, or
+    of their outputs, that fp16 and bf16 conversion must leave alone.
+    """
+    precision, sizes = _checked_precision(precision), _checked_shapes(shapes)
+    patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
+    report = Report(precision)
+    original = borrow_model(model)
+    report.nodes_before = _count_ops(original).total()
+    if any(node.domain == schema.DOMAIN for node in all_nodes(original)):
+        _check_already_optimized(original, precision, sizes, patterns)
+        report.notes.append("the model is already optimized, so it is unchanged")
+        return _finish(load_model(original), report)
+    header, graph = import_model(original, Context({}, report, patterns))
+    del original  # A model that was read from a file is freed here.
+    if _prepare(graph, precision, sizes):
+        converted = _run_passes(graph, precision)
+        if sizes or report.fusions or converted:
+            return _finish(export_model(header, graph, frozen=bool(sizes)), report)
+    report.transposes.clear()
+    report.notes[:] = ["nothing could be fused, so the model is unchanged"]
+    return _finish(load_model(model), report)
+
+
+def convert_precision(model: ModelSource, precision: str) -> onnx.ModelProto:
+    """The model at another precision, in standard ops and with nothing fused.
+
+    ONNX Runtime has almost no bfloat16 kernels, so there each op runs in float32 and its inputs
+    and outputs are rounded.
+    """
+    precision = _checked_precision(precision)
+    if precision in _ELEMENT_TYPES:
+        header, graph = import_model(borrow_model(model), Context({}))
+        if _prepare(graph, precision, {}):
+            dtype = _ELEMENT_TYPES[precision]
+            converted = [convert(inner, dtype, emulate=dtype == BFLOAT16) for inner in graph.walk()]
+            if any(converted):
+                return export_model(header, graph, frozen=False)
+    return load_model(model)
+
+
+def _prepare(graph: Graph, precision: str, sizes: Mapping[str, Sequence[int]]) -> bool:
+    """Infer shapes and fold constants. Return False if the model's opset rules out any change."""
+    declare_inputs(graph, sizes)
+    if "" not in graph.context.opsets:
+        return False
+    for needed in (_OLDEST_OPSET, _BFLOAT16_OPSET) if precision == "bf16" else (_OLDEST_OPSET,):
+        if graph.version < needed:
+            refusal = obstacle(graph, needed)
+            if refusal is not None:
+                raise InputError(
+                    f"the model has opset {graph.version}, and {refusal.reason}; "
+                    f"export it again with opset {needed} or later"
+                )
+            raise_opset(graph, needed)
+        normalize(graph)
+    return True
+
+
+def _run_passes(graph: Graph, precision: str) -> bool:
+    """Run the passes on every graph, innermost first. Return whether any type was converted."""
+    converted = False
+    for inner in list(graph.walk()):
+        inner.tidy()  # Drops the weights that only its subgraphs' old convs read.
+        for step in _FUSION_PASSES:
+            step(inner)
+        # Weights are narrowed only now that everything has been folded into them.
+        if precision in _ELEMENT_TYPES:
+            converted |= convert(inner, _ELEMENT_TYPES[precision])
+        # The multiple to pad to depends on the type.
+        pad_channels(inner)
+        _record(inner, precision)
+    return converted
+
+
+def _record(graph: Graph, precision: str) -> None:
+    report = graph.context.report
+    for node in graph.nodes:
+        if node.kind in schema.WEIGHTED_OPS:
+            report.fusions["+".join(node.pattern)] += 1
+            if precision == "fp32":
+                node.attrs["math"] = "fp32"
+        elif node.kind == "Transpose":
+            report.transposes.append(Leftover(node.label, node.reason or "it is the model's own"))
+
+
+def _finish(model: onnx.ModelProto, report: Report) -> OptimizeResult:
+    report.ops = _count_ops(model)
+    report.nodes_after = report.ops.total()
+    return OptimizeResult(model, report)
+
+
+def _count_ops(model: onnx.ModelProto) -> Counter[str]:
+    return Counter(n.op_type for n in all_nodes(model, functions=False) if n.op_type != "Constant")
+
+
+def _checked_precision(precision: str) -> str:
+    if not isinstance(precision, str) or precision.lower() not in schema.PRECISIONS:
+        raise InputError(f"precision {precision!r} is not one of {', '.join(schema.PRECISIONS)}")
+    return precision.lower()
+
+
+def _checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> dict[str, tuple[int, ...]]:
+    if shapes is not None and not isinstance(shapes, Mapping):
+        raise InputError(f"shapes must map input names to sizes, but is {shapes!r}")
+    checked = {}
+    for name, sizes in (shapes or {}).items():
+        given = list(sizes) if isinstance(sizes, Iterable) else [None]
+        valid = [
+            int(s) for s in given if isinstance(s, numbers.Integral) and 0 < int(s) <= _MAX_SIZE
+        ]
+        if len(valid) != len(given):
+            raise InputError(f"the shape of {name!r} must be positive integers, but is {sizes!r}")
+        checked[name] = tuple(valid)
+    return checked
+
+
+def _check_already_optimized(
+    model: onnx.ModelProto,
+    precision: str,
+    sizes: Mapping[str, tuple[int, ...]],
+    patterns: Sequence[str],
+) -> None:
+    """Refuse options that would have given another model, since they cannot be applied now."""
+    types = {t.name: t.data_type for graph in all_graphs(model) for t in graph.initializer}
+    found = {"keep"}
+    for node in all_nodes(model, functions=False):
+        if node.domain == schema.DOMAIN and node.op_type in schema.WEIGHTED_OPS:
+            exact = any(a.name == "math" and a.s == b"fp32" for a in node.attribute)
+            dtype = types.get("".join(node.input[1:2]), FLOAT)
+            found.add({FLOAT16: "fp16", BFLOAT16: "bf16"}.get(dtype, "fp32" if exact else "tf32"))
+    declared = {
+        value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim)
+        for value in model.graph.input
+    }
+    same_shapes = all(declared.get(name) == shape for name, shape in sizes.items())
+    if precision not in found or not same_shapes or (patterns and "tf32" not in found):
+        raise InputError(
+            "the model is already optimized with other options; optimize the original model"
+        )
