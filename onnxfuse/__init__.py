@@ -1,0 +1,49 @@
+"""Fuses the convolution chains of ONNX models and runs them on fast CUDA kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnxfuse.benchmark import bench
+    from onnxfuse.errors import InputError, OnnxfuseError
+    from onnxfuse.parity.check import verify
+    from onnxfuse.pipeline import optimize
+    from onnxfuse.runtime.library import get_library_path
+    from onnxfuse.runtime.session import InferenceSession
+    from onnxfuse.tuning import tune
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InferenceSession",
+    "InputError",
+    "OnnxfuseError",
+    "bench",
+    "get_library_path",
+    "optimize",
+    "tune",
+    "verify",
+]
+
+# Names load on first use, so that `onnxfuse --help` imports neither onnx nor ONNX Runtime. No
+# submodule may share a name with one of them: importing it would replace the function.
+_HOMES = {
+    "InferenceSession": "runtime.session",
+    "InputError": "errors",
+    "OnnxfuseError": "errors",
+    "bench": "benchmark",
+    "get_library_path": "runtime.library",
+    "optimize": "pipeline",
+    "tune": "tuning",
+    "verify": "parity.check",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

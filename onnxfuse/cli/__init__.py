@@ -1,0 +1,5 @@
+"""The `onnxfuse` command."""
+
+from onnxfuse.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,268 @@
+"""Arguments and exit codes. Each command imports what it needs, so that `--help` is instant."""
+
+import io
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+import onnxfuse
+from onnxfuse.cli import files
+from onnxfuse.errors import OnnxfuseError
+from onnxfuse.report import printable
+
+PARITY_FAILED = 1
+BAD_INPUT = 2
+
+app = typer.Typer(
+    help="Fuse the convolution chains of an ONNX model, and run them on fast CUDA kernels.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Original = Annotated[Path, Argument(metavar="ORIGINAL", help="The model before optimizing.")]
+Optimized = Annotated[Path, Argument(metavar="OPTIMIZED", help="The optimized model.")]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="NAME:1x3x224x224", help="An input's shape. Repeatable."),
+]
+Inputs = Annotated[
+    Path | None, Option(metavar="FILE.npz", help="Real inputs, one array per input name.")
+]
+Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of generated inputs.")]
+Device = Annotated[str, Option(metavar="auto|cuda|cpu", help="Where to run the model.")]
+Layers = Annotated[
+    bool, Option("--layers", help="Name the first node that differs, and the first fp16 overflow.")
+]
+NoVerify = Annotated[bool, Option("--no-verify", help="Skip the parity check.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A model's names may not fit the terminal's encoding.
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="onnxfuse")
+    except OnnxfuseError as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("out of memory; try smaller input shapes")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(BAD_INPUT)
+
+
+def _print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result, indent=2))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"onnxfuse {onnxfuse.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+@app.command()
+def optimize(
+    model: Annotated[Path, Argument(metavar="MODEL", help="The ONNX model to optimize.")],
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="Where to write.  [default: MODEL.fused.onnx]")
+    ] = None,
+    precision: Annotated[
+        str, Option(metavar="keep|fp32|tf32|fp16|bf16", help="The arithmetic of the new model.")
+    ] = "keep",
+    shapes: Annotated[
+        list[str] | None,
+        Option("--shape", metavar="NAME:1x3x224x224", help="Freeze an input's shape. Repeatable."),
+    ] = None,
+    keep_fp32: Annotated[
+        list[str] | None,
+        Option("--keep-fp32", metavar="PATTERN", help="Keep matching nodes float32. Repeatable."),
+    ] = None,
+    no_verify: NoVerify = False,
+    layers: Layers = False,
+    inputs: Inputs = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Fuse a model, check its parity, and save it."""
+    from onnxfuse.runtime.environment import resolve_device
+    from onnxfuse.runtime.inputs import parse_shapes
+
+    output = output or files.fused_name(model)
+    files.check_output(output, sources=[model, inputs])
+    sizes = parse_shapes(shapes or ())
+    device = device if no_verify else resolve_device(device)
+    result = onnxfuse.optimize(
+        model, precision=precision.lower(), shapes=sizes, keep_fp32=keep_fp32 or ()
+    )
+    parity = None
+    if not no_verify:
+        parity = onnxfuse.verify(
+            model, result.model, inputs=inputs, seed=seed, device=device, layers=layers
+        )
+    failed = parity is not None and parity.status == "failed"
+    if not failed:
+        result.save(output)
+
+    if as_json:
+        _print_json(
+            {
+                **result.report.to_dict(),
+                "parity": parity.to_dict() if parity else None,
+                "output": None if failed else str(output),
+            }
+        )
+    else:
+        print(result.report.to_text())
+        print(parity or "Parity: not checked")
+        hint = "" if layers else " Add --layers to find the first node that differs."
+        print(f"Nothing was written.{hint}" if failed else f"Wrote {printable(str(output))}")
+    if parity and parity.status == "not verified":
+        print("warning: the model was written, but is not verified", file=sys.stderr)
+    if failed:
+        raise typer.Exit(PARITY_FAILED)
+
+
+@app.command()
+def verify(
+    original: Original,
+    optimized: Optimized,
+    shapes: Shapes = None,
+    inputs: Inputs = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    rtol: Annotated[
+        float | None, Option(help="A relative tolerance, in place of the derived ones.")
+    ] = None,
+    atol: Annotated[
+        float | None, Option(help="An absolute tolerance, in place of the derived ones.")
+    ] = None,
+    layers: Layers = False,
+    as_json: Json = False,
+) -> None:
+    """Compare an optimized model's outputs with the original's."""
+    from onnxfuse.runtime.inputs import parse_shapes
+
+    result = onnxfuse.verify(
+        original,
+        optimized,
+        inputs=inputs,
+        shapes=parse_shapes(shapes or ()),
+        seed=seed,
+        device=device,
+        rtol=rtol,
+        atol=atol,
+        layers=layers,
+    )
+    if as_json:
+        _print_json(result.to_dict())
+    else:
+        print(result)
+    if not result.passed:
+        raise typer.Exit(PARITY_FAILED if result.status == "failed" else BAD_INPUT)
+
+
+@app.command()
+def bench(
+    original: Original,
+    optimized: Optimized,
+    shapes: Shapes = None,
+    inputs: Inputs = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    seconds: Annotated[float, Option(help="How long to time each contender.")] = 1.0,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write a self-contained page.")
+    ] = None,
+    no_verify: NoVerify = False,
+    as_json: Json = False,
+) -> None:
+    """Time the original and the optimized model side by side."""
+    from onnxfuse.cli import page, terminal
+    from onnxfuse.runtime.inputs import parse_shapes
+
+    if report:
+        files.check_output(report, sources=[original, optimized, inputs])
+    with terminal.progress_bar() as progress:
+        result = onnxfuse.bench(
+            original,
+            optimized,
+            inputs=inputs,
+            shapes=parse_shapes(shapes or ()),
+            seed=seed,
+            device=device,
+            seconds=seconds,
+            check_parity=not no_verify,
+            progress=progress,
+        )
+    if as_json:
+        _print_json(result.to_dict())
+    else:
+        terminal.print_benchmark(result)
+    if not result.contenders:
+        raise typer.Exit(PARITY_FAILED)
+    if report:
+        files.write_text(report, page.render(result, title=original.name))
+        print(f"Wrote {printable(str(report))}", file=sys.stderr if as_json else sys.stdout)
+
+
+@app.command()
+def tune(
+    model: Optimized,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="Where to write.  [default: OPTIMIZED itself]")
+    ] = None,
+    shapes: Shapes = None,
+    inputs: Inputs = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Record this GPU's fastest kernels in an optimized model."""
+    from onnxfuse.cli import terminal
+    from onnxfuse.runtime.inputs import parse_shapes
+
+    output = output or model
+    files.check_output(output, sources=[inputs])
+    with terminal.progress_bar() as progress:
+        result = onnxfuse.tune(
+            model, inputs=inputs, shapes=parse_shapes(shapes or ()), seed=seed, progress=progress
+        )
+    result.save(output)
+    if as_json:
+        _print_json({**result.to_dict(), "output": str(output)})
+    else:
+        terminal.print_tuning(result)
+        print(f"Wrote {printable(str(output))}")
+
+
+@app.command()
+def info(as_json: Json = False) -> None:
+    """Show versions, the GPU, and what is missing for a GPU run."""
+    from onnxfuse.cli import terminal
+    from onnxfuse.runtime import environment
+
+    if as_json:
+        _print_json(environment.inspect().to_dict())
+    else:
+        terminal.print_environment(environment.inspect())

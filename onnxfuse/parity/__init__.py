@@ -1,0 +1,1 @@
+"""Deciding whether an optimized model still computes what the original does."""

@@ -1,0 +1,111 @@
+"""The outcome of a parity check."""
+
+import math
+import shlex
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from onnxfuse.parity.compare import Comparison
+from onnxfuse.report import printable
+from onnxfuse.runtime.inputs import format_shape
+
+Status = Literal["passed", "failed", "not verified"]
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A node of the optimized model, and the original's node that makes the same tensor."""
+
+    node: str
+    original_node: str
+    tensor: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.node} (the original's {self.original_node}): {self.reason}"
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    compared: int
+    first_divergence: Divergence | None
+    first_overflow: Divergence | None
+    #: Patterns for `--keep-fp32`: the nodes that make or read a value too large for float16.
+    overflowing_nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Verification:
+    status: Status
+    #: Why the check failed, or could not be made.
+    reason: str
+    device: str
+    precision: str
+    input_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    outputs: tuple[Comparison, ...] = ()
+    #: How often each of the library's CUDA kernels ran. Empty if only the graph was checked.
+    kernels: dict[str, int] = field(default_factory=dict)
+    #: Fused nodes that ONNX Runtime gave to the library's CPU kernels in a CUDA session.
+    cpu_nodes: tuple[str, ...] = ()
+    gpu: str | None = None
+    layers: LayerReport | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+    @property
+    def checked(self) -> str:
+        """What the result speaks for."""
+        if self.kernels:
+            return f"the GPU kernels ({sum(self.kernels.values())} launches on {self.gpu})"
+        if self.device == "cuda":
+            return f"the graph only, on {self.gpu}; no onnxfuse kernel ran"
+        return "the graph only, on the CPU; the GPU kernels were not run"
+
+    def to_dict(self) -> dict[str, Any]:
+        result = {**asdict(self), "passed": self.passed, "checked": self.checked}
+        # JSON has no infinity, which is the relative error against an all-zero reference.
+        result["outputs"] = [
+            {key: None if value == math.inf else value for key, value in output.items()}
+            for output in result["outputs"]
+        ]
+        return result
+
+    def to_text(self) -> str:
+        lines = [f"Parity: {self.status}" + (f": {self.reason}" if self.reason else "")]
+        if self.outputs:
+            shapes = ", ".join(f"{n} {format_shape(s)}" for n, s in self.input_shapes.items())
+            lines.append(f"  Checked {self.checked}.")
+            lines.append(f"  Arithmetic: {self.precision}. Inputs: {shapes or 'none'}.")
+        if self.cpu_nodes:
+            lines.append(f"  Ran on the CPU instead: {', '.join(self.cpu_nodes)}")
+        lines += [f"  {output.name}: {_describe(output)}" for output in self.outputs]
+        if self.layers:
+            lines += _layer_lines(self.layers)
+        return "\n".join(map(printable, lines))
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+
+def _describe(output: Comparison) -> str:
+    parts = [output.reason] if output.reason else []
+    for label, error, allowed in (
+        ("relative error", output.error, output.allowed_error),
+        ("largest error", output.peak_error, output.allowed_peak_error),
+    ):
+        if error is not None:
+            limit = "" if allowed is None else f" (allowed {allowed:.1e})"
+            parts.append(f"{label} {error:.1e}{limit}")
+    return "; ".join(parts)
+
+
+def _layer_lines(layers: LayerReport) -> list[str]:
+    lines = [f"Layers compared: {layers.compared}"]
+    lines.append(f"  First to differ: {layers.first_divergence or 'none'}")
+    if layers.first_overflow:
+        lines.append(f"  First float16 overflow: {layers.first_overflow}")
+        options = " ".join(f"--keep-fp32 {shlex.quote(n)}" for n in layers.overflowing_nodes)
+        lines.append(f"  Optimize again with: {options}")
+    return lines

@@ -1,0 +1,1 @@
+"""Everything that touches ONNX Runtime, CUDA or the native library."""

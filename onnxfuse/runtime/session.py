@@ -1,0 +1,219 @@
+"""`InferenceSession`: ONNX Runtime's, with the native library, DLPack and graph replay."""
+
+import os
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from onnxfuse.errors import InputError, OnnxfuseError
+from onnxfuse.runtime import cuda, environment
+from onnxfuse.runtime.dlpack import import_feeds
+from onnxfuse.runtime.environment import CPU_PROVIDER, CUDA_PROVIDER
+from onnxfuse.runtime.library import get_library_path
+from onnxfuse.runtime.replay import GraphCache, NotCapturableError, SessionFactory, capture_lock
+
+Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
+ProviderOptions = Sequence[Mapping[str, Any]]
+# Provider names in order of priority, each with its options.
+ProviderTable = dict[str, dict[str, Any]]
+
+_REGISTERED_KEY = "onnxfuse.library"
+# Taken, and never released, by the first session that warns of running on the CPU.
+_cpu_warning = threading.Lock()
+
+
+class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
+    """A drop-in for `onnxruntime.InferenceSession` that runs fused nodes on the CUDA kernels.
+
+    Without `providers` it takes the GPU if one is usable, and otherwise warns once and runs the
+    model's function bodies on the CPU. If `providers` names CUDA and CUDA is unusable, it raises.
+
+    With `cuda_graph`, `run` records a CUDA graph for each of the first `max_graphs` sets of input
+    shapes, and replays it from then on.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: ort.SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: ProviderOptions | None = None,
+        *,
+        cuda_graph: bool = False,
+        max_graphs: int = 8,
+        **kwargs: Any,
+    ) -> None:
+        if max_graphs < 1:
+            raise InputError(f"max_graphs must be at least 1, and is {max_graphs}")
+        self._graphs: GraphCache | None = None
+        self._device_id: int | None = None
+        table = _provider_table(providers, provider_options) or _default_providers()
+        if CUDA_PROVIDER not in table:
+            super().__init__(path_or_bytes, sess_options, list(table.items()), **kwargs)
+            return
+
+        environment.resolve_device("cuda")
+        options = _with_library(sess_options)
+        # ONNX Runtime's fallback would move to the CPU without raising.
+        kwargs["enable_fallback"] = 0
+        stamp = _file_stamp(path_or_bytes)
+        with capture_lock:
+            super().__init__(path_or_bytes, options, list(table.items()), **kwargs)
+        if CUDA_PROVIDER not in self.get_providers():
+            problem = "ONNX Runtime could not start its CUDA provider"
+            if providers:
+                raise OnnxfuseError(f"cannot run on CUDA: {problem}. Run `onnxfuse info`.")
+            _warn_of_cpu(problem)
+            super().__init__(path_or_bytes, sess_options, [CPU_PROVIDER], **kwargs)
+            return
+
+        self._device_id = int(table[CUDA_PROVIDER].get("device_id", 0))
+        if cuda_graph:
+            factory = _graph_sessions(path_or_bytes, stamp, options, table, kwargs)
+            self._graphs = GraphCache(factory, self._device_id, max_graphs)
+
+    @property
+    def graph_count(self) -> int:
+        """How many CUDA graphs the session holds."""
+        return 0 if self._graphs is None else len(self._graphs)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: ort.RunOptions | None = None,
+    ) -> list[Any]:
+        """Runs the model, and waits for it. Inputs may also be any tensors that speak DLPack.
+
+        If one of those is on the GPU, the results stay there too, as `OrtValue`s that
+        `torch.from_dlpack` and `cupy.from_dlpack` accept. Otherwise they are NumPy arrays.
+        """
+        feeds, on_gpu = import_feeds(input_feed, self._device_id)
+        names = output_names or [output.name for output in self.get_outputs()]
+        # A replay could not honour run options.
+        graphs = self._graphs if run_options is None else None
+        results = None if graphs is None else graphs.replay(names, feeds, on_gpu)
+        if results is None:
+            run = self._run_on_gpu if on_gpu else super().run
+            results = run(names, feeds, run_options)
+            if graphs is not None:
+                graphs.learn(feeds)
+        return results
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
+    ) -> None:
+        """Recreates the session on other providers, without CUDA graphs."""
+        options = self._sess_options_initial
+        # The library cannot be taken out of options again, and its CPU kernels are slow.
+        own_options = options is not None and _config_entry(options, _REGISTERED_KEY) == "own"
+        source = self._model_path or self._model_bytes
+        InferenceSession.__init__(
+            self, source, None if own_options else options, providers, provider_options
+        )
+
+    def _run_on_gpu(
+        self, names: Sequence[str], feeds: Mapping[str, Any], run_options: ort.RunOptions | None
+    ) -> list[Any]:
+        binding = self.io_binding()
+        for name, value in feeds.items():
+            if isinstance(value, ort.OrtValue):
+                binding.bind_ortvalue_input(name, value)
+            else:
+                binding.bind_cpu_input(name, np.asarray(value, order="C"))
+        distinct = list(dict.fromkeys(names))
+        for name in distinct:
+            binding.bind_output(name, "cuda", self._device_id)
+        # Binding copies a host input through the default stream, which a run does not wait for.
+        cuda.synchronize(cuda.DEFAULT_STREAM)
+        self.run_with_iobinding(binding, run_options)
+        results = dict(zip(distinct, binding.get_outputs(), strict=True))
+        return [results[name] for name in names]
+
+
+def _provider_table(providers: Providers | None, options: ProviderOptions | None) -> ProviderTable:
+    if isinstance(providers, str):
+        raise InputError(f"providers must be a list, as in [{providers!r}]")
+    if options is not None and len(options) != len(providers or ()):
+        raise InputError("providers and provider_options must have the same length")
+    table: ProviderTable = {}
+    for index, provider in enumerate(providers or ()):
+        name, settings = (provider, {}) if isinstance(provider, str) else provider
+        table.setdefault(name, {**settings, **(options[index] if options else {})})
+    return table
+
+
+def _default_providers() -> ProviderTable:
+    if obstacle := environment.inspect().obstacle:
+        _warn_of_cpu(obstacle.problem)
+        return {CPU_PROVIDER: {}}
+    return {CUDA_PROVIDER: {}, CPU_PROVIDER: {}}
+
+
+def _warn_of_cpu(problem: str) -> None:
+    if _cpu_warning.acquire(blocking=False):
+        message = f"onnxfuse is running on the CPU, unfused: {problem}. Run `onnxfuse info`."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def _config_entry(options: ort.SessionOptions, key: str) -> str | None:
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return None
+
+
+def _with_library(given: ort.SessionOptions | None) -> ort.SessionOptions:
+    """Registers the library, once, however many sessions share the options."""
+    options = given or ort.SessionOptions()
+    if _config_entry(options, _REGISTERED_KEY) is None:
+        options.register_custom_ops_library(get_library_path())
+        options.add_session_config_entry(_REGISTERED_KEY, "given" if given else "own")
+    return options
+
+
+def _file_stamp(source: str | bytes | os.PathLike[str]) -> tuple[int, int, int] | None:
+    try:
+        status = None if isinstance(source, bytes) else os.stat(source)
+    except OSError:
+        return None
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if status else None
+
+
+def _graph_sessions(
+    source: str | bytes | os.PathLike[str],
+    stamp: tuple[int, int, int] | None,
+    options: ort.SessionOptions,
+    table: ProviderTable,
+    kwargs: Mapping[str, Any],
+) -> SessionFactory:
+    """Makes sessions like the caller's, each on a given stream."""
+    source = source if isinstance(source, bytes) else os.path.abspath(source)
+
+    def open_session(stream: int) -> ort.InferenceSession:
+        # Although it will not capture, `enable_cuda_graph` makes ONNX Runtime refuse a model with
+        # control flow or host copies, and keep host callbacks off the stream.
+        settings = {
+            **table[CUDA_PROVIDER],
+            "enable_cuda_graph": "1",
+            "has_user_compute_stream": "1",
+            "user_compute_stream": str(stream),
+        }
+        providers = list({**table, CUDA_PROVIDER: settings}.items())
+        if _file_stamp(source) != stamp:
+            raise NotCapturableError("the model file has changed since the session was created")
+        try:
+            return ort.InferenceSession(source, options, providers, **kwargs)
+        except Exception as error:
+            if "graph capture" not in str(error):
+                raise
+            raise NotCapturableError(
+                "some of the model's nodes run on the CPU. `onnxfuse optimize --shape` removes "
+                f"those that only compute shapes. ({error})"
+            ) from error
+
+    return open_session

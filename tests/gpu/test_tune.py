@@ -1,0 +1,67 @@
+"""Tuning records pick the kernel that runs, and only where their stamp matches."""
+
+import pytest
+
+import onnxfuse
+from onnxfuse import schema, tuning
+from onnxfuse.protos import copy_of
+from onnxfuse.runtime import native
+from tests.gpu.serving import image, open_session, seeded_model
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def original():
+    return seeded_model(
+        """g (float[n, 3, h, w] image) => (float[n, 64, h, w] y) {
+            a = Conv <pads = [1, 1, 1, 1]> (image, stem)
+            b = Conv <pads = [1, 1, 1, 1]> (a, body)
+            c = Relu (b)
+            d = Conv <pads = [1, 1, 1, 1]> (c, body)
+            y = Relu (d)
+        }""",
+        stem=(64, 3, 3, 3),
+        body=(64, 64, 3, 3),
+    )
+
+
+@pytest.fixture(scope="module")
+def fused(original):
+    return onnxfuse.optimize(original, precision="fp16").model
+
+
+def conv_launches(model, x):
+    session = open_session(model)
+    with native.trace() as launches:
+        session.run(None, {"image": x})
+    assert {launch.provider for launch in launches} == {"cuda"}
+    return [launch for launch in launches if launch.problem]
+
+
+def test_the_tuned_model_runs_the_winners_and_keeps_parity(original, fused):
+    x, before, steps = image(2, 24, 40), fused.SerializeToString(), []
+    result = onnxfuse.tune(fused, inputs={"image": x}, progress=lambda *step: steps.append(step))
+    assert fused.SerializeToString() == before
+    assert [choice.nodes for choice in result.choices] == [1, 2]
+    assert [choice.rejected for choice in result.choices] == [(), ()]
+    assert [step[1:] for step in steps] == [(0, 2), (1, 2)]
+    assert [node.name for node in result.model.graph.node] == [n.name for n in fused.graph.node]
+    ran = {launch.problem: launch.kernel for launch in conv_launches(result.model, x)}
+    assert ran == {choice.problem: choice.kernel for choice in result.choices}
+    parity = onnxfuse.verify(original, result.model, inputs={"image": x}, device="cuda")
+    assert parity.passed, str(parity)
+
+
+@pytest.mark.parametrize("wrong_field", [None, 0, 1, 2, 3])
+def test_a_record_is_used_only_if_its_whole_stamp_matches(fused, wrong_field):
+    x, library = image(2, 24, 40), native.info()
+    default = conv_launches(fused, x)[-1]
+    other = next(k.name for k in native.kernels(default.problem) if k.name != default.kernel)
+    stamp = ["1", library.device.name, library.version, default.problem]
+    if wrong_field is not None:
+        stamp[wrong_field] += "9"
+    model = copy_of(fused)
+    last_conv = [node for node in model.graph.node if node.op_type == schema.FUSED_CONV][-1]
+    tuning.record(last_conv, "|".join(stamp), other)
+    assert conv_launches(model, x)[-1].kernel == (other if wrong_field is None else default.kernel)

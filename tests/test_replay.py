@@ -1,0 +1,108 @@
+"""The graph cache's bookkeeping, with host memory standing in for the GPU's.
+
+tests/gpu/test_session.py covers the real capture.
+"""
+
+import ctypes
+import gc
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+from onnxfuse.runtime import cuda, replay
+
+MODEL = onnx.parser.parse_model(
+    """<ir_version: 8, opset_import: ["": 17]>
+    g (float[n, m] x) => (float[n, m] negated, float[m, n] flipped) {
+        negated = Neg (x)
+        flipped = Transpose (x)
+    }"""
+).SerializeToString()
+
+
+def open_session(_stream):
+    return ort.InferenceSession(MODEL, providers=["CPUExecutionProvider"])
+
+
+def feed(rows, start=0):
+    return {"x": np.arange(start, start + 3 * rows, dtype=np.float32).reshape(rows, 3)}
+
+
+@pytest.fixture
+def live_graphs(monkeypatch):
+    graphs, handles = {}, itertools.count(1)
+
+    def capture(_stream, enqueue):
+        graphs[handle := next(handles)] = enqueue
+        return handle
+
+    for name, stand_in in {
+        "set_device": lambda device: None,
+        "synchronize": lambda stream: None,
+        "create_stream": lambda: next(handles),
+        "copy": lambda target, source, size, stream: ctypes.memmove(target, source, size),
+        "capture": capture,
+        "launch_graph": lambda graph, stream: graphs[graph](),
+        "destroy_graph": graphs.pop,
+    }.items():
+        monkeypatch.setattr(cuda, name, stand_in)
+    monkeypatch.setattr(replay, "_DEVICE", "cpu")
+    monkeypatch.setattr(replay, "_idle_streams", {})
+    monkeypatch.setattr(replay, "_require_device_tensors", lambda session: None)
+    yield graphs
+    gc.collect()
+
+
+def test_the_first_shapes_get_graphs_and_give_them_back(live_graphs):
+    cache = replay.GraphCache(open_session, 0, limit=2)
+    for rows in (1, 1, 0, 2, 3):
+        cache.learn(feed(rows))
+    served = [cache.replay(["negated"], feed(rows), False) is not None for rows in range(4)]
+    assert served == [False, True, True, False]
+    assert cache.replay(["unknown"], feed(1), False) is None
+    assert cache.replay(["negated"], {"x": np.zeros((1, 3))}, False) is None
+    assert len(live_graphs) == 2
+    del cache
+    assert live_graphs == {}
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_threads_get_their_own_results_which_stay_as_returned(live_graphs, on_gpu):
+    cache = replay.GraphCache(open_session, 0, limit=1)
+
+    def run(start):
+        cache.learn(feed(2))
+        strided = {"x": np.asfortranarray(feed(2, start)["x"])}
+        return cache.replay(["flipped", "negated"], strided, on_gpu)
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(run, range(200)))
+    assert len(live_graphs) == 1
+    for start, result in enumerate(results):
+        flipped, negated = (y.numpy() if on_gpu else y for y in result)
+        np.testing.assert_array_equal(flipped, feed(2, start)["x"].T, strict=True)
+        np.testing.assert_array_equal(negated, -feed(2, start)["x"], strict=True)
+
+
+@pytest.mark.parametrize(("error", "tries"), [(RuntimeError, 3), (replay.NotCapturableError, 1)])
+def test_failed_captures_end_in_one_warning(live_graphs, error, tries):
+    attempts = []
+
+    def refuse(stream):
+        attempts.append(stream)
+        raise error("the reason")
+
+    cache = replay.GraphCache(refuse, 0, limit=2)
+    with pytest.warns(RuntimeWarning, match="without a CUDA graph: the reason") as caught:
+        for _ in range(6):
+            cache.learn(feed(1))
+    assert (len(attempts), len(caught), len(cache)) == (tries, 1, 0)
+
+
+def test_a_tensor_read_on_the_host_prevents_capture():
+    with pytest.raises(replay.NotCapturableError, match="'x' is not a tensor on the GPU"):
+        replay._require_device_tensors(open_session(0))
