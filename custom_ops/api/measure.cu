@@ -1,0 +1,177 @@
+#include <algorithm>
+#include <memory>
+
+#include "api/measure.hpp"
+#include "conv/kernel.hpp"
+#include "conv/reference.hpp"
+
+namespace onnxfuse {
+namespace {
+
+constexpr int kThreads = 256, kBlocks = 1024;
+constexpr int64_t kSamples = 1 << 16;  // outputs compared with the reference
+
+// Multiples of `scale` / 8 in [-scale, scale]. With few bits, products are exact in every type.
+template <class T> __global__ void fill(T* values, int64_t count, uint64_t seed, float scale) {
+  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += kBlocks * kThreads) {
+    uint64_t bits = (i + (seed << 40)) * 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 31) * 0xd6e8feb86659fd93;
+    values[i] = T((int((bits >> 40) % 17) - 8) * scale / 8);
+  }
+}
+
+// Every output if there are few, else a spread over all pixels and filters.
+__device__ int64_t sampled(int64_t sample, int64_t count) {
+  return count <= kSamples ? sample : sample * 2654435761 % count;
+}
+
+template <class T> __global__ void expect(ConvProblem problem, ConvBuffers buffers, float* expected) {
+  const int64_t count = problem.output_pixels() * problem.filters;
+  if (const int64_t i = blockIdx.x * kThreads + threadIdx.x; i < min(count, kSamples))
+    expected[i] = output_element<T>(problem, buffers, sampled(i, count));
+}
+
+// The output was filled with NaN beforehand, so an element that was never written shows too.
+template <class T>
+__global__ void compare(const T* output, int64_t count, const float* expected, float tolerance, int* wrong) {
+  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += kBlocks * kThreads) {
+    if (isnan(float(output[i]))) *wrong = 1;
+    if (i >= kSamples) continue;
+    const float actual = float(output[sampled(i, count)]);
+    if (!(actual == expected[i] || fabsf(actual - expected[i]) <= tolerance * (1 + fabsf(expected[i]))))
+      *wrong = 1;
+  }
+}
+
+template <class Handle, cudaError_t (*kDestroy)(Handle)>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
+                              std::integral_constant<decltype(kDestroy), kDestroy>>;
+
+// Random operands for one problem, and what the output must be.
+class Trial {
+ public:
+  explicit Trial(const ConvProblem& problem)
+      : problem_(problem), outputs_(problem.output_pixels() * problem.filters) {
+    cudaStream_t stream;
+    check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+    stream_.reset(stream);
+    for (auto* owner : {&start_, &stop_}) {
+      cudaEvent_t event;
+      check_cuda(cudaEventCreate(&event), "creating an event");
+      owner->reset(event);
+    }
+    make_operands();
+    expected_ = static_cast<float*>(memory_.allocate(kSamples * sizeof(float)));
+    wrong_ = static_cast<int*>(memory_.allocate(sizeof(int)));
+    with_type(problem.type, [&](auto value) {
+      expect<decltype(value)><<<kSamples / kThreads, kThreads, 0, stream>>>(problem, buffers_, expected_);
+    });
+  }
+
+  bool check(const ConvPlan& plan) {
+    const cudaStream_t stream = stream_.get();
+    check_cuda(cudaMemsetAsync(buffers_.output, 0xff, outputs_ * size_of(problem_.type), stream), "clearing the output");
+    check_cuda(cudaMemsetAsync(wrong_, 0, sizeof(int), stream), "clearing a flag");
+    plan.run(buffers_, stream);
+    // One rounding of the output, and of an input that has been through an activation.
+    const float tolerance = problem_.type == DataType::kBFloat16 ? 0x1p-6f : 0x1p-9f;
+    with_type(problem_.type, [&](auto value) {
+      compare<<<kBlocks, kThreads, 0, stream>>>(static_cast<const decltype(value)*>(buffers_.output), outputs_, expected_, tolerance, wrong_);
+    });
+    int wrong = 0;
+    check_cuda(cudaGetLastError(), "launching a comparison");
+    check_cuda(cudaMemcpyAsync(&wrong, wrong_, sizeof(int), cudaMemcpyDeviceToHost, stream), plan.kernel_name().c_str());
+    check_cuda(cudaStreamSynchronize(stream), plan.kernel_name().c_str());
+    return !wrong;
+  }
+
+  // Replays a graph of `launches`, and stops after one replay if that is slower than `give_up`.
+  double time(const ConvPlan& plan, int launches, double give_up) {
+    const cudaStream_t stream = stream_.get();
+    const auto graph = capture(plan, launches);
+    cudaGraphExec_t handle;
+    check_cuda(cudaGraphInstantiate(&handle, graph.get()), "instantiating a graph");
+    const Owned<cudaGraphExec_t, cudaGraphExecDestroy> replay(handle);
+    double best = INFINITY;
+    for (int round = 0; round < 3 && (round == 0 || best < give_up); ++round) {
+      // An untimed launch ahead keeps the GPU busy while the host submits the graph.
+      plan.run(buffers_, stream);
+      check_cuda(cudaEventRecord(start_.get(), stream), "recording an event");
+      check_cuda(cudaGraphLaunch(handle, stream), "replaying a graph");
+      check_cuda(cudaEventRecord(stop_.get(), stream), "recording an event");
+      check_cuda(cudaEventSynchronize(stop_.get()), "timing a kernel");
+      float milliseconds;
+      check_cuda(cudaEventElapsedTime(&milliseconds, start_.get(), stop_.get()), "reading a time");
+      best = std::min(best, milliseconds * 1e3 / launches);
+    }
+    return best;
+  }
+
+ private:
+  Owned<cudaGraph_t, cudaGraphDestroy> capture(const ConvPlan& plan, int launches) {
+    check_cuda(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "capturing a graph");
+    for (int i = 0; i < launches; ++i) plan.run(buffers_, stream_.get());
+    cudaGraph_t graph;
+    check_cuda(cudaStreamEndCapture(stream_.get(), &graph), "capturing a graph");
+    return Owned<cudaGraph_t, cudaGraphDestroy>(graph);
+  }
+
+  void* random(DataType type, int64_t count, float scale = 1) {
+    void* values = memory_.allocate(count * size_of(type));
+    with_type(type, [&](auto value) {
+      fill<<<kBlocks, kThreads, 0, stream_.get()>>>(static_cast<decltype(value)*>(values), count, ++seed_, scale);
+    });
+    return values;
+  }
+
+  void make_operands() {
+    const ConvProblem& p = problem_;
+    const auto floats = [&](bool wanted, int64_t count) {
+      return wanted ? static_cast<const float*>(random(DataType::kFloat32, count)) : nullptr;
+    };
+    const int64_t length = p.taps() * p.group_channels(), inputs = p.input_pixels() * p.channels;
+    buffers_.input = random(p.input_type, inputs);
+    buffers_.weights = random(p.type, p.filters * length, std::exp2(1 - std::round(std::log2(length) / 2)));
+    buffers_.input_scale = floats(p.prologue.affine, p.channels);
+    buffers_.input_shift = floats(p.prologue.affine, p.channels);
+    if (p.prologue.gate) buffers_.input_gate = random(p.type, p.batch * p.channels);
+    buffers_.epilogue.bias = floats(true, p.filters);
+    buffers_.epilogue.slope = floats(p.epilogue.first.kind == ActivationKind::kPRelu, p.filters);
+    buffers_.epilogue.slope2 = floats(p.epilogue.second.kind == ActivationKind::kPRelu, p.filters);
+    if (p.epilogue.residual != Residual::kNone) buffers_.epilogue.residual = random(p.type, outputs_);
+    buffers_.output = memory_.allocate(outputs_ * size_of(p.type));
+    if (!p.has_plain_input()) buffers_.workspace = memory_.allocate(inputs * size_of(p.type));
+  }
+
+  const ConvProblem problem_;
+  const int64_t outputs_;
+  DeviceMemory memory_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Owned<cudaEvent_t, cudaEventDestroy> start_, stop_;
+  ConvBuffers buffers_;
+  float* expected_;
+  int* wrong_;
+  uint64_t seed_ = 0;
+};
+
+}  // namespace
+
+std::vector<Measurement> measure(const ConvProblem& problem, const Device& device) {
+  const std::vector<RankedKernel> candidates = rank_kernels(problem, device);
+  Trial trial(problem);
+  std::vector<Measurement> results;
+  double best = INFINITY;
+  for (const RankedKernel& candidate : candidates) {
+    if (candidate.kernel->name() == "direct" && !results.empty()) continue;
+    const ConvPlan plan(problem, device, *candidate.kernel);
+    Measurement& result = results.emplace_back(candidate, trial.check(plan), INFINITY);
+    if (!result.correct) continue;
+    // The same count for every candidate, so that the graph's own start weighs on all alike.
+    const int launches = int(std::clamp(150 / candidates.front().microseconds, 4.0, 24.0));
+    result.microseconds = trial.time(plan, launches, 2 * best);
+    best = std::min(best, result.microseconds);
+  }
+  return results;
+}
+
+}  // namespace onnxfuse

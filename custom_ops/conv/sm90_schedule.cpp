@@ -1,0 +1,161 @@
+#include "conv/sm90_schedule.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+
+namespace onnxfuse::sm90 {
+namespace {
+
+constexpr int kMaxInputStages = 12, kMaxWeightStages = 36;
+constexpr int kBarrierBytes = (2 * (kMaxInputStages + kMaxWeightStages) + 3) * 8;
+constexpr int kMaxGateRows = 8;
+
+// The register prologue takes either a gate, or a scale and shift with a clamp.
+bool prologue_fits(const ConvProblem& problem) {
+  using enum ActivationKind;
+  const auto& [affine, gate, activation] = problem.prologue;
+  if (!problem.is_pointwise() || problem.groups != 1 || problem.channels > 4096) return false;
+  if (gate) return !affine && activation.kind == kIdentity;
+  return activation.kind == kIdentity || activation.kind == kRelu || activation.kind == kClip;
+}
+
+bool accepts(const Variant& variant, const ConvProblem& problem) {
+  if (problem.type != variant.type || problem.input_type != variant.type ||
+      problem.channels_first_input || problem.transposed || !problem.aligned ||
+      (problem.type == DataType::kFloat32 && !problem.allow_tf32) || !problem.has_32_bit_indices())
+    return false;
+  if (variant.prologue != problem.prologue.any() || (variant.prologue && !prologue_fits(problem)))
+    return false;
+  // TMA moves multiples of 16 bytes. A product spans 32, and must not reach into the next group.
+  const int size = size_of(problem.type);
+  if (problem.group_channels() * size % (problem.groups > 1 ? 32 : 16) != 0 ||
+      problem.group_filters() * size % 16 != 0)
+    return false;
+  return variant.columns == 32 || problem.group_filters() > variant.columns / 2;
+}
+
+// With a halo, the walk covers the padded image, neighbouring rows and images sharing their
+// padding. Each tap is then a fixed number of positions further on, for every output of a tile.
+bool plan_walk(const Variant& variant, const ConvProblem& problem, Schedule& plan) {
+  plan.rank = problem.is_pointwise() ? 0 : 1;
+  plan.copy_rows = variant.tile_rows();
+  for (int i = 1; i < 3 && plan.rank > 0; ++i)
+    if (problem.axes[2 - i] != Axis{}) plan.rank = i + 1;
+  if (variant.halo && (problem.taps() == 1 || plan.rank == 3)) return false;
+  int64_t pitch = 1;
+  for (int i = 0; i < 3; ++i) {
+    const Axis& axis = problem.axes[2 - i];
+    const int64_t reach = (axis.kernel - 1) * axis.dilation;
+    int64_t walked = axis.output;
+    if (variant.halo) {
+      const int64_t trailing_pad = axis.output + reach - axis.input - axis.pad;
+      walked = std::max(walked, axis.input + std::max(axis.pad, trailing_pad));
+      if (axis.stride != 1 || plan.copy_rows + reach * pitch > 1024) return false;
+      plan.copy_rows += int(reach * pitch);
+    }
+    plan.walked[i] = int(walked), pitch *= walked;
+    const int64_t last = (walked - 1) * axis.stride - axis.pad;
+    plan.walk[i] = {axis.input, -axis.pad, last - (axis.input - 1), axis.stride};
+    if (i < plan.rank && !fits_im2col(plan.walk[i], reach, plan.rank)) return false;
+  }
+  const int64_t tiles = ceil_div<int64_t>(pitch * problem.batch, variant.tile_rows()) * plan.tiles_n;
+  plan.tiles = int(tiles);
+  return std::max(pitch * problem.batch, tiles) < 1 << 30;
+}
+
+// Shares `room` bytes between the two rings. No ring is longer than the block can use, which leaves
+// room for the next kernel to become resident.
+bool plan_rings(int room, int slots, int split, Schedule& plan) {
+  const int copies = ceil_div(plan.copies, split), steps = copies * plan.steps_per_copy;
+  const int turns = ceil_div(plan.tiles, plan.blocks);
+  const int useful = int(std::min<int64_t>(int64_t{copies} * turns, kMaxInputStages));
+  const int input = plan.input_stage_bytes, weights = plan.weight_stage_bytes;
+  const int fewest = std::min(useful, plan.steps_per_copy > 1 ? 2 : 4);
+  const int even_blocks = turns == 1 ? plan.blocks : slots / plan.tiles_n * plan.tiles_n;
+  plan.resident_weights = steps <= kMaxWeightStages && steps * weights + fewest * input <= room &&
+                          even_blocks > 0 && ceil_div(plan.tiles, even_blocks) == turns;
+  if (plan.resident_weights) {
+    plan.blocks = even_blocks;
+    plan.weight_stages = steps;
+    plan.input_stages = std::min(useful, (room - steps * weights) / input);
+    return true;
+  }
+  plan.input_stages = std::min(useful, plan.steps_per_copy > 1 ? 2 : room / (input + weights));
+  plan.weight_stages = std::min((room - plan.input_stages * input) / weights, kMaxWeightStages);
+  if (turns == 1) plan.weight_stages = std::min(plan.weight_stages, steps);
+  // A stage is released one step late, so a ring of one would never move.
+  return plan.input_stages >= 2 && plan.weight_stages >= 3;
+}
+
+}  // namespace
+
+std::string Variant::name() const {
+  constexpr const char* kNames[] = {"solo", "pingpong", "paired"};
+  return join_text("sm90_", type == DataType::kFloat32 ? "tf32" : name_of(type), "_", tile_rows(),
+                   "x", columns, "_", kNames[int(consumers)], blocks_per_sm, halo ? "_halo" : "",
+                   prologue ? "_prologue" : "", split > 1 ? join_text("_split", split) : "");
+}
+
+std::vector<Variant> variants_of(const Instance& instance) {
+  using enum Consumers;
+  // Registers decide how many warpgroups an SM holds: four up to 32 sums, and two beyond.
+  const bool light = instance.sums() <= 32 && !instance.prologue;
+  std::vector<std::pair<Consumers, int>> shapes = {{kPingPong, 1}, {kPaired, 1}};
+  if (instance.sums() <= 64) shapes.insert(shapes.end(), {{kSolo, 1}, {kSolo, 2}});
+  if (light) shapes.insert(shapes.end(), {{kSolo, 3}, {kPingPong, 2}, {kPaired, 2}});
+  std::vector<Variant> variants;
+  for (const auto& [consumers, blocks_per_sm] : shapes)
+    for (const bool halo : {false, true})
+      for (const int split : {1, 2, 4, 8}) {
+        const bool splits = consumers == kSolo ? blocks_per_sm == 2 && instance.rows == 64
+                                               : consumers == kPaired && blocks_per_sm == 1 &&
+                                                     instance.sums() == 64 && split <= 4;
+        if ((split == 1 || splits) && !(halo && instance.prologue))
+          variants.push_back({instance, consumers, blocks_per_sm, halo, split});
+      }
+  return variants;
+}
+
+std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& problem,
+                                 const Device& device) {
+  if (!accepts(variant, problem)) return {};
+  Schedule plan{};
+  plan.tiles_per_group = ceil_div(int(problem.group_filters()), variant.columns);
+  plan.tiles_n = plan.tiles_per_group * int(problem.groups);
+  if (!plan_walk(variant, problem, plan)) return {};
+
+  const int64_t channel_bytes = problem.group_channels() * size_of(problem.type);
+  plan.row_bytes = channel_bytes > 64 || variant.prologue ? 128 : channel_bytes > 32 ? 64 : 32;
+  plan.chunks = int(ceil_div<int64_t>(channel_bytes, plan.row_bytes));
+  plan.steps_per_copy = variant.halo ? int(problem.taps()) : 1;
+  plan.copies = plan.chunks * int(problem.taps()) / plan.steps_per_copy;
+  if (problem.prologue.gate) {
+    const int64_t samples = (variant.tile_rows() - 2) / problem.output_area() + 2;
+    plan.gate_rows = int(std::min(samples, problem.batch));
+    if (plan.gate_rows > kMaxGateRows) return {};
+  } else if (variant.prologue) {
+    plan.affine_bytes = plan.chunks * 64 * 2 * sizeof(float);
+  }
+  plan.input_stage_bytes = round_up((plan.copy_rows + plan.gate_rows) * plan.row_bytes, 1024);
+  plan.weight_stage_bytes = variant.columns * plan.row_bytes;
+
+  const int slots = device.multiprocessors * variant.blocks_per_sm;
+  plan.blocks = std::min(plan.tiles, slots);
+  if (variant.split > 1) {  // one tile to a cluster
+    if (plan.copies < variant.split || int64_t{plan.tiles} * variant.split > slots) return {};
+    const int owned_warps = ceil_div(4 * variant.warpgroups(), variant.split);
+    plan.exchange_bytes = owned_warps * (variant.split - 1) * variant.sums() * 32 * sizeof(float);
+  }
+  if (problem.epilogue.residual != Residual::kNone && !problem.residual_broadcast)
+    plan.residual_bytes = variant.warpgroups() * variant.rows * variant.columns * size_of(problem.type);
+  const int fixed = plan.residual_bytes + plan.exchange_bytes + plan.affine_bytes + kBarrierBytes;
+  const int budget = (device.shared_bytes_per_block + 1024) / variant.blocks_per_sm / 1024 * 1024;
+  if (!plan_rings(budget - 1024 - fixed, slots, variant.split, plan)) return {};
+  plan.blocks *= variant.split;
+  plan.shared_bytes = fixed + plan.input_stages * plan.input_stage_bytes +
+                      plan.weight_stages * plan.weight_stage_bytes;
+  return plan;
+}
+
+}  // namespace onnxfuse::sm90

@@ -1,0 +1,46 @@
+// CuTe's warp-level matrix instructions (Ampere on), on plain arrays.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "core/data_type.hpp"
+
+namespace onnxfuse {
+
+// Four matrices of 8 rows by 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[4]) {
+  cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(row), to[0], to[1], to[2], to[3]);
+}
+
+__device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[2]) {
+  cute::SM75_U32x2_LDSM_N::copy(*static_cast<const cute::uint128_t*>(row), to[0], to[1]);
+}
+
+// sums[0..3] += a (16 rows of 32 bytes) times b (8 rows of 32 bytes), transposed. float is TF32.
+template <class T>
+__device__ __forceinline__ void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  using Atom = std::conditional_t<
+      std::is_same_v<T, float>, cute::SM80_16x8x8_F32TF32TF32F32_TN,
+      std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                         cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
+  Atom::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b0, b1, sums[0], sums[1],
+            sums[2], sums[3]);
+}
+
+// The same with rows of 16 bytes, for the 16-bit types.
+template <class T>
+__device__ __forceinline__ void mma(float* sums, const uint32_t (&a)[2], uint32_t b) {
+  using Atom = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x8_F32F16F16F32_TN,
+                                  cute::SM80_16x8x8_F32BF16BF16F32_TN>;
+  Atom::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], b, sums[0], sums[1], sums[2], sums[3]);
+}
+
+// Tensor cores truncate float32 to TF32; rounding first halves the error and removes its bias.
+__device__ __forceinline__ uint32_t round_to_tf32(float value) {
+  uint32_t rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+  return rounded;
+}
+
+}  // namespace onnxfuse

@@ -1,0 +1,10 @@
+#include "kernels/sm80_conv_launch.cuh"
+
+namespace onnxfuse {
+
+void add_sm80_half(KernelTable& table) {
+  sm80::add_tiles<__half>(table);
+  sm80::add_tiles<__nv_bfloat16>(table);
+}
+
+}  // namespace onnxfuse

@@ -1,0 +1,128 @@
+// The host side of the Hopper implicit-GEMM kernel: a schedule and buffers become a launch.
+#include <bit>
+
+#include "kernels/launch.cuh"
+#include "kernels/sm90_conv_params.cuh"
+
+namespace onnxfuse::sm90 {
+namespace {
+
+void describe_tensors(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
+                      const ConvBuffers& buffers, Params& p) {
+  const DataType type = problem.type;
+  const int box = p.chunk_channels, run = 16 / size_of(type);
+  const int64_t channels = problem.group_channels(), filter = problem.taps() * channels;
+  p.input = plan.rank == 0
+                ? tiled_map(type, buffers.input,
+                            {{problem.channels, 1, box}, {p.pixels, problem.channels, plan.copy_rows}})
+                : im2col_map(type, buffers.input, problem.batch, problem.channels,
+                             {plan.walk, size_t(plan.rank)}, box, plan.copy_rows);
+  // The three middle axes put the filters in the order of Accumulator::column_of.
+  p.weights = tiled_map(type, buffers.weights,
+                        {{channels, 1, box},
+                         {2, filter, 2},
+                         {problem.filters / run, run * filter, variant.columns / run},
+                         {run / 2, 2 * filter, run / 2},
+                         {problem.taps(), channels, 1}});
+  if (problem.prologue.gate)
+    p.gate = tiled_map(type, buffers.input_gate,
+                       {{channels, 1, box}, {problem.batch, channels, plan.gate_rows}}, false);
+}
+
+Params make_params(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
+                   const ConvBuffers& buffers) {
+  Params p{};
+  const int size = size_of(problem.type);
+  p.out = OutputStage(problem, buffers);
+  p.warpgroups = variant.warpgroups(), p.paired = variant.consumers == Consumers::kPaired;
+  p.halo = variant.halo, p.tile_rows = variant.tile_rows();
+  p.split_shift = std::countr_zero(unsigned(variant.split));
+  p.tiles = plan.tiles, p.clusters = plan.blocks / variant.split;
+  p.copies = plan.copies, p.steps_per_copy = plan.steps_per_copy;
+  p.tiles_n = Divisor(plan.tiles_n), p.tiles_per_group = Divisor(plan.tiles_per_group);
+  p.copies_per_chunk = Divisor(plan.copies / plan.chunks);
+  p.group_channels = int(problem.group_channels()), p.group_filters = int(problem.group_filters());
+  p.pixels = int(problem.output_pixels()), p.batch = int(problem.batch);
+
+  p.rank = plan.rank;
+  for (int i = 0; i < 3; ++i) {
+    const Axis& axis = problem.axes[2 - i];
+    p.walked[i] = Divisor(plan.walked[i]), p.kernel[i] = Divisor(axis.kernel);
+    p.lower[i] = -int(axis.pad), p.stride[i] = int(axis.stride), p.dilation[i] = int(axis.dilation);
+  }
+  if (variant.halo) {
+    p.tap_step = p.dilation[0] * plan.row_bytes / 16;
+    if (p.kernel[1].value() > 1)
+      p.tap_row_step =
+          p.dilation[1] * plan.walked[0] * plan.row_bytes / 16 - p.kernel[0].value() * p.tap_step;
+  }
+
+  p.row_bytes = plan.row_bytes, p.chunk_channels = plan.row_bytes / size;
+  p.last_chunk = (plan.chunks - 1) * p.copies_per_chunk.value();
+  p.last_products = ceil_div((p.group_channels - (plan.chunks - 1) * p.chunk_channels) * size, 32);
+  p.input_stages = plan.input_stages, p.input_stage_bytes = plan.input_stage_bytes;
+  p.copy_bytes = (plan.copy_rows + plan.gate_rows) * plan.row_bytes;
+  p.weight_stages = plan.weight_stages, p.weight_stage_bytes = plan.weight_stage_bytes;
+  p.resident_weights = plan.resident_weights;
+  const auto distance = [](int count, int stages) {
+    return RingPosition{count % stages, count / stages % 2};
+  };
+  p.input_skip = distance(plan.copies, plan.input_stages);
+  p.weight_skip = distance(plan.copies * plan.steps_per_copy, plan.weight_stages);
+  p.weights_offset = plan.input_stages * plan.input_stage_bytes;
+  p.residuals_offset = p.weights_offset + plan.weight_stages * plan.weight_stage_bytes;
+  p.prefetches_residual = plan.residual_bytes > 0;
+  p.exchange_offset = p.residuals_offset + plan.residual_bytes;
+  p.affine_offset = p.exchange_offset + plan.exchange_bytes;
+  p.barriers_offset = p.affine_offset + plan.affine_bytes;
+
+  p.constant_weights = problem.constant_weights;
+  p.weight_data = static_cast<const char*>(buffers.weights);
+  p.weight_bytes = problem.filters * problem.taps() * problem.group_channels() * size;
+  if (!plan.resident_weights)
+    p.prefetch_bytes =
+        std::min<int64_t>(round_up<int64_t>(ceil_div<int64_t>(p.weight_bytes, plan.blocks), 128), 1 << 17);
+
+  const Activation& clamp = problem.prologue.activation;
+  const bool clips = clamp.kind == ActivationKind::kClip;
+  p.input_scale = buffers.input_scale, p.input_shift = buffers.input_shift;
+  p.input_low = clips ? clamp.alpha : clamp.kind == ActivationKind::kRelu ? 0 : -INFINITY;
+  p.input_high = clips ? clamp.beta : INFINITY;
+  p.gated = problem.prologue.gate, p.area = Divisor(problem.output_area());
+  describe_tensors(variant, plan, problem, buffers, p);
+  return p;
+}
+
+class Kernel final : public ConvKernel {
+ public:
+  Kernel(const Variant& variant, void (*function)(Params))
+      : ConvKernel(variant.name()), variant_(variant), function_(function) {}
+
+  std::optional<double> predict(const ConvProblem& problem, const Device& device) const override {
+    const auto plan = schedule(variant_, problem, device);
+    if (!plan) return {};
+    return sm90::predict(variant_, *plan, problem, device);
+  }
+
+  void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
+           cudaStream_t stream) const override {
+    const Schedule plan = schedule(variant_, problem, device).value();
+    // The largest tiles take registers from the producers, which must then be a whole warpgroup.
+    const int threads = variant_.warpgroups() * 128 + (variant_.sums() > 64 ? 128 : 64);
+    launch(function_, {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant_.split}, device,
+           stream, make_params(variant_, plan, problem, buffers));
+  }
+
+ private:
+  Variant variant_;
+  void (*function_)(Params);
+};
+
+}  // namespace
+
+void add_variants(KernelTable& table, const Instance& instance, void (*kernel)(Params)) {
+  for (const Variant& variant : variants_of(instance))
+    table.push_back(std::make_unique<Kernel>(variant, kernel));
+}
+
+}  // namespace onnxfuse::sm90

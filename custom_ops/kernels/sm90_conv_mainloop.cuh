@@ -1,0 +1,157 @@
+// One consumer warpgroup's products for one tile of the Hopper implicit-GEMM kernel.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+
+#include "kernels/sm90_conv_params.cuh"
+#include "kernels/sm90_wgmma.cuh"
+
+namespace onnxfuse::sm90 {
+
+template <class T, int kTilesM, int kColumns> struct Mainloop {
+  using Sums = float[kTilesM][kColumns / 2];
+  using Mma = Wgmma<T, kColumns>;
+
+  const Params& p;
+  const Shared& shared;
+  const Share& share;
+  const int row_offset;  // of this warpgroup in the tile
+  RingPosition input, weight;
+  bool weights_arrived = false;  // resident weights are awaited for the first tile only
+
+  // Steps over the tile that the other consumer takes.
+  __device__ __forceinline__ void skip_tile() {
+    input.skip(p.input_skip, p.input_stages), weight.skip(p.weight_skip, p.weight_stages);
+  }
+
+  // Both operands come from shared memory. Calls `issued` once the last product is under way.
+  template <class Issued> __device__ __forceinline__ void multiply(Sums& sums, Issued issued) {
+    const uint64_t layout = tile_descriptor(p.row_bytes);
+    const uint32_t inputs = (cute::cast_smem_ptr_to_uint(shared.inputs) + row_offset * p.row_bytes) / 16;
+    const uint32_t weights = cute::cast_smem_ptr_to_uint(shared.weights) / 16;
+    const uint32_t block_step = 64 * p.row_bytes / 16;
+    const auto product = [&](uint32_t a, uint32_t b) {
+#pragma unroll
+      for (int m = 0; m < kTilesM; ++m)
+        Mma::from_shared(sums[m], layout | (a + m * block_step), layout | b);
+    };
+    int held_input = -1, held_weight = -1;  // the stages that the products in flight read
+    pin_registers(sums);
+#pragma unroll 1
+    for (int copy = share.begin; copy < share.end; ++copy) {
+      const int products = copy >= p.last_chunk ? p.last_products : 4;
+      uint32_t a = inputs + input.stage * (p.input_stage_bytes >> 4);
+      shared.input_full[input.stage].wait(input.phase);
+#pragma unroll 1
+      for (int step = 0, column = 0; step < p.steps_per_copy; ++step) {
+        const uint32_t b = weights + weight.stage * (p.weight_stage_bytes >> 4);
+        await_weights();
+        if (products == 4) {
+          cute::warpgroup_arrive();
+#pragma unroll
+          for (int k = 0; k < 4; ++k) product(a + 2 * k, b + 2 * k);
+          cute::warpgroup_commit_batch();
+        } else {
+#pragma unroll 1
+          for (int k = 0; k < products; ++k) {
+            cute::warpgroup_arrive();
+            product(a + 2 * k, b + 2 * k);
+            cute::warpgroup_commit_batch();
+          }
+        }
+        if (step == 0 || !p.resident_weights) {
+          cute::warpgroup_wait<1>();
+          release(held_input, held_weight);
+        }
+        held_input = -1, held_weight = weight.stage;
+        weight.advance(p.weight_stages);
+        a += p.tap_step;
+        if (++column == p.kernel[0].value()) column = 0, a += p.tap_row_step;
+      }
+      held_input = input.stage;
+      input.advance(p.input_stages);
+    }
+    issued();
+    cute::warpgroup_wait<0>();
+    pin_registers(sums);
+    release(held_input, held_weight);
+  }
+
+  // The input passes through registers, where the prologue is applied. `first_row` is the tile's.
+  template <class Issued>
+  __device__ __forceinline__ void transform_and_multiply(Sums& sums, int first_row, Issued issued) {
+    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    const int lane = threadIdx.x % 32, warp_row = row_offset + threadIdx.x % 128 / 32 * 16;
+    const auto pair = [](uint32_t bits) { return reinterpret_cast<const Pair&>(bits); };
+    const Pair low = pair(pack_pair<T>(p.input_low, p.input_low));
+    const Pair high = pair(pack_pair<T>(p.input_high, p.input_high));
+    int gates[2 * kTilesM];  // where each row's gate lies in a stage
+#pragma unroll
+    for (int i = 0; i < 2 * kTilesM; ++i) {
+      const int row = min(first_row + warp_row + i / 2 * 64 + i % 2 * 8 + lane / 4, p.pixels - 1);
+      gates[i] = (p.tile_rows + p.area.divide(row) - p.area.divide(first_row)) * 128 + lane % 4 * 4;
+    }
+    const uint32_t weights = cute::cast_smem_ptr_to_uint(shared.weights) / 16;
+    pin_registers(sums);
+#pragma unroll 1
+    for (int copy = share.begin; copy < share.end; ++copy) {
+      const char* stage = shared.inputs + input.stage * p.input_stage_bytes;
+      uint32_t a[4 * kTilesM][4];
+      shared.input_full[input.stage].wait(input.phase);
+#pragma unroll
+      for (int i = 0; i < 4 * kTilesM; ++i) {
+        const int row = warp_row + i % kTilesM * 64 + lane % 16;
+        const char* from = stage + swizzled(row * 128 + i / kTilesM * 32 + lane / 16 * 16, 128);
+        cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(from), a[i][0],
+                                      a[i][1], a[i][2], a[i][3]);
+      }
+      // Register j of product k holds a pair of channels of the half j / 2, in the row j % 2.
+      const auto each = [&](auto transform) {
+#pragma unroll
+        for (int i = 0; i < 16 * kTilesM; ++i) {
+          const Pair x = transform(a[i / 4][i % 4], i / 4 / kTilesM * 2 + i % 4 / 2,
+                                   i / 4 % kTilesM * 2 + i % 2);
+          a[i / 4][i % 4] = reinterpret_cast<const uint32_t&>(x);
+        }
+      };
+      if (p.gated) {
+        each([&](uint32_t x, int octet, int row) {
+          return __hmul2(pair(x), *reinterpret_cast<const Pair*>(stage + gates[row] + octet * 16));
+        });
+      } else {  // rounding is monotonic, so the clamp may follow it
+        each([&](uint32_t x, int octet, int) {
+          const float4 affine = shared.affine[copy * 32 + octet * 4 + lane % 4];
+          const float2 in = unpack_pair<T>(x);
+          const Pair y = pair(pack_pair<T>(in.x * affine.x + affine.z, in.y * affine.y + affine.w));
+          return __hmin2_nan(__hmax2_nan(y, low), high);
+        });
+      }
+      const uint32_t b = weights + weight.stage * (p.weight_stage_bytes >> 4);
+      await_weights();
+      pin_registers(a);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < 4 * kTilesM; ++i)
+        Mma::from_registers(sums[i % kTilesM], a[i], tile_descriptor(128) | (b + i / kTilesM * 2));
+      cute::warpgroup_commit_batch();
+      if (copy == share.end - 1) issued();
+      cute::warpgroup_wait<0>();
+      release(input.stage, weight.stage);
+      input.advance(p.input_stages), weight.advance(p.weight_stages);
+    }
+    pin_registers(sums);
+  }
+
+  __device__ __forceinline__ void await_weights() const {
+    if (!weights_arrived) shared.weight_full[weight.stage].wait(p.resident_weights ? 0 : weight.phase);
+  }
+
+  __device__ __forceinline__ void release(int input_stage, int weight_stage) const {
+    const bool leader = threadIdx.x % 32 == 0;
+    if (leader && input_stage >= 0) shared.input_empty[input_stage].arrive();
+    if (leader && weight_stage >= 0 && !p.resident_weights)
+      shared.weight_empty[weight_stage].arrive();
+  }
+};
+
+}  // namespace onnxfuse::sm90

@@ -1,0 +1,86 @@
+// The parameters of the Hopper implicit-GEMM kernel, and the layout of its shared memory.
+#pragma once
+
+#include "conv/kernel.hpp"
+#include "conv/sm90_schedule.hpp"
+#include "kernels/epilogue.cuh"
+#include "kernels/sm90_primitives.cuh"
+
+namespace onnxfuse::sm90 {
+
+struct Params {
+  CUtensorMap input, weights, gate;
+  OutputStage out;
+
+  int warpgroups, paired, halo, split_shift, tile_rows;
+  int tiles, clusters, copies, steps_per_copy;
+  Divisor tiles_n, tiles_per_group, copies_per_chunk;
+  int group_channels, group_filters, pixels, batch;
+
+  int rank;  // the arrays are width first
+  Divisor walked[3], kernel[3];
+  int lower[3], stride[3], dilation[3];
+  int tap_step, tap_row_step;  // with a halo: to the next tap, and the extra at the end of its row
+
+  int row_bytes, chunk_channels, last_chunk, last_products;
+  int input_stages, input_stage_bytes, copy_bytes;
+  int weight_stages, weight_stage_bytes, resident_weights;
+  RingPosition input_skip, weight_skip;  // one tile's length
+  int prefetches_residual;
+  int weights_offset, residuals_offset, exchange_offset, affine_offset, barriers_offset;
+
+  int constant_weights;
+  const char* weight_data;
+  int64_t weight_bytes, prefetch_bytes;  // in all, and per block
+
+  const float *input_scale, *input_shift;
+  float input_low, input_high;
+  int gated;
+  Divisor area;
+};
+
+struct Shared {
+  char *inputs, *weights, *residuals;
+  float4 *exchange, *affine;
+  Barrier *turn, *exchanged, *input_full, *weight_full, *input_empty, *weight_empty;
+
+  __device__ __forceinline__ Shared(char* base, const Params& p)
+      : inputs(base),
+        weights(base + p.weights_offset),
+        residuals(base + p.residuals_offset),
+        exchange(reinterpret_cast<float4*>(base + p.exchange_offset)),
+        affine(reinterpret_cast<float4*>(base + p.affine_offset)),
+        turn(reinterpret_cast<Barrier*>(base + p.barriers_offset)),
+        exchanged(turn + 2),
+        input_full(exchanged + 1),
+        weight_full(input_full + p.input_stages),
+        input_empty(weight_full + p.weight_stages),
+        weight_empty(input_empty + p.input_stages) {}
+};
+
+// This block's part of the work: every `clusters`th tile, and a range of each tile's copies.
+struct Share {
+  int first_tile, rank, begin, end;
+
+  __device__ __forceinline__ explicit Share(const Params& p)
+      : first_tile(blockIdx.x >> p.split_shift),
+        rank(blockIdx.x - (first_tile << p.split_shift)),
+        begin(p.copies * rank >> p.split_shift),
+        end(p.copies * (rank + 1) >> p.split_shift) {}
+};
+
+struct Tile {
+  int first_row, group, first_filter;
+
+  __device__ __forceinline__ Tile(const Params& p, int index, int columns) {
+    group = p.tiles_n.peel(index);
+    first_filter = p.tiles_per_group.peel(group) * columns;
+    first_filter += group * p.group_filters;
+    first_row = index * p.tile_rows;
+  }
+};
+
+// Adds every variant of one compiled kernel to the table.
+void add_variants(KernelTable& table, const Instance& instance, void (*kernel)(Params));
+
+}  // namespace onnxfuse::sm90

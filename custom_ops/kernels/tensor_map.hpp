@@ -1,0 +1,36 @@
+// Descriptors for Hopper's tensor memory accelerator (TMA). Axes are listed innermost first.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <span>
+
+#include "core/data_type.hpp"
+
+namespace onnxfuse {
+
+struct TensorAxis {
+  int64_t size;
+  int64_t stride;  // in elements
+  int box;         // how many one copy moves
+};
+
+// Reads outside the tensor give zeros, and writes there are dropped. float32 is rounded to TF32 on
+// the way in. With `swizzled`, the innermost box must be 32, 64 or 128 bytes.
+CUtensorMap tiled_map(DataType type, const void* data, std::initializer_list<TensorAxis> axes,
+                      bool swizzled = true);
+
+// A copy visits the positions from `lower` to `size - 1 + upper`, `step` apart, on each axis.
+struct WalkedAxis {
+  int64_t size, lower, upper, step;
+};
+
+// Whether the descriptor's bit fields can hold this walk, with filter offsets up to `reach`.
+bool fits_im2col(const WalkedAxis& axis, int64_t reach, int rank);
+
+// A swizzled map that copies `box_channels` of `box_pixels` consecutive positions of the walk.
+CUtensorMap im2col_map(DataType type, const void* data, int64_t batch, int64_t channels,
+                       std::span<const WalkedAxis> axes, int box_channels, int box_pixels);
+
+}  // namespace onnxfuse
