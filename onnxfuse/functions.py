@@ -95,8 +95,9 @@ class _Body:
         self.nodes: list[onnx.NodeProto] = []
 
     def op(self, op: str, *inputs: str, **attrs: Any) -> str:
-        self.nodes.append(helper.make_node(op, inputs, [f"t{len(self.nodes)}"], **attrs))
-        return self.nodes[-1].output[0]
+        result = f"t{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, inputs, [result], **attrs))
+        return result
 
     def windowed(self, op: str, *inputs: str, **attrs: Any) -> str:
         """An op that takes the calling node's geometry."""

@@ -77,10 +77,12 @@ def _parse(path: Path) -> onnx.ModelProto:
             raise InputError(f"it is {description}")
     if path.stat().st_size >= _PROTOBUF_LIMIT:
         raise InputError("an ONNX file cannot exceed 2 GiB; save the model with external data")
+    model = onnx.ModelProto()
     try:
-        return onnx.ModelProto.FromString(path.read_bytes())
+        model.ParseFromString(path.read_bytes())
     except DecodeError:
         raise InputError("it is truncated, nested too deeply, or not an ONNX model") from None
+    return model
 
 
 def _load_external(tensor: onnx.TensorProto, model_path: Path | None) -> None:

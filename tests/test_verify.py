@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import onnxfuse
+from onnxfuse.pipeline import convert_precision
 from onnxfuse.protos import copy_of
 from sample_models.generate import BUILDERS
 from tests.faults import shift_one_bias, swap_filter_axes
@@ -97,13 +98,11 @@ def test_layers_names_the_first_overflow_and_its_advice_works():
 
 
 def test_a_model_that_is_already_float16_is_judged_against_float32(sample):
-    from onnxfuse.pipeline import convert_precision
-
     original = convert_precision(sample("unet"), "fp16")
     fused = onnxfuse.optimize(original).model
     result = verify(original, fused)
     assert (result.status, result.precision) == ("passed", "fp16")
-    assert verify(original, shift_one_bias(fused)[0]).status == "failed"
+    assert verify(original, swap_filter_axes(fused)[0]).status == "failed"
 
 
 @pytest.mark.parametrize(
@@ -212,3 +211,17 @@ def test_the_result_is_repeatable_strict_json():
     assert first == second
     assert json.loads(first)["status"] == "failed"
     assert verify(*pair, seed=1).outputs != verify(*pair).outputs
+
+
+def test_a_saturated_sigmoid_is_not_failed_for_being_more_exact_than_the_reference():
+    far_negative = "k = Constant <value = float {22}> () t = Tanh (x) s = Sub (t, k)"
+    exact = unary(f"{far_negative} y = Exp (s)")
+    assert verify(unary(f"{far_negative} y = Sigmoid (s)"), exact).status == "not verified"
+
+
+def test_a_model_that_ignores_noise_is_shown_a_second_texture():
+    bright_images_only = model(
+        "(float[2, 3, 64, 96] x) => (float[1, 1, 1, 1] y)",
+        "k = Constant <value = float {0.5}> () m = ReduceMean (x) s = Sub (m, k) y = Relu (s)",
+    )
+    assert verify(bright_images_only, bright_images_only).passed

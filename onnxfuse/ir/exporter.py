@@ -1,5 +1,6 @@
 """Write the editable graph back as ONNX messages, keeping what the passes did not touch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,8 @@ def tensor_proto(constant: Constant) -> onnx.TensorProto:
 def encode_attribute(node: Node, name: str, value: Any) -> onnx.AttributeProto:
     if isinstance(value, onnx.AttributeProto):
         return value
-    for original in node.source.attribute if node.source is not None else ():
+    originals: Sequence[onnx.AttributeProto] = node.source.attribute if node.source else ()
+    for original in originals:
         # The original keeps its doc string, the type of an empty list, and bytes outside UTF-8.
         if original.name == name and decode_attribute(original) == value:
             return original

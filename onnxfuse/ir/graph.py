@@ -132,7 +132,7 @@ class Constant(_Edge, gs.Constant):  # type: ignore[misc]
         else:
             super().__init__(name, values)
             self._dtype = dtype or onnx.helper.np_dtype_to_tensor_dtype(values.dtype)
-        self._shape: tuple[int, ...] = tuple(self._values.shape)
+        self._shape = tuple(values.dims if isinstance(values, onnx.TensorProto) else values.shape)
 
     @property
     def dtype(self) -> int:

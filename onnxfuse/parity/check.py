@@ -31,6 +31,7 @@ from onnxfuse.runtime.inputs import (
     load_inputs,
 )
 from onnxfuse.runtime.runner import RunError
+from onnxfuse.runtime.textures import Texture, patchy_noise, printed_page
 
 _SUPPLY_INPUTS = "Supply real inputs with --inputs FILE.npz (numpy.savez, one array per input name)"
 
@@ -68,27 +69,46 @@ def verify(
         reference = Reference(original)
     except RunError as error:
         return replace(base, reason=f"ONNX Runtime cannot load the original model: {error}")
-    try:
-        feeds, expected = _run_reference(reference, specs, supplied, seed)
-    except CannotGenerateError as error:
-        return replace(base, reason=f"{error}. {_SUPPLY_INPUTS}")
-    base = replace(base, input_shapes={name: array.shape for name, array in feeds.items()})
+    guessed = [spec.name for spec in specs if supplied is None and not spec.is_noise_meaningful]
+    # A second texture gets a turn if the model's answer to the first was too faint to judge.
+    for texture in (patchy_noise, printed_page):
+        try:
+            feeds, expected = _run_reference(reference, specs, supplied, seed, texture)
+        except CannotGenerateError as error:
+            return replace(base, reason=f"{error}. {_SUPPLY_INPUTS}")
+        result = _judge(base, reference, optimized, feeds, expected, tolerance, guessed)
+        if result.status != "not verified" or not result.outputs or guessed or supplied:
+            break
+    if not (layers and result.outputs):
+        return result
+    del reference, expected
+    report = compare_layers(original, optimized, feeds, device, precision, tolerance)
+    return replace(result, layers=report)
 
+
+def _judge(
+    base: Verification,
+    reference: Reference,
+    optimized: onnx.ModelProto,
+    feeds: Feeds,
+    expected: Mapping[str, Array],
+    tolerance: Tolerance | None,
+    guessed: Sequence[str],
+) -> Verification:
+    base = replace(base, input_shapes={name: array.shape for name, array in feeds.items()})
     try:
-        actual, launches = run_candidate(optimized, feeds, device, precision)
+        actual, launches = run_candidate(optimized, feeds, base.device, base.precision)
     except RunError as error:
-        if device == "cpu" and precision == "bf16" and "NOT_IMPLEMENTED" in str(error):
+        if (base.device, base.precision) == ("cpu", "bf16") and "NOT_IMPLEMENTED" in str(error):
             return replace(base, reason=f"this bfloat16 model needs a GPU to run: {error}")
         return replace(base, status="failed", reason=f"the optimized model does not run: {error}")
     try:
-        outputs = _compare_outputs(reference, feeds, expected, actual, precision, tolerance)
+        outputs = _compare_outputs(reference, feeds, expected, actual, base.precision, tolerance)
     except RunError as error:
         reason = f"no tolerance could be derived, so give --rtol and --atol: {error}"
         return replace(base, reason=reason)
-
-    guessed = [spec.name for spec in specs if supplied is None and not spec.is_noise_meaningful]
     status, reason = _conclude(outputs, guessed)
-    base = replace(
+    return replace(
         base,
         status=status,
         reason=reason,
@@ -96,11 +116,6 @@ def verify(
         kernels=dict(Counter(run.kernel for run in launches if run.provider == "cuda")),
         cpu_nodes=tuple(run.node for run in launches if run.provider != "cuda"),
     )
-    if not layers:
-        return base
-    del reference, expected, actual
-    report = compare_layers(original, optimized, feeds, device, precision, tolerance)
-    return replace(base, layers=report)
 
 
 def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
@@ -143,7 +158,7 @@ def _interface_difference(original: onnx.ModelProto, optimized: onnx.ModelProto)
 
 
 def _run_reference(
-    reference: Reference, specs: Sequence[InputSpec], supplied: Feeds | None, seed: int
+    reference: Reference, specs: Sequence[InputSpec], supplied: Feeds | None, seed: int, texture: Texture
 ) -> tuple[Feeds, dict[str, Array]]:
     if supplied is not None:
         try:
@@ -152,7 +167,7 @@ def _run_reference(
             raise InputError(f"the original model cannot run on these inputs: {error}") from None
     failures: dict[tuple[tuple[int, ...], ...], str] = {}
     for sizes in VERIFY_SIZES:
-        feeds = generate_inputs(specs, sizes, seed)
+        feeds = generate_inputs(specs, sizes, seed, texture)
         tried = tuple(array.shape for array in feeds.values())
         if tried not in failures:
             try:

@@ -29,6 +29,9 @@ _EXACT_OPS = {
     *("SpaceToDepth", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
     *("Cast", "Ceil", "Floor", "Round", "Sign"),
 }
+# The CPU provider's Sigmoid is a rational fit with about this absolute error, which is all that
+# the reference holds where the true value is nearly zero.
+_SIGMOID_ERROR = 2.0**-22
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 # Rounding is spelled with Where and IsNaN.
 _OLDEST_OPSET = 9
@@ -145,13 +148,14 @@ class _Rounder:
     def __init__(self, arithmetic: Arithmetic) -> None:
         self._arithmetic = arithmetic
         self._names = (f"onnxfuse/rounding/{number}" for number in itertools.count())
-        self._splitter, self._step = next(self._names), next(self._names)
+        self._splitter, self._step, self._sigmoid_error = itertools.islice(self._names, 3)
 
     def constants(self) -> list[onnx.NodeProto]:
         values = {
             self._splitter: 2.0 ** (24 - self._arithmetic.significand_bits) + 1,
             # Float32 values near this one are `smallest_step` apart.
             self._step: 1.5 * 2.0**23 * self._arithmetic.smallest_step,
+            self._sigmoid_error: _SIGMOID_ERROR,
         }
         return [
             helper.make_node("Constant", [], [name], value=numpy_helper.from_array(array))
@@ -174,6 +178,11 @@ class _Rounder:
             for inner in subgraphs(node):
                 self.rewrite(inner, floats, data)
             nodes.append(node)
+            if node.op_type == "Sigmoid" and node.output[0] in floats:
+                result, node.output[0] = node.output[0], next(self._names)
+                node = helper.make_node("Add", [node.output[0], self._sigmoid_error], [result])
+                data.add(node.input[0])
+                nodes.append(node)
             reads_data = node.op_type not in ("Shape", "Size") and not data.isdisjoint(_reads(node))
             if not (is_product or reads_data):
                 continue

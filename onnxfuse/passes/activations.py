@@ -182,7 +182,7 @@ def _evaluate(node: Node, forms: Mapping[Tensor, _Form], rank: int) -> _Form | N
     if node.op in ("Sigmoid", "Tanh", "Erf", "Softplus"):
         return operand.apply(node.op)
     if node.op == "HardSigmoid":
-        alpha, beta = (node.attrs.get(*item) for item in _SINGLE_OPS[node.op].items())
+        alpha, beta = (float(node.attrs.get(*item)) for item in _SINGLE_OPS[node.op].items())
         return (operand * alpha + beta).apply("UnitClip")
     if node.op == "Clip" and (bounds := _clip_bounds(node)):
         low, high = bounds

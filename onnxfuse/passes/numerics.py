@@ -1,12 +1,13 @@
 """Range checks and float64 arithmetic on constants."""
 
-import ml_dtypes
 import numpy as np
 import onnx
 
-from onnxfuse.ir.graph import FLOAT, FLOAT16, Array, Constant, Node
+from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Array, Constant, Node
 
 _CHUNK_ELEMENTS = 1 << 20
+# Only float16 has subnormals within reach. At 2^-17, three of its eleven bits are lost.
+_RANGES = {FLOAT16: (2**-17, 65504.0), BFLOAT16: (0.0, 3.38e38), FLOAT: (0.0, 3.4028235e38)}
 
 
 def numpy_type(dtype: int) -> np.dtype[np.generic]:
@@ -30,10 +31,8 @@ def in_range(values: Array, dtype: int) -> bool:
     if values.size == 0:
         return True
     peak = float(peaks(values.reshape(1, -1))[0])
-    limits = ml_dtypes.finfo(numpy_type(dtype))
-    # Only float16 has subnormals within reach. Three lost bits are let through.
-    smallest = float(limits.tiny) / 8 if dtype == FLOAT16 else 0.0
-    return peak == 0 or smallest <= peak <= float(limits.max)
+    smallest, largest = _RANGES[dtype]
+    return peak == 0 or smallest <= peak <= largest
 
 
 def scale_filters(weight: Array, scale: Array) -> Array:

@@ -8,7 +8,7 @@ from onnxfuse.ir.shapes import reshape_target
 def simplify_moves(graph: Graph) -> None:
     splits: dict[Tensor, list[Node]] = {}
     for node in list(graph.nodes):
-        if node.kind == "Transpose" and node.source is None:
+        if node.kind == "Transpose" and (node.source is None or node.inputs[0].in_region):
             _reshape_if_free(node, graph)
         elif node.kind == schema.CHANNEL_SPLIT:
             splits.setdefault(node.inputs[0], []).append(node)
@@ -20,7 +20,7 @@ def simplify_moves(graph: Graph) -> None:
 def _reshape_if_free(node: Node, graph: Graph) -> None:
     """A Transpose that moves only axes of size 1 leaves memory as it is."""
     x, y = node.inputs[0], node.outputs[0]
-    if x.shape is None or y.shape is None:
+    if x.shape is None or "perm" not in node.attrs:
         return
     moved = [axis for axis in node.attrs["perm"] if x.shape[axis] != 1]
     target = reshape_target(x.shape, tuple(x.shape[axis] for axis in node.attrs["perm"]))

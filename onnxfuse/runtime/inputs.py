@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from onnxfuse.errors import InputError
+from onnxfuse.runtime.textures import Texture, patchy_noise
 
 Array = NDArray[Any]
 Feeds = dict[str, Array]
@@ -119,8 +120,10 @@ def input_specs(*models: onnx.ModelProto, shapes: Shapes | None = None) -> list[
     return _share_symbols(list(specs.values()), _declared_inputs(models[0]))
 
 
-def generate_inputs(specs: Sequence[InputSpec], sizes: Sizes, seed: int) -> Feeds:
-    """Floats of unit variance, uniform bytes, and ones for other integers and for masks."""
+def generate_inputs(
+    specs: Sequence[InputSpec], sizes: Sizes, seed: int, texture: Texture = patchy_noise
+) -> Feeds:
+    """Floats of about unit size, uniform bytes, and ones for other integers and for masks."""
     if seed < 0:
         raise InputError(f"the seed must not be negative, and is {seed}")
     symbols: dict[str, int] = {}
@@ -133,7 +136,7 @@ def generate_inputs(specs: Sequence[InputSpec], sizes: Sizes, seed: int) -> Feed
     feeds: Feeds = {}
     for spec, shape in zip(specs, shapes, strict=True):
         if spec.element_type in _FLOAT_TYPES:
-            values = _patchy_noise(random, shape).astype(spec.dtype, copy=False)
+            values = texture(random, shape).astype(spec.dtype, copy=False)
         elif spec.element_type in _PIXEL_TYPES:
             values = random.integers(0, 256, shape, np.uint8).view(spec.dtype)
         else:
@@ -230,24 +233,6 @@ def _concrete_shape(spec: InputSpec, sizes: Sizes, symbols: dict[str, int]) -> t
         dim if isinstance(dim, int) else symbols.setdefault(dim, guess) if dim else guess
         for dim, guess in zip(spec.dims, guesses, strict=False)
     )
-
-
-def _patchy_noise(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
-    """Normal noise with oblong patches in it.
-
-    White noise looks the same from every direction, and pooling averages it away, so a network
-    would give nearly one answer for all of it even with its filters transposed.
-    """
-    values = np.asarray(random.standard_normal(shape, np.float32))
-    if len(shape) < 4 or not values.size:
-        return values
-    patches = [(2, 8), (12, 4), (32, 64)]
-    for rows, columns in patches:
-        grid = (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns))
-        coarse = random.standard_normal(grid, np.float32).take(np.arange(shape[-2]) // rows, -2)
-        values += coarse.take(np.arange(shape[-1]) // columns, -1)
-    values /= math.sqrt(len(patches) + 1)
-    return values
 
 
 def _read_npz(path: str) -> dict[str, Array]:

@@ -12,6 +12,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse import schema
+from onnxfuse.runtime.textures import printed_page
 from sample_models.generate import BUILDERS
 from tests.faults import shift_one_bias
 
@@ -74,21 +75,6 @@ def test_a_planted_fault_is_caught_on_the_gpu(sample, fused_sample, precision):
     assert result.layers.first_divergence.node == node
 
 
-def printed_page(shape):
-    """Rows of dark strokes on white. On noise, a text detector returns nothing but zeros."""
-    random = np.random.default_rng(0)
-    batch, _, height, width = shape
-    page = np.ones((batch, 1, height, width), np.float32)
-    for image in page:
-        for top in range(12, height - 28, 48):
-            for left in range(12, width - 28, 18):
-                for _ in range(2):
-                    row, column = top + 9 * random.integers(3), left + 5 * random.integers(3)
-                    image[:, row : row + 3, left : left + 13] = -1
-                    image[:, top : top + 21, column : column + 3] = -1
-    return page + random.normal(0, 0.05, shape).astype(np.float32)
-
-
 @pytest.mark.parametrize("precision", ["keep", "fp16"])
 @pytest.mark.parametrize("file_name", PUBLISHED)
 def test_published_model_has_parity_at_two_sizes(file_name, precision):
@@ -98,7 +84,7 @@ def test_published_model_has_parity_at_two_sizes(file_name, precision):
     fused = onnxfuse.optimize(path, precision=precision).model
     name, shapes = PUBLISHED[file_name]
     for shape in shapes:
-        inputs = {name: printed_page(shape)}
+        inputs = {name: printed_page(np.random.default_rng(0), shape)}
         result = onnxfuse.verify(path, fused, inputs=inputs, device="cuda")
         if not result.passed:
             result = onnxfuse.verify(path, fused, inputs=inputs, device="cuda", layers=True)

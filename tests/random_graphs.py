@@ -1,0 +1,330 @@
+"""Seeded random graphs of the ops that the optimizer rewrites."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    shape: tuple[int, ...]
+
+
+class RandomGraph:
+    """Grows a graph of [N, C, spatial...] tensors, each step reading recent or shared ones."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.numbers = np.random.default_rng(seed)
+        self.opset = self.random.choice([7, 9, 10, 11, 12, 13, 17, 18, 20, 22, 24])
+        self.axes = self.random.choice([1, 2, 2, 2, 3])
+        self.nodes, self.weights, self.inputs, self.feeds = [], [], [], {}
+        spatial = self.random.sample(range(3, 10 if self.axes < 3 else 7), self.axes)
+        shape = (self.random.choice([1, 2]), self.random.choice([1, 3, 4, 6]), *spatial)
+        self.values = [self.conv(self.input(shape))]
+        steps = [self.conv] * 5 + [self.activation] * 5 + [self.affine, self.binary] * 3
+        steps += [self.batch_norm, self.conv_transpose, self.pool, self.squeeze_excite, self.concat]
+        steps += [self.split, self.slice, self.pad, self.resize, self.shuffle, self.depth_to_space]
+        steps += [self.linear, self.reduce, self.no_rule, self.no_op, self.flatten_and_back]
+        for _ in range(self.random.randint(3, 18)):
+            x = self.values[-1] if self.chance(0.75) else self.random.choice(self.values)
+            result = self.random.choice(steps)(x)
+            if result is not None:
+                self.values.append(result)
+
+    def model(self):
+        read = {name for node in self.nodes for name in node.input}
+        outputs = [v for v in self.values if v.name not in read or self.chance(0.08)]
+        graph = helper.make_graph(
+            self.nodes,
+            "random",
+            self.inputs,
+            [helper.make_tensor_value_info(v.name, 1, [None] * len(v.shape)) for v in outputs],
+            self.weights,
+        )
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def input(self, shape):
+        name = f"input{len(self.inputs)}"
+        dynamic = self.random.choice([(), (0,), (0, 2, 3, 4), (0, 1, 2, 3, 4)])
+        declared = [f"d{axis}" if axis in dynamic else size for axis, size in enumerate(shape)]
+        self.inputs.append(helper.make_tensor_value_info(name, 1, declared))
+        self.feeds[name] = self.numbers.normal(size=shape).astype(np.float32)
+        return Value(name, tuple(shape))
+
+    def constant(self, values, dtype=np.float32):
+        tensor = onnx.numpy_helper.from_array(np.asarray(values, dtype))
+        if dtype == np.float32 and self.chance(0.2):
+            return self.op("Constant", value=tensor)
+        tensor.name = f"c{len(self.weights)}"
+        self.weights.append(tensor)
+        return tensor.name
+
+    def ints(self, values):
+        return self.constant(values, np.int64)
+
+    def normal(self, shape, scale=1.0):
+        return self.constant(self.numbers.normal(scale=scale, size=shape))
+
+    def op(self, op, *inputs, **attrs):
+        names = [getattr(value, "name", value) for value in inputs]
+        self.nodes.append(helper.make_node(op, names, [f"t{len(self.nodes)}"], **attrs))
+        return self.nodes[-1].output[0]
+
+    def either_way(self, op, a, b):
+        return self.op(op, *self.random.sample([a, b], 2))
+
+    def each_axis(self, choices):
+        return [self.random.choice(choices) for _ in range(self.axes)]
+
+    def conv(self, x, filters=None, kernel=None):
+        batch, channels, *sizes = x.shape
+        group = self.random.choice([1, 1, 1, channels, 2 - channels % 2]) if not filters else 1
+        filters = filters or (
+            self.random.choice([channels, 1, 4, 6]) if group == 1 else group * self.random.randint(1, 2)
+        )
+        kernel = kernel or self.random.choice([[1] * self.axes, self.each_axis([1, 2, 3])])
+        strides = self.each_axis([1] * 7 + [2 if max(kernel) > 1 else 1])
+        attrs = {"strides": strides, "group": group}
+        if self.chance(0.2):
+            attrs["auto_pad"] = self.random.choice(["SAME_UPPER", "SAME_LOWER"])
+        else:
+            attrs["dilations"] = self.each_axis([1, 1, 1, 2])
+            totals = [(k - 1) * d for k, d in zip(kernel, attrs["dilations"], strict=True)]
+            attrs["pads"] = [t // 2 for t in totals] + [t - t // 2 for t in totals]
+        shape = (filters, channels // group, *kernel)
+        inputs = [x, self.normal(shape, math.prod(shape[1:]) ** -0.5)]
+        inputs += [self.normal(filters)] if self.chance(0.6) else []
+        sizes = [-(-size // stride) for size, stride in zip(sizes, strides, strict=True)]
+        return Value(self.op("Conv", *inputs, **attrs), (batch, filters, *sizes))
+
+    def conv_transpose(self, x):
+        batch, channels, *sizes = x.shape
+        if math.prod(sizes) > 100:
+            return None
+        group = self.random.choice([1, 2 - channels % 2, channels])
+        kernel, strides = self.each_axis([2, 3]), self.each_axis([1, 2])
+        pads, extra = self.each_axis([0, 1]), [self.random.randrange(s) for s in strides]
+        per_group = self.random.randint(1, 3)
+        weight = self.normal((channels, per_group, *kernel), (channels * 4 / group) ** -0.5)
+        attrs = {"strides": strides, "group": group, "output_padding": extra}
+        y = self.op("ConvTranspose", x, weight, pads=pads + [0] * self.axes, **attrs)
+        rows = zip(sizes, strides, kernel, pads, extra, strict=True)
+        sizes = [(size - 1) * s + k - p + e for size, s, k, p, e in rows]
+        return Value(y, (batch, per_group * group, *sizes))
+
+    def clip(self, x, low, high):
+        if self.opset < 11:
+            return self.op("Clip", x, min=low, max=high)
+        return self.op("Clip", x, self.constant(low), self.constant(high))
+
+    def activation(self, x):
+        op, scalar, mul = self.op, self.constant, lambda a, b: self.either_way("Mul", a, b)
+        spellings = [
+            lambda: op(self.random.choice(["Relu", "Sigmoid", "Tanh", "Softsign", "Abs"]), x),
+            lambda: op("Relu", x),
+            lambda: op(self.random.choice(["LeakyRelu", "Elu"]), x, alpha=0.3),
+            lambda: op("HardSigmoid", x, alpha=0.3),
+            lambda: op("PRelu", x, self.normal((x.shape[1], *[1] * self.axes))),
+            lambda: self.clip(x, -0.5, 1.5),
+            lambda: mul(x, op("Sigmoid", x)),
+            lambda: mul(x, op("HardSigmoid", x, alpha=self.random.choice([0.2, 1 / 6]))),
+            lambda: op("Div", mul(x, self.clip(op("Add", x, scalar(3)), 0.0, 6.0)), scalar(6)),
+            lambda: mul(x, op("Tanh", op("Softplus", x))),
+        ]
+        if self.opset >= 9:
+            erf = lambda: op("Erf", op("Div", x, scalar(2**0.5)))  # noqa: E731
+            spellings.append(lambda: mul(mul(x, op("Add", erf(), scalar(1))), scalar(0.5)))
+        first = len(self.nodes)
+        y = Value(self.random.choice(spellings)(), x.shape)
+        if self.chance(0.15):  # Let later steps, or the caller, see inside the spelling.
+            inner = [node for node in self.nodes[first:-1] if node.op_type != "Constant"]
+            self.values += [Value(node.output[0], x.shape) for node in inner[:1]]
+        return y
+
+    def broadcast_shape(self, shape):
+        shape = [size if self.chance(0.5) else 1 for size in shape]
+        return shape[self.random.randint(0, len(shape)) :] if self.chance(0.3) else shape
+
+    def affine(self, x):
+        per_channel = (x.shape[1], *[1] * self.axes)
+        shape = self.random.choice([(), per_channel, (1, *per_channel), self.broadcast_shape(x.shape)])
+        values = self.numbers.uniform(0.5, 1.5, shape) * self.numbers.choice([-1, 1], shape)
+        op = self.random.choice(["Add", "Sub", "Mul", "Div"])
+        if op == "Div":
+            return Value(self.op(op, x, self.constant(values)), x.shape)
+        return Value(self.either_way(op, x, self.constant(values)), x.shape)
+
+    def batch_norm(self, x):
+        channels = x.shape[1]
+        vectors = [self.normal(channels) for _ in range(3)]
+        variance = self.constant(self.numbers.uniform(0.5, 2, channels))
+        return Value(self.op("BatchNormalization", x, *vectors, variance), x.shape)
+
+    def binary(self, x):
+        def fits(other):
+            return all(a == b or 1 in (a, b) for a, b in zip(x.shape, other.shape, strict=True))
+
+        other = self.random.choice(list(filter(fits, self.values)))
+        if self.chance(0.25):
+            other = self.input(self.random.choice([x.shape, self.broadcast_shape(x.shape)]))
+        op = self.random.choice(["Add", "Add", "Mul", "Sub", *["Sum", "Max"] * (self.opset > 7)])
+        return Value(self.either_way(op, x, other), np.broadcast_shapes(x.shape, other.shape))
+
+    def pool(self, x):
+        kernel, strides = self.each_axis([2, 3]), self.each_axis([1, 2])
+        attrs = {"kernel_shape": kernel, "strides": strides}
+        op = self.random.choice(["MaxPool", "AveragePool"])
+        if op == "AveragePool":
+            attrs["count_include_pad"] = self.random.randint(0, 1)
+        if self.chance(0.3):
+            attrs["auto_pad"] = "SAME_UPPER"
+        else:
+            attrs["pads"] = [(k - 1) // 2 for k in kernel] + [k // 2 for k in kernel]
+        sizes = [-(-size // stride) for size, stride in zip(x.shape[2:], strides, strict=True)]
+        return Value(self.op(op, x, **attrs), (*x.shape[:2], *sizes))
+
+    def with_axes(self, op, x, axes, since, **attrs):
+        if self.opset >= since:
+            return self.op(op, x, self.ints(axes), **attrs)
+        return self.op(op, x, axes=axes, **attrs)
+
+    def squeeze_excite(self, x):
+        spatial = list(range(2, len(x.shape)))
+        if self.chance(0.5):
+            mean = self.op(self.random.choice(["GlobalAveragePool", "GlobalMaxPool"]), x)
+        else:
+            flat = self.with_axes("ReduceMean", x, spatial, 18, keepdims=0)
+            mean = self.with_axes("Unsqueeze", flat, spatial, 13)
+        pooled = Value(mean, (*x.shape[:2], *[1] * self.axes))
+        gate = self.op("Sigmoid", self.conv(pooled, x.shape[1], [1] * self.axes))
+        return Value(self.either_way("Mul", x, gate), x.shape)
+
+    def reduce(self, x):
+        axes = self.random.sample(range(len(x.shape)), self.random.randint(1, 2))
+        keep = self.random.randint(0, 1)
+        y = self.with_axes(self.random.choice(["ReduceMean", "ReduceMax"]), x, axes, 18, keepdims=keep)
+        y = y if keep else self.with_axes("Unsqueeze", y, sorted(axes), 13)
+        return Value(y, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
+
+    def any_axis(self):
+        return self.random.choice([1, 1, self.random.randrange(self.axes + 2)])
+
+    def concat(self, x):
+        axis = self.any_axis()
+        fitting = [v for v in self.values if resized(v, axis, 0) == resized(x, axis, 0)]
+        parts = [x, *self.random.choices(fitting, k=self.random.randint(0, 2))]
+        size = sum(part.shape[axis] for part in parts)
+        return None if size > 24 else Value(self.op("Concat", *parts, axis=axis), resized(x, axis, size))
+
+    def split(self, x):
+        axis = self.any_axis()
+        if x.shape[axis] < 2:
+            return None
+        first = self.random.randrange(1, x.shape[axis])
+        sizes = [first, x.shape[axis] - first]
+        if self.opset >= 13:
+            y = self.op("Split", x, self.ints(sizes), axis=axis)
+        else:
+            y = self.op("Split", x, split=sizes, axis=axis)
+        self.nodes[-1].output.append(f"{y}_rest")
+        self.values.append(Value(f"{y}_rest", resized(x, axis, sizes[1])))
+        return Value(y, resized(x, axis, first))
+
+    def slice(self, x):
+        axis = self.any_axis()
+        start = self.random.randrange(x.shape[axis])
+        end = self.random.choice([1000, self.random.randint(start + 1, x.shape[axis])])
+        step = self.random.choice([1, 1, 2]) if self.opset >= 10 else 1
+        if self.opset >= 10:
+            bounds = (start - x.shape[axis], end, axis, step)
+            y = self.op("Slice", x, *(self.ints([value]) for value in bounds))
+        else:
+            y = self.op("Slice", x, starts=[start], ends=[end], axes=[axis])
+        return Value(y, resized(x, axis, len(range(x.shape[axis])[start:end:step])))
+
+    def pad(self, x):
+        before, after = [0, 0, *self.each_axis([0, 1, 2])], [0, 0, *self.each_axis([0, 1])]
+        mode = self.random.choice(["constant", "constant", "edge"])
+        after[1] = int(mode == "constant" and self.chance(0.2))
+        value = self.random.choice([0.0, 0.0, 0.5])
+        if self.opset >= 11:
+            y = self.op("Pad", x, self.ints(before + after), self.constant(value), mode=mode)
+        else:
+            y = self.op("Pad", x, pads=before + after, value=value, mode=mode)
+        return Value(y, tuple(map(sum, zip(x.shape, before, after, strict=True))))
+
+    def resize(self, x):
+        if math.prod(x.shape[2:]) > 100:
+            return None
+        scales = [1, 1, *self.each_axis([1, 2, 3] if self.axes < 3 else [1, 2])]
+        shape = tuple(size * scale for size, scale in zip(x.shape, scales, strict=True))
+        mode = self.random.choice(["nearest", "linear"]) if self.axes > 1 else "nearest"
+        if self.opset < 9:
+            return Value(self.op("Upsample", x, scales=list(map(float, scales)), mode=mode), shape)
+        if self.opset < 11:
+            op = "Upsample" if self.opset == 9 else "Resize"
+            return Value(self.op(op, x, self.constant(scales), mode=mode), shape)
+        absent = "" if self.opset >= 13 else self.constant([])
+        leading = self.op("Slice", self.op("Shape", x), self.ints([0]), self.ints([2]))
+        amounts = self.random.choice(
+            [
+                lambda: [self.constant(scales)],
+                lambda: [absent, self.ints(shape)],
+                lambda: [absent, self.op("Concat", leading, self.ints(shape[2:]), axis=0)],
+            ]
+        )()
+        coordinates = self.random.choice(["half_pixel", "asymmetric", "align_corners"])
+        y = self.op("Resize", x, absent, *amounts, mode=mode, coordinate_transformation_mode=coordinates)
+        return Value(y, shape)
+
+    def shuffle(self, x):
+        batch, channels, *sizes = x.shape
+        if channels % 2:
+            return None
+        groups = self.op("Reshape", x, self.ints([0, 2, channels // 2, *sizes]))
+        swapped = self.op("Transpose", groups, perm=[0, 2, 1, *range(3, len(x.shape) + 1)])
+        target = self.op("Shape", x) if self.chance(0.5) else self.ints([batch, -1, *sizes])
+        return Value(self.op("Reshape", swapped, target), x.shape)
+
+    def flatten_and_back(self, x):
+        target = self.random.choice([[0, 0, -1], [0, -1], [-1, x.shape[-1]]])
+        flat = self.op("Tanh", self.op("Reshape", x, self.ints(target)))
+        return Value(self.op("Reshape", flat, self.op("Shape", x)), x.shape)
+
+    def depth_to_space(self, x):
+        if self.axes != 2 or math.prod(x.shape[2:]) > 100:
+            return None
+        wide = self.conv(x, filters=12, kernel=[1, 1])
+        attrs = {"mode": self.random.choice(["DCR", "CRD"])} if self.opset >= 11 else {}
+        y = self.op("DepthToSpace", wide, blocksize=2, **attrs)
+        return Value(y, (x.shape[0], 3, 2 * x.shape[2], 2 * x.shape[3]))
+
+    def linear(self, x):
+        """A matrix product over some axis, between the model's own transposes."""
+        rank = len(x.shape)
+        perm = [0, *range(2, rank), 1] if self.chance(0.6) else self.random.sample(range(rank), rank)
+        moved = Value(self.op("Transpose", x, perm=perm), tuple(x.shape[axis] for axis in perm))
+        size = moved.shape[-1]
+        y = self.op("MatMul", moved, self.normal((size, size), size**-0.5)) if self.chance(0.7) else moved
+        y = self.op("Relu", self.op("Add", y, self.normal(size)))
+        return Value(self.op("Transpose", y, perm=np.argsort(perm).tolist()), x.shape)
+
+    def no_rule(self, x):
+        return Value(self.op("Softmax", x, axis=self.any_axis()), x.shape)
+
+    def no_op(self, x):
+        return Value(self.op(self.random.choice(["Identity", "Dropout"]), x), x.shape)
+
+
+def resized(value, axis, size):
+    return (*value.shape[:axis], size, *value.shape[axis + 1 :])
