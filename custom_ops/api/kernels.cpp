@@ -17,7 +17,9 @@ template <class Items, class Fields> std::string kernel_list(const Items& items,
   return "{\"kernels\": [" + list + "]}";
 }
 
-std::string name_field(const ConvKernel& kernel) { return "\"name\": " + json_string(kernel.name()); }
+std::string name_field(const ConvKernel& kernel) {
+  return "\"name\": " + json_string(kernel.name());
+}
 
 std::string candidate_fields(const RankedKernel& candidate) {
   return join_text(name_field(*candidate.kernel), ", \"predicted\": ", candidate.microseconds);
@@ -53,19 +55,23 @@ ONNXFUSE_EXPORT const char* OnnxfuseMeasure(const char* problem) {
   return reply([&] {
     const ConvProblem parsed = parse(problem);
     return kernel_list(measure(parsed, current_device()), [](const Measurement& result) {
-      return join_text(candidate_fields(result.candidate), ", \"correct\": ", result.correct ? "true" : "false",
-                       ", \"microseconds\": ", std::isfinite(result.microseconds) ? join_text(result.microseconds) : "null");
+      return join_text(
+          candidate_fields(result.candidate), ", \"correct\": ", result.correct ? "true" : "false",
+          ", \"microseconds\": ",
+          std::isfinite(result.microseconds) ? join_text(result.microseconds) : "null");
     });
   });
 }
 
 // Runs one kernel to completion. `pointers` holds FusedConv's eleven inputs, then its output.
-ONNXFUSE_EXPORT const char* OnnxfuseLaunch(const char* problem, const char* kernel, void* const* pointers) {
+ONNXFUSE_EXPORT const char* OnnxfuseLaunch(const char* problem, const char* kernel,
+                                           void* const* pointers) {
   return reply([&] {
     const ConvProblem parsed = parse(problem);
     require(kernel && pointers, "the kernel's name and the pointers must not be null");
     const auto ranked = rank_kernels(parsed, current_device());
-    const auto found = std::ranges::find(ranked, kernel, [](auto& entry) { return entry.kernel->name(); });
+    const auto found =
+        std::ranges::find(ranked, kernel, [](auto& entry) { return entry.kernel->name(); });
     require(found != ranked.end(), "the kernel '", kernel, "' cannot run the problem ", problem);
     const ConvPlan plan(parsed, current_device(), *found->kernel);
     const auto floats = [&](int i) { return static_cast<const float*>(pointers[i]); };

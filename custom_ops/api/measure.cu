@@ -25,7 +25,8 @@ __device__ int64_t sampled(int64_t sample, int64_t count) {
   return count <= kSamples ? sample : sample * 2654435761 % count;
 }
 
-template <class T> __global__ void expect(ConvProblem problem, ConvBuffers buffers, float* expected) {
+template <class T>
+__global__ void expect(ConvProblem problem, ConvBuffers buffers, float* expected) {
   const int64_t count = problem.output_pixels() * problem.filters;
   if (const int64_t i = blockIdx.x * kThreads + threadIdx.x; i < min(count, kSamples))
     expected[i] = output_element<T>(problem, buffers, sampled(i, count));
@@ -33,12 +34,14 @@ template <class T> __global__ void expect(ConvProblem problem, ConvBuffers buffe
 
 // The output was filled with NaN beforehand, so an element that was never written shows too.
 template <class T>
-__global__ void compare(const T* output, int64_t count, const float* expected, float tolerance, int* wrong) {
+__global__ void compare(const T* output, int64_t count, const float* expected, float tolerance,
+                        int* wrong) {
   for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += kBlocks * kThreads) {
     if (isnan(float(output[i]))) *wrong = 1;
     if (i >= kSamples) continue;
     const float actual = float(output[sampled(i, count)]);
-    if (!(actual == expected[i] || fabsf(actual - expected[i]) <= tolerance * (1 + fabsf(expected[i]))))
+    if (!(actual == expected[i] ||
+          fabsf(actual - expected[i]) <= tolerance * (1 + fabsf(expected[i]))))
       *wrong = 1;
   }
 }
@@ -64,23 +67,28 @@ class Trial {
     expected_ = static_cast<float*>(memory_.allocate(kSamples * sizeof(float)));
     wrong_ = static_cast<int*>(memory_.allocate(sizeof(int)));
     with_type(problem.type, [&](auto value) {
-      expect<decltype(value)><<<kSamples / kThreads, kThreads, 0, stream>>>(problem, buffers_, expected_);
+      expect<decltype(value)>
+          <<<kSamples / kThreads, kThreads, 0, stream>>>(problem, buffers_, expected_);
     });
   }
 
   bool check(const ConvPlan& plan) {
     const cudaStream_t stream = stream_.get();
-    check_cuda(cudaMemsetAsync(buffers_.output, 0xff, outputs_ * size_of(problem_.type), stream), "clearing the output");
+    check_cuda(cudaMemsetAsync(buffers_.output, 0xff, outputs_ * size_of(problem_.type), stream),
+               "clearing the output");
     check_cuda(cudaMemsetAsync(wrong_, 0, sizeof(int), stream), "clearing a flag");
     plan.run(buffers_, stream);
     // One rounding of the output, and of an input that has been through an activation.
     const float tolerance = problem_.type == DataType::kBFloat16 ? 0x1p-6f : 0x1p-9f;
     with_type(problem_.type, [&](auto value) {
-      compare<<<kBlocks, kThreads, 0, stream>>>(static_cast<const decltype(value)*>(buffers_.output), outputs_, expected_, tolerance, wrong_);
+      compare<<<kBlocks, kThreads, 0, stream>>>(
+          static_cast<const decltype(value)*>(buffers_.output), outputs_, expected_, tolerance,
+          wrong_);
     });
     int wrong = 0;
     check_cuda(cudaGetLastError(), "launching a comparison");
-    check_cuda(cudaMemcpyAsync(&wrong, wrong_, sizeof(int), cudaMemcpyDeviceToHost, stream), plan.kernel_name().c_str());
+    check_cuda(cudaMemcpyAsync(&wrong, wrong_, sizeof(int), cudaMemcpyDeviceToHost, stream),
+               plan.kernel_name().c_str());
     check_cuda(cudaStreamSynchronize(stream), plan.kernel_name().c_str());
     return !wrong;
   }
@@ -109,7 +117,8 @@ class Trial {
 
  private:
   Owned<cudaGraph_t, cudaGraphDestroy> capture(const ConvPlan& plan, int launches) {
-    check_cuda(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal), "capturing a graph");
+    check_cuda(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal),
+               "capturing a graph");
     for (int i = 0; i < launches; ++i) plan.run(buffers_, stream_.get());
     cudaGraph_t graph;
     check_cuda(cudaStreamEndCapture(stream_.get(), &graph), "capturing a graph");
@@ -119,7 +128,8 @@ class Trial {
   void* random(DataType type, int64_t count, float scale = 1) {
     void* values = memory_.allocate(count * size_of(type));
     with_type(type, [&](auto value) {
-      fill<<<kBlocks, kThreads, 0, stream_.get()>>>(static_cast<decltype(value)*>(values), count, ++seed_, scale);
+      fill<<<kBlocks, kThreads, 0, stream_.get()>>>(static_cast<decltype(value)*>(values), count,
+                                                    ++seed_, scale);
     });
     return values;
   }
@@ -131,14 +141,16 @@ class Trial {
     };
     const int64_t length = p.taps() * p.group_channels(), inputs = p.input_pixels() * p.channels;
     buffers_.input = random(p.input_type, inputs);
-    buffers_.weights = random(p.type, p.filters * length, std::exp2(1 - std::round(std::log2(length) / 2)));
+    buffers_.weights =
+        random(p.type, p.filters * length, std::exp2(1 - std::round(std::log2(length) / 2)));
     buffers_.input_scale = floats(p.prologue.affine, p.channels);
     buffers_.input_shift = floats(p.prologue.affine, p.channels);
     if (p.prologue.gate) buffers_.input_gate = random(p.type, p.batch * p.channels);
     buffers_.epilogue.bias = floats(true, p.filters);
     buffers_.epilogue.slope = floats(p.epilogue.first.kind == ActivationKind::kPRelu, p.filters);
     buffers_.epilogue.slope2 = floats(p.epilogue.second.kind == ActivationKind::kPRelu, p.filters);
-    if (p.epilogue.residual != Residual::kNone) buffers_.epilogue.residual = random(p.type, outputs_);
+    if (p.epilogue.residual != Residual::kNone)
+      buffers_.epilogue.residual = random(p.type, outputs_);
     buffers_.output = memory_.allocate(outputs_ * size_of(p.type));
     if (!p.has_plain_input()) buffers_.workspace = memory_.allocate(inputs * size_of(p.type));
   }

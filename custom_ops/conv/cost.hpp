@@ -22,10 +22,13 @@ inline double traffic(double bytes, const Device& device) {
 // The time to move each input, weight, residual and output once.
 inline double memory(const ConvProblem& problem, const Device& device) {
   const bool residual = problem.epilogue.residual != Residual::kNone && !problem.residual_broadcast;
-  const double inputs = std::fmin(problem.input_pixels(), 1.0 * problem.output_pixels() * problem.taps());
+  const double inputs =
+      std::fmin(problem.input_pixels(), 1.0 * problem.output_pixels() * problem.taps());
   const double others = problem.filters * (problem.output_pixels() * (residual ? 2.0 : 1.0) +
                                            1.0 * problem.taps() * problem.group_channels());
-  return traffic(inputs * problem.channels * size_of(problem.input_type) + others * size_of(problem.type), device);
+  return traffic(
+      inputs * problem.channels * size_of(problem.input_type) + others * size_of(problem.type),
+      device);
 }
 
 // The time of prepare_input().

@@ -30,7 +30,8 @@ const ConvKernel& choose(const ConvProblem& problem, const Device& device,
                          const std::vector<std::string>& records) {
   const std::vector<RankedKernel> ranked = rank_kernels(problem, device);
   if (!records.empty()) {
-    const std::string stamp = "1|" + device.name + "|" ONNXFUSE_VERSION "|" + to_text(problem) + "|";
+    const std::string stamp =
+        "1|" + device.name + "|" ONNXFUSE_VERSION "|" + to_text(problem) + "|";
     for (const std::string_view record : records)
       if (record.starts_with(stamp))
         for (const RankedKernel& candidate : ranked)

@@ -28,7 +28,13 @@ struct Prologue {
 };
 
 // Bits of ConvProblem::residual_broadcast.
-enum BroadcastAxis { kBatchAxis = 1, kDepthAxis = 2, kHeightAxis = 4, kWidthAxis = 8, kChannelAxis = 16 };
+enum BroadcastAxis {
+  kBatchAxis = 1,
+  kDepthAxis = 2,
+  kHeightAxis = 4,
+  kWidthAxis = 8,
+  kChannelAxis = 16
+};
 
 struct ConvProblem {
   DataType type = DataType::kFloat32;        // of the weights, the residual and the output
@@ -47,8 +53,12 @@ struct ConvProblem {
   int residual_broadcast = 0;  // the axes on which the residual has size 1 and the output has not
 
   bool operator==(const ConvProblem&) const = default;
-  ONNXFUSE_PORTABLE int64_t taps() const { return axes[0].kernel * axes[1].kernel * axes[2].kernel; }
-  ONNXFUSE_PORTABLE int64_t input_area() const { return axes[0].input * axes[1].input * axes[2].input; }
+  ONNXFUSE_PORTABLE int64_t taps() const {
+    return axes[0].kernel * axes[1].kernel * axes[2].kernel;
+  }
+  ONNXFUSE_PORTABLE int64_t input_area() const {
+    return axes[0].input * axes[1].input * axes[2].input;
+  }
   ONNXFUSE_PORTABLE int64_t output_area() const {
     return axes[0].output * axes[1].output * axes[2].output;
   }

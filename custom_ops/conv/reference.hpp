@@ -6,7 +6,8 @@
 namespace onnxfuse {
 
 // The input position that `tap` reads for output position `at`, or -1 where it reads padding.
-ONNXFUSE_PORTABLE int64_t source_position(const Axis& axis, bool transposed, int64_t at, int64_t tap) {
+ONNXFUSE_PORTABLE int64_t source_position(const Axis& axis, bool transposed, int64_t at,
+                                          int64_t tap) {
   int64_t position = at * axis.stride + tap * axis.dilation - axis.pad;
   if (transposed) {
     position = at + axis.pad - tap * axis.dilation;

@@ -59,7 +59,8 @@ bool plan_walk(const Variant& variant, const ConvProblem& problem, Schedule& pla
     plan.walk[i] = {axis.input, -axis.pad, last - (axis.input - 1), axis.stride};
     if (i < plan.rank && !fits_im2col(plan.walk[i], reach, plan.rank)) return false;
   }
-  const int64_t tiles = ceil_div<int64_t>(pitch * problem.batch, variant.tile_rows()) * plan.tiles_n;
+  const int64_t tiles =
+      ceil_div<int64_t>(pitch * problem.batch, variant.tile_rows()) * plan.tiles_n;
   plan.tiles = int(tiles);
   return std::max(pitch * problem.batch, tiles) < 1 << 30;
 }
@@ -148,7 +149,8 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& prob
     plan.exchange_bytes = owned_warps * (variant.split - 1) * variant.sums() * 32 * sizeof(float);
   }
   if (problem.epilogue.residual != Residual::kNone && !problem.residual_broadcast)
-    plan.residual_bytes = variant.warpgroups() * variant.rows * variant.columns * size_of(problem.type);
+    plan.residual_bytes =
+        variant.warpgroups() * variant.rows * variant.columns * size_of(problem.type);
   const int fixed = plan.residual_bytes + plan.exchange_bytes + plan.affine_bytes + kBarrierBytes;
   const int budget = (device.shared_bytes_per_block + 1024) / variant.blocks_per_sm / 1024 * 1024;
   if (!plan_rings(budget - 1024 - fixed, slots, variant.split, plan)) return {};

@@ -14,8 +14,8 @@ namespace onnxfuse::sm90 {
 // What a compiled kernel fixes.
 struct Instance {
   DataType type;
-  int rows, columns;  // of one consumer warpgroup's tile
-  bool prologue;      // transforms the input in registers
+  int rows, columns;                                           // of one consumer warpgroup's tile
+  bool prologue;                                               // transforms the input in registers
   constexpr int sums() const { return rows * columns / 128; }  // per thread
 };
 

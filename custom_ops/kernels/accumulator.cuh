@@ -34,7 +34,8 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
   }
 
   // Starts a tile of the filters from `begin` up to `end`, from `bias` if that is not null.
-  __device__ __forceinline__ void start(int begin, int end, const float* bias, bool aligned = true) {
+  __device__ __forceinline__ void start(int begin, int end, const float* bias,
+                                        bool aligned = true) {
     first_filter = begin + threadIdx.x % 4 * kRun, end_filter = end;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -57,8 +58,8 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
   __device__ __forceinline__ void prefetch_residual(const OutputStage& stage, Run* slots) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const T* from = static_cast<const T*>(stage.residual) +
-                      int64_t(pixels[row]) * stage.filters + first_filter;
+      const T* from = static_cast<const T*>(stage.residual) + int64_t(pixels[row]) * stage.filters +
+                      first_filter;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk)
         if (pixels[row] >= 0 && first_filter + chunk * kChunk < end_filter)
@@ -76,7 +77,8 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
     constexpr int kWanted = kBatch / (kRows * kRun);
     constexpr int kGroup = kWanted < 1 ? 1 : kWanted < kChunks ? kWanted : kChunks;  // chunks
     constexpr int kRuns = kGroup * kRows;
-    const int groups = ceil_div(end_filter - first_filter + int(threadIdx.x % 4) * kRun, kGroup * kChunk);
+    const int groups =
+        ceil_div(end_filter - first_filter + int(threadIdx.x % 4) * kRun, kGroup * kChunk);
 #pragma unroll 1
     for (int group = 0; group < min(groups, kChunks / kGroup); ++group) {
       float values[kRuns * kRun];
@@ -105,7 +107,9 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
 #pragma unroll
           for (int run = 0; run < kRuns; ++run) {
             const int filter = filter_of(run * kRun), count = aligned ? kRun : end_filter - filter;
-            z[run] = exists(run) ? stage.load_residual<T, kRun>(pixels[run / kGroup], filter, aligned, count) : Run{};
+            z[run] = exists(run) ? stage.load_residual<T, kRun>(pixels[run / kGroup], filter,
+                                                                aligned, count)
+                                 : Run{};
           }
         }
         stage.combine(values, z);
@@ -113,7 +117,8 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         const int filter = filter_of(run * kRun);
-        T* to = static_cast<T*>(stage.output) + int64_t(pixels[run / kGroup]) * stage.filters + filter;
+        T* to =
+            static_cast<T*>(stage.output) + int64_t(pixels[run / kGroup]) * stage.filters + filter;
         if (aligned) {
           const Run result = Run::from_floats(values + run * kRun);
           if (exists(run)) result.store(to);

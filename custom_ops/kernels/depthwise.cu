@@ -25,7 +25,8 @@ struct Params {
 // With kShared, the filters of a run may share input channels, which are read one by one.
 template <class T, int kRun, bool kShared>
 __device__ __forceinline__ void accumulate_row(const Params& p, const T* row, int left, int filter,
-                                               const float* weights, float (&sums)[kPixels * kRun]) {
+                                               const float* weights,
+                                               float (&sums)[kPixels * kRun]) {
   const int slab_filters = p.runs.value() * kRun;
 #pragma unroll 3
   for (int s = 0; s < p.kernel[2]; ++s) {
@@ -38,7 +39,8 @@ __device__ __forceinline__ void accumulate_row(const Params& p, const T* row, in
       const T* from = row + int64_t{x} * p.channels;
       if constexpr (kShared) {
 #pragma unroll
-        for (int j = 0; j < kRun; ++j) inputs[i][j] = inside ? float(from[p.multiplier.divide(filter + j)]) : 0.f;
+        for (int j = 0; j < kRun; ++j)
+          inputs[i][j] = inside ? float(from[p.multiplier.divide(filter + j)]) : 0.f;
       } else {
         const auto run = inside ? Vector<T, kRun>::load(from + filter) : Vector<T, kRun>{};
 #pragma unroll
@@ -46,7 +48,8 @@ __device__ __forceinline__ void accumulate_row(const Params& p, const T* row, in
       }
     }
 #pragma unroll
-    for (int i = 0; i < kPixels * kRun; ++i) sums[i] += inputs[i / kRun][i % kRun] * weight[i % kRun];
+    for (int i = 0; i < kPixels * kRun; ++i)
+      sums[i] += inputs[i / kRun][i % kRun] * weight[i % kRun];
   }
 }
 
@@ -64,7 +67,8 @@ __global__ __launch_bounds__(kThreads, 2) void depthwise(const __grid_constant__
   for (int i = threadIdx.x; i < count; i += kThreads) {
     int column = i;
     const int tap = p.taps.peel(column);
-    slab[tap * slab_filters + column] = float(static_cast<const T*>(p.weights)[first_filter * taps + i]);
+    slab[tap * slab_filters + column] =
+        float(static_cast<const T*>(p.weights)[first_filter * taps + i]);
   }
   float bias[kRun];
 #pragma unroll
@@ -90,21 +94,25 @@ __global__ __launch_bounds__(kThreads, 2) void depthwise(const __grid_constant__
         if (d >= p.input_size[0] || h >= p.input_size[1]) continue;
         const int first = ((sample * p.input_size[0] + d) * p.input_size[1] + h) * p.input_size[2];
         accumulate_row<T, kRun, kShared>(
-            p, static_cast<const T*>(p.input) + int64_t{first} * p.channels, x * p.stride[2] - p.pad[2], filter,
+            p, static_cast<const T*>(p.input) + int64_t{first} * p.channels,
+            x * p.stride[2] - p.pad[2], filter,
             slab + (t * p.kernel[1] + r) * p.kernel[2] * slab_filters + run * kRun, sums);
       }
     }
-    p.out.finish(sums, filter, [](int i) { return i % kRun; }, [&] {
-      Vector<T, kRun> z[kPixels] = {};
+    p.out.finish(
+        sums, filter, [](int i) { return i % kRun; },
+        [&] {
+          Vector<T, kRun> z[kPixels] = {};
 #pragma unroll
-      for (int i = 0; i < kPixels; ++i)
-        if (x + i < width) z[i] = p.out.load_residual<T, kRun>(pixel + i, filter);
-      p.out.combine(sums, z);
-    });
+          for (int i = 0; i < kPixels; ++i)
+            if (x + i < width) z[i] = p.out.load_residual<T, kRun>(pixel + i, filter);
+          p.out.combine(sums, z);
+        });
 #pragma unroll
     for (int i = 0; i < kPixels; ++i)
       if (x + i < width)
-        Vector<T, kRun>::from_floats(sums + i * kRun).store(static_cast<T*>(p.out.output) + int64_t{pixel + i} * p.out.filters + filter);
+        Vector<T, kRun>::from_floats(sums + i * kRun)
+            .store(static_cast<T*>(p.out.output) + int64_t{pixel + i} * p.out.filters + filter);
   }
 }
 
@@ -117,13 +125,15 @@ struct Variant {
 class Depthwise final : public ConvKernel {
  public:
   Depthwise(const Variant& variant, void (*function)(Params))
-      : ConvKernel(join_text("depthwise_", name_of(variant.type), "_x", variant.run, variant.shared && variant.run > 1 ? "_multiplier" : "")),
+      : ConvKernel(join_text("depthwise_", name_of(variant.type), "_x", variant.run,
+                             variant.shared && variant.run > 1 ? "_multiplier" : "")),
         variant_(variant),
         function_(function) {}
 
   std::optional<double> predict(const ConvProblem& problem, const Device& device) const override {
     if (problem.type != variant_.type || problem.group_channels() != 1 || problem.transposed ||
-        !problem.has_plain_input() || !problem.has_32_bit_indices() || runs_per_slab(problem) == 0 ||
+        !problem.has_plain_input() || !problem.has_32_bit_indices() ||
+        runs_per_slab(problem) == 0 ||
         problem.output_pixels() * problem.filters / variant_.run > 1LL << 32)
       return {};
     if (variant_.run > 1 && (!problem.aligned || problem.filters % variant_.run != 0 ||
@@ -131,9 +141,12 @@ class Depthwise final : public ConvKernel {
       return {};
     const double outputs = 1.0 * problem.output_pixels() * problem.filters / device.multiprocessors;
     const double per_tap = variant_.run == 1 ? 10 : variant_.shared ? 6 : 3.2;
-    const double rows = problem.axes[0].kernel * problem.axes[1].kernel * std::ceil(problem.axes[2].kernel / 3.0);
-    const double clocks = cost::overlapped(outputs * (problem.taps() * per_tap + 10) / 90, rows * 700);
-    return 2 + cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
+    const double rows =
+        problem.axes[0].kernel * problem.axes[1].kernel * std::ceil(problem.axes[2].kernel / 3.0);
+    const double clocks =
+        cost::overlapped(outputs * (problem.taps() * per_tap + 10) / 90, rows * 700);
+    return 2 +
+           cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
 
   void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
@@ -151,16 +164,21 @@ class Depthwise final : public ConvKernel {
     p.slabs = Divisor(slabs), p.runs = Divisor(runs);
     p.strips = Divisor(ceil_div<int64_t>(problem.axes[2].output, kPixels));
     p.items = int(problem.output_pixels() / problem.axes[2].output) * p.strips.value();
-    const int blocks = std::min(ceil_div(p.items, lanes), ceil_div(device.multiprocessors * 16, slabs));
+    const int blocks =
+        std::min(ceil_div(p.items, lanes), ceil_div(device.multiprocessors * 16, slabs));
     p.item_step = blocks * lanes;
-    launch(function_, {dim3(blocks * slabs), dim3(kThreads), runs * variant_.run * p.taps.value() * 4}, device, stream, p);
+    launch(function_,
+           {dim3(blocks * slabs), dim3(kThreads), runs * variant_.run * p.taps.value() * 4}, device,
+           stream, p);
   }
 
  private:
   // A slab is at most 256 bytes of a pixel, less if its weights would not fit, and all are alike.
   int runs_per_slab(const ConvProblem& problem) const {
     const int64_t runs = ceil_div<int64_t>(problem.filters, variant_.run);
-    const int64_t most = std::min<int64_t>(256 / size_of(problem.type), kMaxSharedBytes / 4 / problem.taps()) / variant_.run;
+    const int64_t most =
+        std::min<int64_t>(256 / size_of(problem.type), kMaxSharedBytes / 4 / problem.taps()) /
+        variant_.run;
     return most == 0 ? 0 : int(ceil_div(runs, ceil_div(runs, most)));
   }
 
@@ -170,9 +188,12 @@ class Depthwise final : public ConvKernel {
 
 template <class T> void add_type(KernelTable& table) {
   constexpr int kRun = 16 / sizeof(T);
-  table.push_back(std::make_unique<Depthwise>(Variant{kDataTypeOf<T>, kRun, false}, depthwise<T, kRun, false>));
-  table.push_back(std::make_unique<Depthwise>(Variant{kDataTypeOf<T>, 4, true}, depthwise<T, 4, true>));
-  table.push_back(std::make_unique<Depthwise>(Variant{kDataTypeOf<T>, 1, true}, depthwise<T, 1, true>));
+  table.push_back(
+      std::make_unique<Depthwise>(Variant{kDataTypeOf<T>, kRun, false}, depthwise<T, kRun, false>));
+  table.push_back(
+      std::make_unique<Depthwise>(Variant{kDataTypeOf<T>, 4, true}, depthwise<T, 4, true>));
+  table.push_back(
+      std::make_unique<Depthwise>(Variant{kDataTypeOf<T>, 1, true}, depthwise<T, 1, true>));
 }
 
 }  // namespace

@@ -14,7 +14,8 @@ __global__ void direct(const __grid_constant__ ConvProblem problem,
   release_next_kernel();
   wait_for_inputs();
   const int64_t count = problem.output_pixels() * problem.filters;
-  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count; i += int64_t{gridDim.x} * kThreads)
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count;
+       i += int64_t{gridDim.x} * kThreads)
     convolve_element<T>(problem, buffers, i);
 }
 
@@ -32,8 +33,9 @@ class Direct final : public ConvKernel {
            cudaStream_t stream) const override {
     const int64_t blocks = ceil_div<int64_t>(problem.output_pixels() * problem.filters, kThreads);
     with_type(problem.type, [&](auto value) {
-      launch(direct<decltype(value)>, {dim3(unsigned(std::min<int64_t>(blocks, 1 << 20))), dim3(kThreads)},
-             device, stream, problem, buffers);
+      launch(direct<decltype(value)>,
+             {dim3(unsigned(std::min<int64_t>(blocks, 1 << 20))), dim3(kThreads)}, device, stream,
+             problem, buffers);
     });
   }
 };

@@ -30,7 +30,9 @@ __global__ __launch_bounds__(kThreads) void dot(const __grid_constant__ Params p
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int channel = first + (i * lanes + lane) * kRun;
-      to[i] = channel < p.channels ? Run::load(static_cast<const T*>(matrix) + int64_t{row} * p.channels + channel) : Run{};
+      to[i] = channel < p.channels
+                  ? Run::load(static_cast<const T*>(matrix) + int64_t{row} * p.channels + channel)
+                  : Run{};
     }
   };
   if (!p.constant_weights) wait_for_inputs();
@@ -55,10 +57,12 @@ __global__ __launch_bounds__(kThreads) void dot(const __grid_constant__ Params p
     sum[0] += __shfl_xor_sync(~0u, sum[0], distance);
   if (lane != 0 || output >= p.outputs) return;
   sum[0] += bias;
-  p.out.finish(sum, filter, [](int) { return 0; }, [&] {
-    Vector<T, 1> z[1] = {p.out.load_residual<T, 1>(pixel, filter)};
-    p.out.combine(sum, z);
-  });
+  p.out.finish(
+      sum, filter, [](int) { return 0; },
+      [&] {
+        Vector<T, 1> z[1] = {p.out.load_residual<T, 1>(pixel, filter)};
+        p.out.combine(sum, z);
+      });
   static_cast<T*>(p.out.output)[output] = T(sum[0]);
 }
 
@@ -75,18 +79,27 @@ class Dot final : public ConvKernel {
     const double loads = ceil_div<int64_t>(problem.channels, lanes * run);
     const double warps = 1.0 * problem.output_pixels() * problem.filters * lanes / 32;
     const double per_sm = std::ceil(warps / 8 / device.multiprocessors) * 8;
-    const double clocks = cost::overlapped(per_sm * (40 + loads * (4 + 32.0 / lanes + run)), std::ceil(loads / kAtOnce) * 700 + loads * run * 8);
-    return 1.6 + cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
+    const double clocks = cost::overlapped(per_sm * (40 + loads * (4 + 32.0 / lanes + run)),
+                                           std::ceil(loads / kAtOnce) * 700 + loads * run * 8);
+    return 1.6 +
+           cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
 
   void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
            cudaStream_t stream) const override {
-    const Params p{OutputStage(problem, buffers), buffers.input, buffers.weights, Divisor(problem.filters),
-                   int(problem.output_pixels() * problem.filters), int(problem.channels), lane_shift(problem), problem.constant_weights};
+    const Params p{OutputStage(problem, buffers),
+                   buffers.input,
+                   buffers.weights,
+                   Divisor(problem.filters),
+                   int(problem.output_pixels() * problem.filters),
+                   int(problem.channels),
+                   lane_shift(problem),
+                   problem.constant_weights};
     with_type(problem.type, [&](auto value) {
       using T = decltype(value);
       launch(run_of(problem) > 1 ? dot<T, 16 / sizeof(T)> : dot<T, 1>,
-             {dim3(ceil_div(p.outputs << p.lane_shift, kThreads)), dim3(kThreads)}, device, stream, p);
+             {dim3(ceil_div(p.outputs << p.lane_shift, kThreads)), dim3(kThreads)}, device, stream,
+             p);
     });
   }
 

@@ -10,7 +10,8 @@ namespace onnxfuse {
 
 // Four matrices of 8 rows by 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8.
 __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[4]) {
-  cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(row), to[0], to[1], to[2], to[3]);
+  cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(row), to[0], to[1], to[2],
+                                to[3]);
 }
 
 __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[2]) {

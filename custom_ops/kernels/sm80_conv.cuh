@@ -42,7 +42,8 @@ struct Tile {
   static constexpr int kThreads = 32 * kWarpsM * kWarpsN;
   static constexpr int kHeight = 16 * kTilesM * kWarpsM, kWidth = kColumns * kWarpsN;
   static constexpr int kStageBytes = (kHeight + kWidth) * kRowBytes;
-  static constexpr int kSharedBytes = kStages * kStageBytes + kHeight * (sizeof(int4) + sizeof(int));
+  static constexpr int kSharedBytes =
+      kStages * kStageBytes + kHeight * (sizeof(int4) + sizeof(int));
   static constexpr int kUnit = kVectors ? 16 : sizeof(T);  // bytes in one load
   static constexpr int kRowsAtOnce = kThreads * kUnit / kRowBytes;
 
@@ -54,7 +55,9 @@ struct Tile {
   __device__ __forceinline__ int4* origins() const {
     return reinterpret_cast<int4*>(memory + kStages * kStageBytes);
   }
-  __device__ __forceinline__ int* pixels() const { return reinterpret_cast<int*>(origins() + kHeight); }
+  __device__ __forceinline__ int* pixels() const {
+    return reinterpret_cast<int*>(origins() + kHeight);
+  }
 
   __device__ __forceinline__ Tile(const Params& params, char* shared) : p(params), memory(shared) {
     int index = blockIdx.x;
@@ -82,7 +85,10 @@ struct Tile {
       exists &= sample < p.batch;
       const int first_pixel = sample * p.axes[0].input * p.axes[1].input * p.axes[2].input;
       origins()[row] = {exists ? from[0] : -(1 << 30), from[1], from[2], exists ? first_pixel : 0};
-      pixels()[row] = exists ? ((sample * p.axes[0].output + to[0]) * p.axes[1].output + to[1]) * p.axes[2].output + to[2] : -1;
+      pixels()[row] = exists ? ((sample * p.axes[0].output + to[0]) * p.axes[1].output + to[1]) *
+                                       p.axes[2].output +
+                                   to[2]
+                             : -1;
     }
   }
 
@@ -115,9 +121,13 @@ struct Tile {
     const auto address = uint32_t(__cvta_generic_to_shared(to));
     const void* valid = from ? from : p.weights;
     if constexpr (kUnit == 16)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(valid), "r"(from ? 16 : 0) : "memory");
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(valid),
+                   "r"(from ? 16 : 0)
+                   : "memory");
     else
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(valid), "r"(from ? 4 : 0) : "memory");
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(valid),
+                   "r"(from ? 4 : 0)
+                   : "memory");
   }
 
   __device__ __forceinline__ void load(int step) const {
@@ -140,7 +150,8 @@ struct Tile {
         [&](int row) {
           const int4 origin = origins()[row];
           const unsigned d = origin.x + shift[0], h = origin.y + shift[1], w = origin.z + shift[2];
-          const bool inside = exists && d < p.axes[0].input && h < p.axes[1].input && w < p.axes[2].input;
+          const bool inside =
+              exists && d < p.axes[0].input && h < p.axes[1].input && w < p.axes[2].input;
           const unsigned pixel = origin.w + (d * p.axes[1].input + h) * p.axes[2].input + w;
           return inside ? inputs + uint64_t(pixel) * p.channels : nullptr;
         },
@@ -152,7 +163,9 @@ struct Tile {
           return exists && filter < end_filter ? weights + filter * p.filter_elements : nullptr;
         },
         [&](int row) {
-          return stage + tile_offset(kHeight + row / kColumns * kColumns + Sums::column_of(row % kColumns), byte);
+          return stage +
+                 tile_offset(kHeight + row / kColumns * kColumns + Sums::column_of(row % kColumns),
+                             byte);
         });
   }
 
@@ -162,7 +175,9 @@ struct Tile {
     if constexpr (kExact) {
 #pragma unroll 1
       for (int byte = 0; byte < kRowBytes; byte += 16) {
-        const auto read = [&](int at) { return *reinterpret_cast<const float4*>(stage + tile_offset(at, byte)); };
+        const auto read = [&](int at) {
+          return *reinterpret_cast<const float4*>(stage + tile_offset(at, byte));
+        };
         float4 a[2 * kTilesM];
 #pragma unroll
         for (int i = 0; i < 2 * kTilesM; ++i) a[i] = read(row + i * 8 + lane / 4);
@@ -177,7 +192,7 @@ struct Tile {
         }
       }
     } else {
-      const auto read = [&](int at, int byte, uint32_t(&to)[4]) {
+      const auto read = [&](int at, int byte, uint32_t (&to)[4]) {
         load_matrices(stage + tile_offset(at, byte), to);
         if constexpr (sizeof(T) == 4)
           for (uint32_t& word : to) word = round_to_tf32(__uint_as_float(word));
@@ -186,7 +201,8 @@ struct Tile {
       for (int byte = 0; byte < kRowBytes; byte += 32) {
         uint32_t a[kTilesM][4], b[4];
 #pragma unroll
-        for (int m = 0; m < kTilesM; ++m) read(row + m * 16 + lane % 16, byte + lane / 16 * 16, a[m]);
+        for (int m = 0; m < kTilesM; ++m)
+          read(row + m * 16 + lane % 16, byte + lane / 16 * 16, a[m]);
 #pragma unroll
         for (int n = 0; n < kColumns; n += 16) {
           read(kHeight + column + n + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16, b);
@@ -202,11 +218,13 @@ struct Tile {
 };
 
 template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kVectors, bool kExact>
-__global__ __launch_bounds__(32 * kWarpsM * kWarpsN, 2) void conv(const __grid_constant__ Params p) {
+__global__ __launch_bounds__(32 * kWarpsM * kWarpsN,
+                             2) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   release_next_kernel();
   const Tile<T, kTilesM, kColumns, kWarpsM, kWarpsN, kVectors, kExact> tile(p, memory);
-  const int warp = threadIdx.x / 32, row = warp / kWarpsN * 16 * kTilesM, column = warp % kWarpsN * kColumns;
+  const int warp = threadIdx.x / 32, row = warp / kWarpsN * 16 * kTilesM,
+            column = warp % kWarpsN * kColumns;
   __syncthreads();
   wait_for_inputs();
   Accumulator<T, kTilesM, kColumns> accumulator;

@@ -18,8 +18,10 @@ struct Variant {
 class Kernel final : public ConvKernel {
  public:
   Kernel(const Variant& variant, void (*function)(Params))
-      : ConvKernel(join_text("sm80_", variant.type != DataType::kFloat32 || variant.exact ? name_of(variant.type) : "tf32",
-                             "_", variant.rows, "x", variant.columns, variant.vectors ? "" : "_unaligned")),
+      : ConvKernel(join_text(
+            "sm80_",
+            variant.type != DataType::kFloat32 || variant.exact ? name_of(variant.type) : "tf32",
+            "_", variant.rows, "x", variant.columns, variant.vectors ? "" : "_unaligned")),
         variant_(variant),
         function_(function) {}
 
@@ -35,20 +37,24 @@ class Kernel final : public ConvKernel {
     const double epilogue = area / (p.aligned_output ? 12 : 3);
     const double latency = steps * (variant_.vectors ? 350 : 1000) + 2500;
     const double rounds = ceil_div<int64_t>(count, device.multiprocessors);
-    const double clocks = cost::overlapped(rounds * (steps * step + epilogue), std::ceil(rounds / 3) * latency);
-    return 2.5 + cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
+    const double clocks =
+        cost::overlapped(rounds * (steps * step + epilogue), std::ceil(rounds / 3) * latency);
+    return 2.5 +
+           cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
 
   void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
            cudaStream_t stream) const override {
     Params p = geometry(problem);
     p.out = OutputStage(problem, buffers), p.input = buffers.input, p.weights = buffers.weights;
-    launch(function_, {dim3(unsigned(blocks(p))), dim3(variant_.threads), variant_.shared_bytes}, device, stream, p);
+    launch(function_, {dim3(unsigned(blocks(p))), dim3(variant_.threads), variant_.shared_bytes},
+           device, stream, p);
   }
 
  private:
   bool accepts(const ConvProblem& problem) const {
-    if (problem.type != variant_.type || !problem.has_plain_input() || !problem.has_32_bit_indices())
+    if (problem.type != variant_.type || !problem.has_plain_input() ||
+        !problem.has_32_bit_indices())
       return false;
     if (problem.type == DataType::kFloat32 && !variant_.exact && !problem.allow_tf32) return false;
     double positions = problem.batch, phases = 1;
@@ -56,14 +62,16 @@ class Kernel final : public ConvKernel {
       if (problem.transposed && axis.stride > 1 && axis.dilation > 1) return false;
       positions *= axis.output, phases *= problem.transposed ? axis.stride : 1;
     }
-    const bool vectors = problem.aligned && problem.group_channels() * size_of(problem.type) % 16 == 0;
+    const bool vectors =
+        problem.aligned && problem.group_channels() * size_of(problem.type) % 16 == 0;
     return vectors == variant_.vectors && positions * phases < 1e15 &&
            problem.taps() * problem.group_channels() < 1 << 28;
   }
 
   Params geometry(const ConvProblem& problem) const {
     Params p{};
-    p.transposed = problem.transposed, p.batch = int(problem.batch), p.channels = int(problem.channels);
+    p.transposed = problem.transposed, p.batch = int(problem.batch),
+    p.channels = int(problem.channels);
     p.group_channels = Divisor(problem.group_channels()), p.groups = Divisor(problem.groups);
     p.group_filters = int(problem.group_filters());
     p.tiles_per_group = Divisor(ceil_div(p.group_filters, variant_.columns));
@@ -90,7 +98,8 @@ class Kernel final : public ConvKernel {
   int64_t blocks(const Params& p) const {
     int64_t rows = p.batch;
     double others = double(p.groups.value()) * p.tiles_per_group.value();
-    for (const AxisWalk& axis : p.axes) rows *= axis.positions.value(), others *= axis.phases.value();
+    for (const AxisWalk& axis : p.axes)
+      rows *= axis.positions.value(), others *= axis.phases.value();
     return int64_t(std::fmin(ceil_div<int64_t>(rows, variant_.rows) * others, 1e18));
   }
 
@@ -101,8 +110,10 @@ class Kernel final : public ConvKernel {
 template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kVectors, bool kExact>
 void add_tile(KernelTable& table) {
   using Shape = Tile<T, kTilesM, kColumns, kWarpsM, kWarpsN, kVectors, kExact>;
-  const Variant variant{kDataTypeOf<T>, Shape::kHeight, Shape::kWidth, Shape::kThreads, Shape::kSharedBytes, kVectors, kExact};
-  table.push_back(std::make_unique<Kernel>(variant, conv<T, kTilesM, kColumns, kWarpsM, kWarpsN, kVectors, kExact>));
+  const Variant variant{kDataTypeOf<T>,      Shape::kHeight, Shape::kWidth, Shape::kThreads,
+                        Shape::kSharedBytes, kVectors,       kExact};
+  table.push_back(std::make_unique<Kernel>(
+      variant, conv<T, kTilesM, kColumns, kWarpsM, kWarpsN, kVectors, kExact>));
 }
 
 template <class T, bool kExact = false> void add_tiles(KernelTable& table) {

@@ -27,7 +27,8 @@ __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& sha
                                               int warp, float (&sums)[kTilesM][kCount]) {
   constexpr int kVectors = kTilesM * kCount / 4;
   const int others = (1 << p.split_shift) - 1, owner = warp & others;
-  const float4* slots = shared.exchange + (warp >> p.split_shift) * others * kVectors * 32 + threadIdx.x % 32;
+  const float4* slots =
+      shared.exchange + (warp >> p.split_shift) * others * kVectors * 32 + threadIdx.x % 32;
   if (rank != owner) {
     const auto remote = [&](const void* local) {
       return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), owner);
@@ -38,7 +39,8 @@ __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& sha
     for (int i = 0; i < kVectors; ++i) {
       const float* from = &sums[i * 4 / kCount][i * 4 % kCount];
       asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, "
+          "%4}, "
           "[%5];" ::"r"(to + i * 512),
           "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3]), "r"(barrier)
           : "memory");
@@ -59,7 +61,8 @@ __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& sha
 }
 
 // Entry i holds the scales, then the shifts, of channels 2i and 2i + 1.
-__device__ __forceinline__ void load_affine(const Params& p, const Shared& shared, const Share& share) {
+__device__ __forceinline__ void load_affine(const Params& p, const Shared& shared,
+                                            const Share& share) {
   const int threads = p.warpgroups * 128;
 #pragma unroll 4
   for (int i = share.begin * 32 + threadIdx.x; i < share.end * 32; i += threads) {
@@ -79,8 +82,10 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
   constexpr int kSums = kTilesM * kColumns / 2;
   constexpr int kBatch = kTilesM * kColumns == 64 && !kPrologue ? 16 : 32;
   using Sums = Accumulator<T, kTilesM, kColumns>;
-  auto* const slots = p.prefetches_residual ? reinterpret_cast<typename Sums::Run*>(shared.residuals) +
-                                   warp * (kSums / Sums::kRun * 32) + threadIdx.x % 32 : nullptr;
+  auto* const slots = p.prefetches_residual
+                          ? reinterpret_cast<typename Sums::Run*>(shared.residuals) +
+                                warp * (kSums / Sums::kRun * 32) + threadIdx.x % 32
+                          : nullptr;
   const int consumer = warp / 4;
   const bool alternates = p.warpgroups == 2 && !p.paired;
   Mainloop<T, kTilesM, kColumns> mainloop{p, shared, share, p.paired ? consumer * kTilesM * 64 : 0};
@@ -122,8 +127,8 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
 
 template <class T, int kTilesM, int kColumns, bool kPrologue, int kSums = kTilesM * kColumns / 2,
           bool kLight = kSums <= 32 && !kPrologue>
-__global__ __launch_bounds__(kLight ? 320 : 384, kLight ? 2 : 1) void conv(
-    const __grid_constant__ Params p) {
+__global__ __launch_bounds__(kLight ? 320 : 384,
+                             kLight ? 2 : 1) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared(memory, p);
   const Share share(p);
@@ -131,7 +136,8 @@ __global__ __launch_bounds__(kLight ? 320 : 384, kLight ? 2 : 1) void conv(
   release_next_kernel();
 
   // A ring's barriers: one arrival fills a stage, and each warp that reads it arrives to empty it.
-  if (Barrier* barrier = shared.turn + threadIdx.x; barrier < shared.weight_empty + p.weight_stages) {
+  if (Barrier* barrier = shared.turn + threadIdx.x;
+      barrier < shared.weight_empty + p.weight_stages) {
     const bool empties = barrier >= shared.input_empty;
     barrier->init(empties ? 4 << p.paired : barrier < shared.exchanged ? 4 : 1);
     if (barrier == shared.exchanged && p.split_shift) {
@@ -159,7 +165,8 @@ __global__ __launch_bounds__(kLight ? 320 : 384, kLight ? 2 : 1) void conv(
   }
 }
 
-template <class T, int kRows, int kColumns, bool kPrologue = false> void add_tile(KernelTable& table) {
+template <class T, int kRows, int kColumns, bool kPrologue = false>
+void add_tile(KernelTable& table) {
   add_variants(table, {kDataTypeOf<T>, kRows, kColumns, kPrologue},
                conv<T, kRows / 64, kColumns, kPrologue>);
 }

@@ -12,11 +12,12 @@ void describe_tensors(const Variant& variant, const Schedule& plan, const ConvPr
   const DataType type = problem.type;
   const int box = p.chunk_channels, run = 16 / size_of(type);
   const int64_t channels = problem.group_channels(), filter = problem.taps() * channels;
-  p.input = plan.rank == 0
-                ? tiled_map(type, buffers.input,
-                            {{problem.channels, 1, box}, {p.pixels, problem.channels, plan.copy_rows}})
-                : im2col_map(type, buffers.input, problem.batch, problem.channels,
-                             {plan.walk, size_t(plan.rank)}, box, plan.copy_rows);
+  p.input =
+      plan.rank == 0
+          ? tiled_map(type, buffers.input,
+                      {{problem.channels, 1, box}, {p.pixels, problem.channels, plan.copy_rows}})
+          : im2col_map(type, buffers.input, problem.batch, problem.channels,
+                       {plan.walk, size_t(plan.rank)}, box, plan.copy_rows);
   // The three middle axes put the filters in the order of Accumulator::column_of.
   p.weights = tiled_map(type, buffers.weights,
                         {{channels, 1, box},
@@ -80,8 +81,8 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
   p.weight_data = static_cast<const char*>(buffers.weights);
   p.weight_bytes = problem.filters * problem.taps() * problem.group_channels() * size;
   if (!plan.resident_weights)
-    p.prefetch_bytes =
-        std::min<int64_t>(round_up<int64_t>(ceil_div<int64_t>(p.weight_bytes, plan.blocks), 128), 1 << 17);
+    p.prefetch_bytes = std::min<int64_t>(
+        round_up<int64_t>(ceil_div<int64_t>(p.weight_bytes, plan.blocks), 128), 1 << 17);
 
   const Activation& clamp = problem.prologue.activation;
   const bool clips = clamp.kind == ActivationKind::kClip;

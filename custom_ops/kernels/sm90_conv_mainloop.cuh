@@ -27,7 +27,8 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
   // Both operands come from shared memory. Calls `issued` once the last product is under way.
   template <class Issued> __device__ __forceinline__ void multiply(Sums& sums, Issued issued) {
     const uint64_t layout = tile_descriptor(p.row_bytes);
-    const uint32_t inputs = (cute::cast_smem_ptr_to_uint(shared.inputs) + row_offset * p.row_bytes) / 16;
+    const uint32_t inputs =
+        (cute::cast_smem_ptr_to_uint(shared.inputs) + row_offset * p.row_bytes) / 16;
     const uint32_t weights = cute::cast_smem_ptr_to_uint(shared.weights) / 16;
     const uint32_t block_step = 64 * p.row_bytes / 16;
     const auto product = [&](uint32_t a, uint32_t b) {
@@ -143,7 +144,8 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
   }
 
   __device__ __forceinline__ void await_weights() const {
-    if (!weights_arrived) shared.weight_full[weight.stage].wait(p.resident_weights ? 0 : weight.phase);
+    if (!weights_arrived)
+      shared.weight_full[weight.stage].wait(p.resident_weights ? 0 : weight.phase);
   }
 
   __device__ __forceinline__ void release(int input_stage, int weight_stage) const {

@@ -36,12 +36,13 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
       if (kPrologue || p.rank == 0)
         cute::SM90_TMA_LOAD_2D::copy(&p.input, full, kEvictNormal, to, channel, tile.first_row);
       else if (p.rank == 2)
-        cute::SM90_TMA_LOAD_IM2COL_4D::copy(&p.input, full, to, channel, at[0], at[1], sample, dx, dy);
+        cute::SM90_TMA_LOAD_IM2COL_4D::copy(&p.input, full, to, channel, at[0], at[1], sample, dx,
+                                            dy);
       else if (p.rank == 1)
         cute::SM90_TMA_LOAD_IM2COL_3D::copy(&p.input, full, to, channel, at[0], sample, dx);
       else
-        cute::SM90_TMA_LOAD_IM2COL_5D::copy(&p.input, full, to, channel, at[0], at[1], at[2], sample,
-                                            dx, dy, dz);
+        cute::SM90_TMA_LOAD_IM2COL_5D::copy(&p.input, full, to, channel, at[0], at[1], at[2],
+                                            sample, dx, dy, dz);
       if (kPrologue && p.gated)
         cute::SM90_TMA_LOAD_2D::copy(&p.gate, full, kEvictNormal, to + p.tile_rows * 128, channel,
                                      sample);
@@ -80,9 +81,9 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
     for (int step = 0; step < steps; ++step, ring.advance(p.weight_stages)) {
       shared.weight_empty[ring.stage].wait(ring.phase);
       shared.weight_full[ring.stage].arrive_and_expect_tx(p.weight_stage_bytes);
-      cute::SM90_TMA_LOAD_5D::copy(&p.weights, word_of(shared.weight_full[ring.stage]), kEvictNormal,
-                                   shared.weights + ring.stage * p.weight_stage_bytes, channel, 0,
-                                   first_run, 0, tap);
+      cute::SM90_TMA_LOAD_5D::copy(&p.weights, word_of(shared.weight_full[ring.stage]),
+                                   kEvictNormal, shared.weights + ring.stage * p.weight_stage_bytes,
+                                   channel, 0, first_run, 0, tap);
       if (++tap == taps) tap = 0, channel += p.chunk_channels;
     }
     if (p.resident_weights) break;

@@ -83,15 +83,19 @@ class Kernel final : public ConvKernel {
     const double turns = ceil_div(p.tiles, p.tile_step);
     const double per_sm = ceil_div(plan->blocks, device.multiprocessors) * turns;
     const double unit = variant_.rows * (variant_.size * variant_.size * 0.8 + 8);
-    const double clocks = cost::overlapped(per_sm * (variant_.channels / 8 * unit + p.copy_bytes / p.row_bytes), turns * (4 * unit + 400));
-    return 2 + cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
+    const double clocks =
+        cost::overlapped(per_sm * (variant_.channels / 8 * unit + p.copy_bytes / p.row_bytes),
+                         turns * (4 * unit + 400));
+    return 2 +
+           cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
 
   void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
            cudaStream_t stream) const override {
     Schedule plan = schedule(variant_, problem, device).value();
     Params& p = plan.params;
-    const auto map = [&](const void* data, int64_t width, int64_t height, int box_width, int box_height) {
+    const auto map = [&](const void* data, int64_t width, int64_t height, int box_width,
+                         int box_height) {
       const int64_t channels = problem.channels;
       return tiled_map(problem.type, data,
                        {{channels, 1, variant_.channels},
@@ -115,8 +119,8 @@ class Kernel final : public ConvKernel {
 
 template <class T, int kSize, int kStride, int... kRows> void add_filter(KernelTable& table) {
   for (const int channels : {64, 32, 16})
-    (table.push_back(std::make_unique<Kernel>(Variant{kDataTypeOf<T>, kSize, kStride, kRows, channels},
-                                              conv<T, kSize, kStride, kRows>)),
+    (table.push_back(std::make_unique<Kernel>(
+         Variant{kDataTypeOf<T>, kSize, kStride, kRows, channels}, conv<T, kSize, kStride, kRows>)),
      ...);
 }
 

@@ -40,17 +40,22 @@ struct Origin {
 
 // This lane's part of each tap's matrix: input channels 2q and 2q + 1 to filter g, for lane 4g + q.
 template <int kTaps>
-__device__ __forceinline__ void load_weights(const Params& p, int first_channel, uint32_t (&to)[kTaps]) {
+__device__ __forceinline__ void load_weights(const Params& p, int first_channel,
+                                             uint32_t (&to)[kTaps]) {
   const int filter = threadIdx.x % 32 / 4, channel = threadIdx.x % 4 * 2, group = p.group_channels;
   const bool used = first_channel < p.out.filters && (filter ^ channel) < max(group, 2);
-  const auto* from = static_cast<const uint16_t*>(p.weights) + (first_channel + filter) * kTaps * group;
+  const auto* from =
+      static_cast<const uint16_t*>(p.weights) + (first_channel + filter) * kTaps * group;
   if (group == 1) {
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) to[tap] = used ? uint32_t(from[tap]) << filter % 2 * 16 : 0;
+    for (int tap = 0; tap < kTaps; ++tap)
+      to[tap] = used ? uint32_t(from[tap]) << filter % 2 * 16 : 0;
   } else {
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap)
-      to[tap] = used ? *reinterpret_cast<const uint32_t*>(from + tap * group + (channel & (group - 1))) : 0;
+      to[tap] =
+          used ? *reinterpret_cast<const uint32_t*>(from + tap * group + (channel & (group - 1)))
+               : 0;
   }
 }
 
@@ -79,7 +84,8 @@ __device__ __forceinline__ void repair(const Params& p, const char* stage, int f
 #pragma unroll 1
     for (int tap = 0; tap < kSize * kSize; ++tap) {
       const int pixel = (i / 4 * kStride + tap / kSize) * p.box_width + tap % kSize;
-      const T* inputs = reinterpret_cast<const T*>(stage + swizzled(corner + pixel * p.row_bytes, p.row_bytes));
+      const T* inputs =
+          reinterpret_cast<const T*>(stage + swizzled(corner + pixel * p.row_bytes, p.row_bytes));
 #pragma unroll 1
       for (int c = 0; c < group; ++c) sum += float(inputs[first + c]) * float(*weights++);
     }
@@ -123,20 +129,23 @@ __device__ __forceinline__ void finish(const Params& p, const Origin& origin, in
                                        float (&sums)[4 * kRows], char* staging) {
   const int lane = threadIdx.x % 32;
   const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
-  p.out.finish(sums, filter, [](int i) { return i % 2; }, [&] {
-    Vector<T, 2> z[2 * kRows] = {};
-    const int top = opaque(origin.y);
+  p.out.finish(
+      sums, filter, [](int i) { return i % 2; },
+      [&] {
+        Vector<T, 2> z[2 * kRows] = {};
+        const int top = opaque(origin.y);
 #pragma unroll
-    for (int i = 0; i < 2 * kRows; ++i) {
-      const int strip = i % 2, sample = origin.sample + strip * p.stacked, y = top + i / 2;
-      const int x = origin.x + lane / 4 + (p.stacked ? 0 : strip * 8);
-      if (sample < p.batch && y < height && x < width)
-        z[i] = p.out.load_residual<T, 2>((sample * height + y) * width + x, filter);
-    }
-    p.out.combine(sums, z);
-  });
+        for (int i = 0; i < 2 * kRows; ++i) {
+          const int strip = i % 2, sample = origin.sample + strip * p.stacked, y = top + i / 2;
+          const int x = origin.x + lane / 4 + (p.stacked ? 0 : strip * 8);
+          if (sample < p.batch && y < height && x < width)
+            z[i] = p.out.load_residual<T, 2>((sample * height + y) * width + x, filter);
+        }
+        p.out.combine(sums, z);
+      });
   const int pixel = lane % 8 + lane / 8 % 2 * (p.stacked ? 8 * kRows : 8);
-  const int first = pixel * p.row_bytes + threadIdx.x / 32 * 16, pitch = (16 >> p.stacked) * p.row_bytes;
+  const int first = pixel * p.row_bytes + threadIdx.x / 32 * 16,
+            pitch = (16 >> p.stacked) * p.row_bytes;
 #pragma unroll
   for (int y = 0; y < kRows; ++y)
     cute::SM90_U32x2_STSM_N::copy(
@@ -157,10 +166,9 @@ __global__ __launch_bounds__(256, kSize == 3 ? 3 : 2) void conv(const __grid_con
     if (tile >= p.tiles) return;
     const Origin origin(p, tile, kRows);
     full[stage].arrive_and_expect_tx(p.copy_bytes);
-    cute::SM90_TMA_LOAD_4D::copy(&p.input, word_of(full[stage]), kEvictNormal,
-                                 memory + stage * p.stage_bytes, slab_channel,
-                                 origin.x * kStride - p.pad_left, origin.y * kStride - p.pad_top,
-                                 origin.sample);
+    cute::SM90_TMA_LOAD_4D::copy(
+        &p.input, word_of(full[stage]), kEvictNormal, memory + stage * p.stage_bytes, slab_channel,
+        origin.x * kStride - p.pad_left, origin.y * kStride - p.pad_top, origin.sample);
   };
 
   release_next_kernel();
@@ -199,7 +207,8 @@ __global__ __launch_bounds__(256, kSize == 3 ? 3 : 2) void conv(const __grid_con
     if (threadIdx.x == 0) cute::tma_store_wait<0>();
     __syncthreads();
     if (threadIdx.x == 0) {
-      cute::SM90_TMA_STORE_4D::copy(&p.output, results, slab_channel, origin.x, origin.y, origin.sample);
+      cute::SM90_TMA_STORE_4D::copy(&p.output, results, slab_channel, origin.x, origin.y,
+                                    origin.sample);
       cute::tma_store_arrive();
       fetch(tile + p.stages * p.tile_step, ring.stage);
     }

@@ -62,7 +62,8 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& prob
   p.tiles = p.tiles_x.value() * p.tiles_y.value() * int(depth.output * problem.batch);
 
   plan.shared_bytes = p.products * (variant.columns + 1) * 32 + p.planes * p.plane_words * 4;
-  plan.blocks_per_sm = std::min(4, (device.shared_bytes_per_block + 1024) / (plan.shared_bytes + 1024));
+  plan.blocks_per_sm =
+      std::min(4, (device.shared_bytes_per_block + 1024) / (plan.shared_bytes + 1024));
   if (plan.blocks_per_sm == 0) return {};
   const int tiles_n = ceil_div(int(problem.filters), variant.columns);
   const int slots = std::max(1, device.multiprocessors * plan.blocks_per_sm / tiles_n);
@@ -73,7 +74,8 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& prob
 class Kernel final : public ConvKernel {
  public:
   Kernel(const Variant& variant, void (*function)(Params))
-      : ConvKernel(join_text("sm90_stem_", variant.type == DataType::kFloat32 ? "tf32" : name_of(variant.type),
+      : ConvKernel(join_text("sm90_stem_",
+                             variant.type == DataType::kFloat32 ? "tf32" : name_of(variant.type),
                              "_", variant.rows, "x", variant.columns)),
         variant_(variant),
         function_(function) {}
@@ -83,10 +85,14 @@ class Kernel final : public ConvKernel {
     if (!plan) return {};
     const Params& p = plan->params;
     const double turns = ceil_div<int>(p.tiles, plan->grid.x);
-    const double per_sm = ceil_div<int>(plan->grid.x * plan->grid.y, device.multiprocessors) * turns;
-    const double tile = p.products * variant_.rows * variant_.columns / 128.0 + p.planes * p.plane_words / 4.0 + variant_.rows * variant_.columns / 20.0;
-    const double clocks = cost::overlapped(per_sm * tile, turns * (tile + 1500)) + p.products * variant_.columns * 3;
-    return 2 + cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
+    const double per_sm =
+        ceil_div<int>(plan->grid.x * plan->grid.y, device.multiprocessors) * turns;
+    const double tile = p.products * variant_.rows * variant_.columns / 128.0 +
+                        p.planes * p.plane_words / 4.0 + variant_.rows * variant_.columns / 20.0;
+    const double clocks =
+        cost::overlapped(per_sm * tile, turns * (tile + 1500)) + p.products * variant_.columns * 3;
+    return 2 +
+           cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
 
   void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,

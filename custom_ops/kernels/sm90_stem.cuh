@@ -23,16 +23,15 @@ struct Params {
   int channel_stride, pixel_stride;  // within a sample
   int input_size[3], stride[3], dilation[3], pad[3];
   Divisor kernel[3], channel_words;
-  int words, products;  // of one filter; eight words make a product
-  int width_shift;      // a tile is 2^width_shift outputs wide
+  int words, products;              // of one filter; eight words make a product
+  int width_shift;                  // a tile is 2^width_shift outputs wide
   Divisor tile_width, tile_height;  // of the input that it reads
   int plane_words, planes;
   Divisor tiles_x, tiles_y;
   int tiles;
 };
 
-template <class T>
-__device__ __forceinline__ uint32_t make_word(float low, float high) {
+template <class T> __device__ __forceinline__ uint32_t make_word(float low, float high) {
   if constexpr (sizeof(T) == 4)
     return round_to_tf32(low);
   else
@@ -59,7 +58,9 @@ __device__ __forceinline__ void arrange_weights(const Params& p, char* tiles, in
     const bool exists = word < p.words;
     if (threadIdx.x < 8)  // words q and q + 4 of a product lie side by side
       offsets[word / 8 * 8 + word % 4 * 2 + word % 8 / 4] =
-          exists ? 4 * (plane * p.plane_words + r * p.dilation[1] * p.tile_width.value() + s * p.dilation[2]) : -1;
+          exists ? 4 * (plane * p.plane_words + r * p.dilation[1] * p.tile_width.value() +
+                        s * p.dilation[2])
+                 : -1;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int filter = i * 16 + threadIdx.x / 8;
@@ -68,14 +69,16 @@ __device__ __forceinline__ void arrange_weights(const Params& p, char* tiles, in
       const float low = used ? float(from[0]) : 0.f;
       const float high = kPerWord == 2 && used && channel + 1 < p.channels ? float(from[1]) : 0.f;
       const int row = word / 8 * kColumns + Accumulator<T, 1, kColumns>::column_of(filter);
-      *reinterpret_cast<uint32_t*>(tiles + swizzled(row * 32 + word % 8 * 4, 32)) = make_word<T>(low, high);
+      *reinterpret_cast<uint32_t*>(tiles + swizzled(row * 32 + word % 8 * 4, 32)) =
+          make_word<T>(low, high);
     }
   }
 }
 
 // Copies the input that a tile reads, four channels of kAtOnce pixels at a time.
 template <class T, class Input>
-__device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, int sample, int z, int top, int left) {
+__device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, int sample, int z,
+                                          int top, int left) {
   constexpr int kPerWord = 4 / sizeof(T), kAtOnce = 7;
   const int pixels = p.plane_words;
   const Input* image = static_cast<const Input*>(p.input) + sample * p.sample_stride;
@@ -86,7 +89,7 @@ __device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, int s
 #pragma unroll 1
     for (int channel = 0; channel < p.channels; channel += 4) {
       uint32_t* planes = tile + (t * p.channel_words.value() + channel / kPerWord) * p.plane_words;
-      #pragma unroll 1
+#pragma unroll 1
       for (int first = opaque(threadIdx.x); first < pixels; first += kAtOnce * kThreads) {
         Input values[kAtOnce][4];
 #pragma unroll
@@ -99,7 +102,9 @@ __device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, int s
           const int at = ((d * height + y) * p.input_size[2] + x) * p.pixel_stride;
 #pragma unroll
           for (int c = 0; c < 4; ++c)
-            values[i][c] = inside && channel + c < p.channels ? image[at + (channel + c) * p.channel_stride] : Input{};
+            values[i][c] = inside && channel + c < p.channels
+                               ? image[at + (channel + c) * p.channel_stride]
+                               : Input{};
         }
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
@@ -131,7 +136,9 @@ __global__ __launch_bounds__(kThreads, 4) void conv(const __grid_constant__ Para
   wait_for_inputs();
 
   const int first_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const auto x_of = [&](int i) { return (first_row + i / 2 * 64 + i % 2 * 8) & ((1 << p.width_shift) - 1); };
+  const auto x_of = [&](int i) {
+    return (first_row + i / 2 * 64 + i % 2 * 8) & ((1 << p.width_shift) - 1);
+  };
   const auto y_of = [&](int i) { return (first_row + i / 2 * 64 + i % 2 * 8) >> p.width_shift; };
   const uint64_t weights = tile_descriptor(32) | cute::cast_smem_ptr_to_uint(memory) / 16;
 #pragma unroll 1
@@ -152,7 +159,8 @@ __global__ __launch_bounds__(kThreads, 4) void conv(const __grid_constant__ Para
     const char* corners[2 * kTilesM];
 #pragma unroll
     for (int i = 0; i < 2 * kTilesM; ++i)
-      corners[i] = reinterpret_cast<const char*>(tile + y_of(i) * p.stride[1] * p.tile_width.value() + x_of(i) * p.stride[2]);
+      corners[i] = reinterpret_cast<const char*>(
+          tile + y_of(i) * p.stride[1] * p.tile_width.value() + x_of(i) * p.stride[2]);
     __syncthreads();
 
     pin_registers(accumulator.sums);
@@ -163,13 +171,16 @@ __global__ __launch_bounds__(kThreads, 4) void conv(const __grid_constant__ Para
 #pragma unroll
       for (int i = 0; i < 4 * kTilesM; ++i) {
         const int offset = i % 4 < 2 ? pair.x : pair.y;
-        a[i / 4][i % 4] = offset < 0 ? 0 : *reinterpret_cast<const uint32_t*>(corners[i / 4 * 2 + i % 2] + offset);
+        a[i / 4][i % 4] =
+            offset < 0 ? 0
+                       : *reinterpret_cast<const uint32_t*>(corners[i / 4 * 2 + i % 2] + offset);
       }
       pin_registers(a);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int m = 0; m < kTilesM; ++m)
-        Wgmma<T, kColumns>::from_registers(accumulator.sums[m], a[m], weights + product * kColumns * 2);
+        Wgmma<T, kColumns>::from_registers(accumulator.sums[m], a[m],
+                                           weights + product * kColumns * 2);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
     }
