@@ -1,6 +1,7 @@
 """The `gpu` marker, and the sample models as fixtures."""
 
 import functools
+import logging
 
 import pytest
 
@@ -13,6 +14,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail GPU tests, not skip them, without a GPU"
     )
+
+
+def pytest_configure():
+    # A failing test then shows why a graph was not recorded.
+    logging.getLogger("onnxfuse").setLevel(logging.INFO)
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Each usual set-up fault is named, with its fix."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -65,3 +66,15 @@ def test_missing_cudnn_is_reported_but_leaves_the_gpu_in_use():
     machine = replace(HEALTHY, missing_libraries=("libcudnn.so.9",))
     assert ["cuDNN" in fault.problem for fault in machine.faults] == [True]
     assert machine.obstacle is None
+
+
+def test_cuda_libraries_are_found_in_any_folder_of_the_import_path(monkeypatch, tmp_path):
+    cuda, cudnn = tmp_path / "a/nvidia/cu13/lib", tmp_path / "b/nvidia/cudnn/lib"
+    for library in (cuda / "libcudart.so.13", cudnn / "libcudnn.so.9"):
+        library.parent.mkdir(parents=True)
+        library.touch()
+        monkeypatch.syspath_prepend(library.parents[3])
+    searched = []
+    runtime = SimpleNamespace(preload_dlls=lambda directory, **_: searched.append(directory))
+    environment._load_cuda_libraries(runtime)
+    assert searched == [str(cuda), str(cudnn)]

@@ -158,7 +158,11 @@ def _interface_difference(original: onnx.ModelProto, optimized: onnx.ModelProto)
 
 
 def _run_reference(
-    reference: Reference, specs: Sequence[InputSpec], supplied: Feeds | None, seed: int, texture: Texture
+    reference: Reference,
+    specs: Sequence[InputSpec],
+    supplied: Feeds | None,
+    seed: int,
+    texture: Texture,
 ) -> tuple[Feeds, dict[str, Array]]:
     if supplied is not None:
         try:

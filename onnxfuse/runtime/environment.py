@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import io
+import os
 import platform
 import re
+import sys
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -192,12 +195,19 @@ def _driver_api() -> int | None:
     return None if driver.cuDriverGetVersion(ctypes.byref(version)) else version.value
 
 
+def _nvidia_folder(package: str, library: str) -> str | None:
+    """Where pip put a library. ONNX Runtime looks only in the folder that it is installed in."""
+    folders = (Path(entry, "nvidia", package, "lib").absolute() for entry in sys.path)
+    return next((str(folder) for folder in folders if os.path.isfile(folder / library)), None)
+
+
 def _load_cuda_libraries(runtime: ModuleType) -> tuple[str, ...]:
     """Returns the names of those that could not be loaded."""
     if hasattr(runtime, "preload_dlls"):
         # It reports failures on standard output, which may be carrying JSON.
         with contextlib.redirect_stdout(io.StringIO()):
-            runtime.preload_dlls()
+            runtime.preload_dlls(cudnn=False, directory=_nvidia_folder("cu13", CUDA_LIBRARIES[0]))
+            runtime.preload_dlls(cuda=False, directory=_nvidia_folder("cudnn", CUDNN_LIBRARY))
     missing = []
     for name in (*CUDA_LIBRARIES, CUDNN_LIBRARY):
         try:

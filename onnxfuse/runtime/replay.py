@@ -10,6 +10,7 @@ runs again once it is recorded.
 """
 
 import contextlib
+import logging
 import threading
 import warnings
 import weakref
@@ -27,6 +28,7 @@ from onnxfuse.runtime import cuda
 capture_lock = threading.RLock()
 
 _DEVICE = "cuda"
+_log = logging.getLogger(__name__)
 
 # By device. A session uses its stream until the moment it is collected, so streams are reused
 # and never destroyed.
@@ -222,6 +224,7 @@ class GraphCache:
                 graph = Graph(self._open_session, self._device_id)
                 graph.record(signature, feeds)
             except Exception as error:
+                _log.info("could not record a CUDA graph for %s: %s", signature, str(error))
                 final = isinstance(error, NotCapturableError)
                 self._failures = _MAX_FAILURES if final else self._failures + 1
                 if self._failures == _MAX_FAILURES:

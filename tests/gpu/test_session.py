@@ -173,11 +173,19 @@ def test_cupy_arrays_stay_on_the_gpu(model, expected, cuda_graph):
         assert_identical([cupy.from_dlpack(y).get() for y in result], expected(image(seed=seed)))
 
 
-def test_bench_times_the_gpu_and_writes_its_page(sample, fused_sample, tmp_path):
+def test_bench_times_the_gpu_and_writes_its_page(tmp_path):
+    # One conv, since cuDNN takes seconds to compile each for `fuse_conv_bias`.
+    original = seeded_model(
+        """g (float[4, 16, 32, 48] x) => (float[4, 32, 32, 48] y) {
+            a = Conv <pads = [1, 1, 1, 1]> (x, w)
+            y = Relu (a)
+        }""",
+        w=(32, 16, 3, 3),
+    )
     paths = [tmp_path / "original.onnx", tmp_path / "fused.onnx"]
-    onnx.save(sample("resnet"), paths[0])
-    onnx.save(fused_sample("resnet", "fp16"), paths[1])
-    options = ["--device", "cuda", "--seconds", "0.1", "--json", "--report", tmp_path / "page.html"]
+    onnx.save(original, paths[0])
+    onnxfuse.optimize(original, precision="fp16").save(paths[1])
+    options = ["--device", "cuda", "--seconds", ".02", "--json", "--report", tmp_path / "page.html"]
     command = [sys.executable, "-m", "onnxfuse", "bench", *paths, *options]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
