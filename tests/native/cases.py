@@ -4,6 +4,7 @@ Most values are small multiples of a power of two. Their sums and products are e
 TF32 in any order, so most results can be compared bit for bit.
 """
 
+import functools
 import itertools
 
 import numpy as np
@@ -101,7 +102,11 @@ def _with_optional_inputs(inputs, positions):
 
 
 def conv_optional_inputs(v):
-    x, w, z = v.grid(2, 4, 3, 8, steps=4), v.grid(16, 1, 1, 8, steps=2), v.grid(2, 4, 3, 16, steps=4)
+    x, w, z = (
+        v.grid(2, 4, 3, 8, steps=4),
+        v.grid(16, 1, 1, 8, steps=2),
+        v.grid(2, 4, 3, 16, steps=4),
+    )
     inputs = [x, w, v.vector(16), z, *(v.vector(16) for _ in range(4))]
     for chosen, attributes in _with_optional_inputs(inputs, range(2, 8)):
         yield conv(chosen, **attributes)
@@ -210,7 +215,9 @@ def pool_cases(v):
         wide_5x5 = kernel == (5, 5) and channels == 24
         yield pool(x, "max", "pool_5x5" if wide_5x5 else name, kernel_shape=kernel, **attributes)
         for pads in (0, 1):
-            yield pool(x, "average", name, kernel_shape=kernel, count_include_pad=pads, **attributes)
+            yield pool(
+                x, "average", name, kernel_shape=kernel, count_include_pad=pads, **attributes
+            )
 
     for channels, mode, size in itertools.product(CHANNELS, ("max", "average"), (2, 4)):
         x = v.grid(1, 8, 8, channels)
@@ -328,5 +335,7 @@ GROUPS = {
 }
 
 
+@functools.cache
 def make_cases(group, dtype):
-    return list(GROUPS[group](Values(dtype)))
+    """Shared between tests: change a case with `dataclasses.replace`."""
+    return tuple(GROUPS[group](Values(dtype)))

@@ -107,10 +107,13 @@ class GuardedTensor:
         return np.frombuffer(data[self.start : self.end].tobytes(), self.dtype).reshape(self.shape)
 
 
-def run_cases(cases, device, offset=0):
-    """Each case's outputs and launches. Tensors start `offset` elements past an aligned address."""
+def run_cases(cases, device, offset=0, session=None):
+    """Each case's outputs and launches. Tensors start `offset` elements past an aligned address.
+
+    A `session` takes the place of the cases' own model, and must have its inputs and outputs.
+    """
     model, feeds = build_model(cases)
-    session = open_session(model, device)
+    session = session or open_session(model, device)
     binding = session.io_binding()
     inputs = {
         name: GuardedTensor(x, "cpu" if x.dtype == np.int64 else device, offset)
@@ -148,12 +151,18 @@ def assert_matches(case, actual, expected):
     np.testing.assert_allclose(actual, expected, relative, arithmetic, err_msg=repr(case))
 
 
-def check_cases(cases, device, offset=0):
+def check_cases(cases, device, offset=0, session=None):
     """Checks every case's values, and returns its launches."""
-    results = run_cases(cases, device, offset)
+    results = run_cases(cases, device, offset, session)
     assert results
+    failures = []
     for case, (outputs, launches) in zip(cases, results, strict=True):
-        assert [(x.op, x.provider) for x in launches] == [(case.op, device)] * case.launches, case
-        for actual, expected in zip(outputs, case.expected, strict=True):
-            assert_matches(case, actual, expected)
+        ran = [(launch.op, launch.provider) for launch in launches]
+        assert ran == [(case.op, device)] * case.launches, (case, launches)
+        try:
+            for actual, expected in zip(outputs, case.expected, strict=True):
+                assert_matches(case, actual, expected)
+        except AssertionError as error:
+            failures.append(f"{[launch.kernel for launch in launches]}{error}")
+    assert not failures, "\n\n".join([f"{len(failures)} of {len(cases)} failed", *failures[:8]])
     return [launches for _, launches in results]
