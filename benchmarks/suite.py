@@ -1,0 +1,152 @@
+"""Times onnxfuse beside ONNX Runtime and torch.compile, in one run on one GPU.
+
+    python -m benchmarks.suite [CASE ...] [--output results.json]
+
+A case is NAME:BATCH, NAME:BATCH:tf32 or FILE.onnx:1x3x640x640, and `suite` stands for the eight
+networks at batch 1 and 32. Needs torch, torchvision and timm. Building the contenders is what takes
+time, so each case builds in processes of its own, and then they take turns on an idle GPU.
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Lock
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+import torch
+
+import onnxfuse
+from benchmarks import contenders, tables
+from benchmarks.networks import SUITE, Case, unfused_model
+from benchmarks.timeline import timeline
+from onnxfuse.runtime import native
+from onnxfuse.runtime.runner import Runner
+from onnxfuse.runtime.timing import sample_ms
+
+_SECONDS = 0.15  # of timed runs, for each contender
+
+# A job builds, yields once, and then yields what it measures.
+Job = Callable[[Case, argparse.Namespace, Lock], Iterator[dict[str, Any]]]
+
+
+def median_ms(run: contenders.Run) -> float:
+    return statistics.median(sample_ms(run, _SECONDS))
+
+
+def onnx_job(case: Case, options: argparse.Namespace, _: Lock) -> Iterator[dict[str, Any]]:
+    model = unfused_model(case)
+    feeds = contenders.input_of(model, case)
+    shapes = dict.fromkeys(feeds, case.shape)
+    fused = onnxfuse.optimize(model, shapes=shapes).model
+    facts: dict[str, Any] = {"failures": {}}
+    if options.parity:
+        verification = onnxfuse.verify(model, fused, device="cuda")
+        facts["parity"] = verification.status
+        if not verification.passed:
+            facts["failures"]["parity"] = verification.reason
+    runner = Runner(fused, "cuda")
+    with native.trace() as launches:
+        runner.run(feeds)
+    del runner
+    facts["launches"] = [asdict(launch) for launch in launches]
+    runs = {"onnxfuse": contenders.replayed(fused, feeds)}
+    for name, settings in contenders.ORT_SETTINGS.items() if options.peers else ():
+        try:
+            runs[name] = contenders.bound_session(model, feeds, settings)
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            facts["failures"][name] = str(error)[:300]
+    yield {}
+    times = {name: median_ms(run) for name, run in runs.items()}
+    if options.tune:
+        tuned = onnxfuse.tune(fused, inputs=feeds).model
+        times["onnxfuse_tuned"] = median_ms(contenders.replayed(tuned, feeds))
+    if options.profile:
+        facts["timeline"] = [asdict(step) for step in timeline(runs["onnxfuse"])]
+    yield {**facts, **times}
+
+
+def torch_job(case: Case, _: argparse.Namespace, quiet: Lock) -> Iterator[dict[str, Any]]:
+    run = contenders.compiled(case, quiet)
+    yield {}
+    yield {"torch_compile": median_ms(run)}
+
+
+def work(job: Job, case: Case, options: argparse.Namespace, quiet: Lock, pipe: Connection) -> None:
+    torch.set_num_threads(2)
+    try:
+        for message in job(case, options, quiet):
+            pipe.send(message)
+            pipe.recv()
+    except Exception:
+        print(f"{case}: {traceback.format_exc()}", file=sys.stderr)
+
+
+def measure(cases: list[Case], options: argparse.Namespace) -> list[dict[str, Any]]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "benchmarks.torch_networks"])
+    quiet = context.Lock()
+    jobs: list[tuple[Job, Case]] = [
+        (torch_job, case) for case in cases if options.peers and case.model in SUITE
+    ]
+    pipes = []
+    for job, case in [*jobs, *((onnx_job, case) for case in cases)]:
+        ours, theirs = context.Pipe()
+        context.Process(target=work, args=(job, case, options, quiet, theirs), daemon=True).start()
+        theirs.close()
+        pipes.append((case, ours))
+    rows = {case: {**asdict(case), "model": case.name} for case in cases}
+    built = [(case, pipe) for case, pipe in pipes if receive(pipe) is not None]
+    for case, pipe in built:
+        pipe.send("measure")
+        rows[case].update(receive(pipe) or {})
+    return list(rows.values())
+
+
+def receive(pipe: Connection) -> Any:
+    """The worker's next message, or None if it has died."""
+    try:
+        return pipe.recv()
+    except EOFError:
+        return None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", default=["suite"])
+    parser.add_argument("--output", type=Path, help="save the results as JSON")
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="time ours alone")
+    parser.add_argument("--no-parity", dest="parity", action="store_false")
+    parser.add_argument("--tune", action="store_true", help="also time each model once tuned")
+    parser.add_argument("--profile", action="store_true", help="save each kernel's time too")
+    options = parser.parse_args()
+    suite = [f"{name}:{batch}" for batch in (1, 32) for name in SUITE]
+    texts = [text for given in options.cases for text in (suite if given == "suite" else [given])]
+    rows = measure([Case.parse(text) for text in texts], options)
+    results = {
+        "gpu": torch.cuda.get_device_name(),
+        "onnxruntime": ort.__version__,
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+        "cases": rows,
+    }
+    if options.output:
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+    print(tables.comparison(rows))
+    for row in rows:
+        for name, reason in row.get("failures", {}).items():
+            print(f"{row['model']} {row['shape']}, {name}: {reason}", file=sys.stderr)
+    sys.exit(any("onnxfuse" not in row or row.get("parity") == "failed" for row in rows))
+
+
+if __name__ == "__main__":
+    main()
