@@ -32,7 +32,9 @@ class PoolOperator final : public Operator {
     double taps = 1;
     for (int i = 0; i < rank; ++i) {
       const int64_t kernel = axis_value(kernel_, "kernel_shape", i, rank, 1);
-      const auto axis = window_.slide(i, rank, x.shape[i + 1], kernel, ceil_mode_);
+      const auto axis = window_.slide_pool(i, rank, x.shape[i + 1], kernel, ceil_mode_);
+      require(axis.output >= 0, "X has shape ", x.shape,
+              ", which is too small for the window on spatial axis ", i);
       // These sizes are all bounded by kMaxAxisLength and kMaxWindowValue.
       pool.axes[3 - rank + i] = {int(axis.input),
                                  int(axis.output),

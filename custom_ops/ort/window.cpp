@@ -10,6 +10,11 @@ namespace {
 
 int64_t extent(const Axis& axis) { return (axis.kernel - 1) * axis.dilation + 1; }
 
+// How far the window can move on the padded input.
+int64_t travel(const Window::Placed& axis) {
+  return axis.input + axis.pad + axis.trailing_pad - extent(axis);
+}
+
 }  // namespace
 
 int64_t axis_value(const std::vector<int64_t>& values, const char* name, int index, int count,
@@ -45,8 +50,7 @@ Window::Placed Window::place(int index, int rank, int64_t input, int64_t kernel)
   return axis;
 }
 
-Window::Placed Window::slide(int index, int rank, int64_t input, int64_t kernel,
-                             bool ceil_mode) const {
+Window::Placed Window::slide(int index, int rank, int64_t input, int64_t kernel) const {
   Placed axis = place(index, rank, input, kernel);
   if (auto_pad_ != kNotSet) {
     axis.output = ceil_div(input, axis.stride);
@@ -56,9 +60,18 @@ Window::Placed Window::slide(int index, int rank, int64_t input, int64_t kernel,
     axis.trailing_pad = pads - axis.pad;
     return axis;
   }
-  int64_t travel = input + axis.pad + axis.trailing_pad - extent(axis);
-  if (ceil_mode) travel += axis.stride - 1;
-  axis.output = travel < 0 ? 0 : travel / axis.stride + 1;
+  axis.output = travel(axis) < 0 ? 0 : travel(axis) / axis.stride + 1;
+  return axis;
+}
+
+Window::Placed Window::slide_pool(int index, int rank, int64_t input, int64_t kernel,
+                                  bool ceil_mode) const {
+  Placed axis = slide(index, rank, input, kernel);
+  if (auto_pad_ != kNotSet) return axis;
+  // The division rounds towards zero, as in ONNX's shape inference and ONNX Runtime's pools. So a
+  // window that overhangs the padded input by less than a stride still gives one output.
+  axis.output = travel(axis) / axis.stride + 1;
+  if (ceil_mode && travel(axis) % axis.stride > 0) ++axis.output;
   // Rounding up never adds a window that starts in the trailing padding.
   if (ceil_mode && (axis.output - 1) * axis.stride >= input + axis.pad) --axis.output;
   return axis;

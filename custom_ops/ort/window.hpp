@@ -16,9 +16,10 @@ class Window {
     int64_t trailing_pad = 0;
   };
 
-  // Both place the window on spatial axis `index` of `rank`. The output size is below 1 when the
-  // window does not fit.
-  Placed slide(int index, int rank, int64_t input, int64_t kernel, bool ceil_mode = false) const;
+  // Each places the window on spatial axis `index` of `rank`: for Conv, for a pool and for
+  // ConvTranspose. The output size is below 1 when the window does not fit.
+  Placed slide(int index, int rank, int64_t input, int64_t kernel) const;
+  Placed slide_pool(int index, int rank, int64_t input, int64_t kernel, bool ceil_mode) const;
   Placed spread(int index, int rank, int64_t input, int64_t kernel, int64_t output_padding) const;
 
   bool pads_automatically() const { return auto_pad_ != kNotSet; }

@@ -202,6 +202,9 @@ def pool_cases(v):
             ((7, 6), (2, 2), {"strides": [2, 1], "auto_pad": "SAME_UPPER"}),
             ((8, 7), (3, 3), {"strides": [2, 2], "auto_pad": "SAME_LOWER"}),
             ((6, 7), (5, 5), {"pads": [2, 2, 2, 2]}),
+            # Windows that overhang the input by less than a stride.
+            ((1, 6), (2, 2), {"strides": [2, 2]}),
+            ((2, 1), (4, 3), {"strides": [3, 2], "pads": [0, 1, 0, 0]}),
             ((9, 12), (2, 7), {**uneven, "ceil_mode": 1}),
             ((9, 11), (3, 3), {"dilations": [2, 3], "pads": [1, 2, 2, 1]}),
             ((13,), (4,), {"strides": [3], "pads": [1, 2]}),
