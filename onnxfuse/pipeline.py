@@ -14,6 +14,7 @@ from onnxfuse.ir.exporter import export_model
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
 from onnxfuse.model_io import ModelSource, borrow_model, load_model, save_model
+from onnxfuse.passes.factor_gates import factor_gates
 from onnxfuse.passes.fold_pads import fold_pads
 from onnxfuse.passes.fuse_epilogues import fuse_epilogues
 from onnxfuse.passes.fuse_inputs import fuse_inputs
@@ -24,6 +25,7 @@ from onnxfuse.passes.normalize import normalize
 from onnxfuse.passes.pad_channels import pad_channels
 from onnxfuse.passes.precision import convert
 from onnxfuse.passes.raise_opset import obstacle, raise_opset
+from onnxfuse.passes.simplify_joins import simplify_joins
 from onnxfuse.passes.simplify_moves import simplify_moves
 from onnxfuse.protos import all_graphs, all_nodes
 from onnxfuse.report import Leftover, Report
@@ -34,11 +36,14 @@ _FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (
     # Everything after this sees the channel axis last, for convs and Gemms alike.
     assign_layout,
     lower_gemms,
+    factor_gates,
     # A chain is cheapest in its producer's epilogue, so that has the first pick.
     fuse_epilogues,
     fuse_pointwise,
     # Takes whole Pointwise nodes, and needs the entry Transposes as they are.
     fuse_inputs,
+    simplify_joins,
+    # Last, to drop the slices that nothing reads any more.
     simplify_moves,
 )
 

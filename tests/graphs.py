@@ -9,6 +9,7 @@ import onnxruntime
 
 from onnxfuse.pipeline import optimize
 from onnxfuse.protos import all_nodes
+from onnxfuse.runtime.library import get_library_path
 
 # Unequal sizes, so that a wrong axis shows.
 X = "float[2,4,5,7] x"
@@ -58,9 +59,14 @@ def feeds(model, sizes=None, seed=0):
     return values
 
 
-def run(model, inputs, optimized=False):
-    """Run a model or a path on the CPU provider, by default with its own graph rewrites off."""
+def run(model, inputs, optimized=False, library=False):
+    """Run a model or a path on the CPU provider, by default with its own graph rewrites off.
+
+    With `library`, our ops run on its CPU kernels, not as their function bodies.
+    """
     options = onnxruntime.SessionOptions()
+    if library:
+        options.register_custom_ops_library(get_library_path())
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     if not optimized:
@@ -92,7 +98,9 @@ def check(model, sizes=None, inputs=None, tolerance=None, **options):
     onnx.checker.check_model(result.model, full_check=True)
     inputs = feeds(model, sizes) if inputs is None else inputs
     tolerance = tolerance or TOLERANCE[result.report.precision]
-    assert_close(run(result.model, inputs), run(model, inputs), tolerance)
+    expected = run(model, inputs)
+    assert_close(run(result.model, inputs), expected, tolerance)
+    assert_close(run(result.model, inputs, optimized=True, library=True), expected, tolerance)
     return result
 
 

@@ -56,7 +56,9 @@ class RandomGraph:
     def input(self, shape):
         name = f"input{len(self.inputs)}"
         dynamic = self.random.choice([(), (0,), (0, 2, 3, 4), (0, 1, 2, 3, 4)])
-        declared = [f"d{axis}" if axis in dynamic else size for axis, size in enumerate(shape)]
+        declared = [
+            f"{name}_{axis}" if axis in dynamic else size for axis, size in enumerate(shape)
+        ]
         self.inputs.append(helper.make_tensor_value_info(name, 1, declared))
         self.feeds[name] = self.numbers.normal(size=shape).astype(np.float32)
         return Value(name, tuple(shape))
@@ -90,7 +92,9 @@ class RandomGraph:
         batch, channels, *sizes = x.shape
         group = self.random.choice([1, 1, 1, channels, 2 - channels % 2]) if not filters else 1
         filters = filters or (
-            self.random.choice([channels, 1, 4, 6]) if group == 1 else group * self.random.randint(1, 2)
+            self.random.choice([channels, 1, 4, 6])
+            if group == 1
+            else group * self.random.randint(1, 2)
         )
         kernel = kernel or self.random.choice([[1] * self.axes, self.each_axis([1, 2, 3])])
         strides = self.each_axis([1] * 7 + [2 if max(kernel) > 1 else 1])
@@ -157,7 +161,9 @@ class RandomGraph:
 
     def affine(self, x):
         per_channel = (x.shape[1], *[1] * self.axes)
-        shape = self.random.choice([(), per_channel, (1, *per_channel), self.broadcast_shape(x.shape)])
+        shape = self.random.choice(
+            [(), per_channel, (1, *per_channel), self.broadcast_shape(x.shape)]
+        )
         values = self.numbers.uniform(0.5, 1.5, shape) * self.numbers.choice([-1, 1], shape)
         op = self.random.choice(["Add", "Sub", "Mul", "Div"])
         if op == "Div":
@@ -212,7 +218,9 @@ class RandomGraph:
     def reduce(self, x):
         axes = self.random.sample(range(len(x.shape)), self.random.randint(1, 2))
         keep = self.random.randint(0, 1)
-        y = self.with_axes(self.random.choice(["ReduceMean", "ReduceMax"]), x, axes, 18, keepdims=keep)
+        y = self.with_axes(
+            self.random.choice(["ReduceMean", "ReduceMax"]), x, axes, 18, keepdims=keep
+        )
         y = y if keep else self.with_axes("Unsqueeze", y, sorted(axes), 13)
         return Value(y, tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
 
@@ -224,7 +232,11 @@ class RandomGraph:
         fitting = [v for v in self.values if resized(v, axis, 0) == resized(x, axis, 0)]
         parts = [x, *self.random.choices(fitting, k=self.random.randint(0, 2))]
         size = sum(part.shape[axis] for part in parts)
-        return None if size > 24 else Value(self.op("Concat", *parts, axis=axis), resized(x, axis, size))
+        return (
+            None
+            if size > 24
+            else Value(self.op("Concat", *parts, axis=axis), resized(x, axis, size))
+        )
 
     def split(self, x):
         axis = self.any_axis()
@@ -284,7 +296,9 @@ class RandomGraph:
             ]
         )()
         coordinates = self.random.choice(["half_pixel", "asymmetric", "align_corners"])
-        y = self.op("Resize", x, absent, *amounts, mode=mode, coordinate_transformation_mode=coordinates)
+        y = self.op(
+            "Resize", x, absent, *amounts, mode=mode, coordinate_transformation_mode=coordinates
+        )
         return Value(y, shape)
 
     def shuffle(self, x):
@@ -312,10 +326,16 @@ class RandomGraph:
     def linear(self, x):
         """A matrix product over some axis, between the model's own transposes."""
         rank = len(x.shape)
-        perm = [0, *range(2, rank), 1] if self.chance(0.6) else self.random.sample(range(rank), rank)
+        perm = (
+            [0, *range(2, rank), 1] if self.chance(0.6) else self.random.sample(range(rank), rank)
+        )
         moved = Value(self.op("Transpose", x, perm=perm), tuple(x.shape[axis] for axis in perm))
         size = moved.shape[-1]
-        y = self.op("MatMul", moved, self.normal((size, size), size**-0.5)) if self.chance(0.7) else moved
+        y = (
+            self.op("MatMul", moved, self.normal((size, size), size**-0.5))
+            if self.chance(0.7)
+            else moved
+        )
         y = self.op("Relu", self.op("Add", y, self.normal(size)))
         return Value(self.op("Transpose", y, perm=np.argsort(perm).tolist()), x.shape)
 

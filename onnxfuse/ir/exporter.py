@@ -12,7 +12,6 @@ from onnxfuse.ir.graph import Constant, Graph, Node, Shape, Tensor, Variable
 from onnxfuse.ir.importer import decode_attribute, standard_as_empty
 from onnxfuse.protos import copy_without
 
-
 # IR 4 lets an initializer be something other than an input, and IR 10 has function overloads.
 _IR_WITH_CONSTANTS = 4
 _IR_WITH_OVERLOADS = 10

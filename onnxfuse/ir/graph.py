@@ -97,6 +97,13 @@ class _Edge:
         """One entry per input position that reads the tensor."""
         return self.outputs
 
+    @property
+    def is_near_region(self) -> bool:
+        """Whether the tensor lies in a region, or is the Transpose of one that does."""
+        node = self.producer
+        is_exit = node is not None and node.kind == "Transpose" and node.inputs[0].in_region
+        return self.in_region or is_exit
+
     def may_disappear_into(self, nodes: Sequence[Node]) -> bool:
         """Whether `nodes` are all that see this tensor: no other node, subgraph or caller."""
         return not self.is_output and all(reader in nodes for reader in self.readers)
@@ -296,6 +303,11 @@ class Graph(gs.Graph):  # type: ignore[misc]
         node.pattern = replaces[0].pattern if replaces else ()
         self.nodes.append(node)
         return node
+
+    def reshape(
+        self, x: Tensor, target: Sequence[int], y: Variable, replaces: Sequence[Node] = ()
+    ) -> Node:
+        return self.add("Reshape", [x, self.ints(f"{y.name}_shape", target)], [y], {}, replaces)
 
     def remove(self, node: Node) -> None:
         """Detach a node. It leaves `nodes` at the next `tidy`."""

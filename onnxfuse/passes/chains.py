@@ -94,7 +94,7 @@ def match_chain(
             full = Refusal(f"the epilogue has no place left for {_describe(step)}")
             return replace(chain, blocked=(node, full)) if x.sole_reader else chain
         if head is None and not x.may_disappear_into(step.nodes):
-            if isinstance(step, Residual) and step.op == "Mul" and _is_gate(step.z, x):
+            if isinstance(step, Residual) and step.op == "Mul" and is_gate(step.z, x):
                 return chain  # Squeeze-excite: the multiply belongs to the next conv.
             return replace(chain, blocked=(node, _still_needed(x, step)))
         chain = replace(
@@ -182,12 +182,13 @@ def _residual(x: Tensor, z: Tensor, node: Node) -> Residual | Refusal | None:
     if x.shape is None or z.shape is None or len(z.shape) != len(x.shape):
         return Refusal(f"{_name(z)!r} is not known to have the rank of the result")
     if is_smaller(x.shape, z.shape):
-        is_gate = node.op == "Mul" and _is_gate(x, z)
-        return None if is_gate else Refusal(f"{_name(z)!r} is larger than the result")
+        gates = node.op == "Mul" and is_gate(x, z)
+        return None if gates else Refusal(f"{_name(z)!r} is larger than the result")
     return Residual(node.op, z, (node,))
 
 
-def _is_gate(gate: Tensor, gated: Tensor) -> bool:
+def is_gate(gate: Tensor, gated: Tensor) -> bool:
+    """Whether `gate` has a single position, and `gated` has more."""
     return set((gate.shape or ())[1:-1]) == {1} != set((gated.shape or ())[1:-1])
 
 

@@ -94,10 +94,18 @@ def _geometry(
         return Refusal("its strides, dilations, padding or kernel shape are not valid")
     extents = [(k - 1) * d + 1 for k, d in zip(kernel, attrs["dilations"], strict=True)]
     if node.op == "ConvTranspose":
-        attrs["output_padding"] = extra
         totals = _transposed_padding(node, attrs["strides"], extents, extra, sizes)
         if isinstance(totals, Refusal):
             return totals
+        if totals is not None and auto_pad == "NOTSET":
+            # One element more than the taps reach goes at the end. Runtimes disagree on more.
+            extra = [more + (total == -1) for more, total in zip(extra, totals, strict=True)]
+            totals = [0 if total == -1 else total for total in totals]
+        if min(totals or [0]) < 0:
+            return Refusal("its output size needs negative padding")
+        if any(more >= stride for more, stride in zip(extra, attrs["strides"], strict=True)):
+            return Refusal("its output_padding is not smaller than its stride")
+        attrs["output_padding"] = extra
     elif auto_pad.startswith("SAME"):
         totals = _same_padding(attrs["strides"], extents, sizes)
         if totals is None:
@@ -130,8 +138,6 @@ def _transposed_padding(
     node: Node, strides: list[int], extents: list[int], extra: list[int], sizes: tuple[Dim, ...]
 ) -> list[int] | Refusal | None:
     """The total padding that `output_shape` or SAME implies, or None if the node has neither."""
-    if any(pad >= stride for pad, stride in zip(extra, strides, strict=True)):
-        return Refusal("its output_padding is not smaller than its stride")
     # The unpadded output has `size * stride + surplus` elements.
     surplus = [e + p - s for e, p, s in zip(extents, extra, strides, strict=True)]
     if wanted := node.attrs.get("output_shape"):
@@ -139,9 +145,5 @@ def _transposed_padding(
         if not len(known) == len(sizes) == len(wanted):
             return Refusal("its output_shape needs a fixed input size; freeze the input's shape")
         rows = zip(known, strides, surplus, wanted, strict=True)
-        totals = [size * stride + more - out for size, stride, more, out in rows]
-    elif node.attrs.get("auto_pad", "").startswith("SAME"):
-        totals = surplus
-    else:
-        return None
-    return totals if min(totals) >= 0 else Refusal("its output size needs negative padding")
+        return [size * stride + more - out for size, stride, more, out in rows]
+    return surplus if node.attrs.get("auto_pad", "").startswith("SAME") else None

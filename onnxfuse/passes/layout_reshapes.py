@@ -48,8 +48,7 @@ def reshape(layout: Layout, node: Node) -> Refusal | None:
     target = reshape_target(permute(x.shape, source), permute(y.shape, order))
     if target is None:
         return Refusal("more than one of its sizes is known only at run time")
-    inputs = [layout.ordered(x, source, node), layout.graph.ints(f"{y.name}_shape", target)]
-    layout.graph.add("Reshape", inputs, [layout.result(y, order)], replaces=[node])
+    layout.graph.reshape(layout.ordered(x, source, node), target, layout.result(y, order), [node])
     return None
 
 
@@ -97,13 +96,13 @@ def depth_to_space(layout: Layout, node: Node) -> Refusal | None:
     stored = layout.ordered(x, order, node)
     split = graph.variable(f"{y.name}_split", x.dtype, (batch, height, width, *depth))
     moved = graph.variable(f"{y.name}_moved", x.dtype, permute(split.shape, perm))
-    graph.add("Reshape", [stored, graph.ints(f"{split.name}_shape", [0, 0, 0, *depth])], [split])
+    graph.reshape(stored, [0, 0, 0, *depth], split)
     transpose = graph.add("Transpose", [split], [moved], {"perm": list(perm)})
     transpose.reason = f"it does the work of DepthToSpace {node.label!r}"
     result = layout.result(y, order)
     target = reshape_target((batch,), permute(y.shape, order))
     if target is not None:
-        graph.add("Reshape", [moved, graph.ints(f"{y.name}_shape", target)], [result], {}, [node])
+        graph.reshape(moved, target, result, [node])
         return None
     shape, scaled, sizes = (graph.variable(f"{y.name}_shape", INT64, [4]) for _ in range(3))
     graph.add("Shape", [stored], [shape])

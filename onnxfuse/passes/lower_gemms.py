@@ -4,13 +4,16 @@ These are classifier heads and ConvNeXt-style MLPs. Attention ends a region, so 
 transformer are left to ONNX Runtime.
 """
 
+import math
+
 import numpy as np
 
 from onnxfuse import schema
-from onnxfuse.ir.graph import FLOAT, FLOAT_TYPES, Constant, Graph, Node, Variable
+from onnxfuse.ir.graph import FLOAT, FLOAT_TYPES, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.passes.activations import channel_vector
 from onnxfuse.passes.layout_rules import ELEMENTWISE
 from onnxfuse.passes.numerics import in_range, peaks, scale_filters
+from onnxfuse.passes.views import inverse
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze")
 _KEEP_LAYOUT = ("LayerNormalization", "BatchNormalization", "ReduceMean")
@@ -28,9 +31,7 @@ def lower_gemms(graph: Graph) -> None:
 
 def _continues_region(node: Node) -> bool:
     if node.kind in _RESHAPES and len(node.outputs[0].shape or ()) == 2:
-        x = node.inputs[0]
-        is_exit = x.producer is not None and x.producer.kind == "Transpose"
-        return x.in_region or bool(is_exit and x.producer and x.producer.inputs[0].in_region)
+        return node.inputs[0].is_near_region
     if node.kind in ELEMENTWISE or node.kind in _KEEP_LAYOUT:
         variables = [t for t in node.inputs if t.name and isinstance(t, Variable)]
         return bool(variables) and all(tensor.in_region for tensor in variables)
@@ -57,6 +58,28 @@ def _lower(graph: Graph, node: Node, transposed: dict[Constant, Constant]) -> No
     if alpha != 1:
         scaled = scale_filters(weight.array, np.full(weight.shape[0], alpha))
         weight = graph.constant(f"{weight.name}_scaled", scaled)
+    x, weight = _skip_transpose(graph, x, weight)
     shift = None if bias is None else graph.constant(f"{y.name}_bias", bias * beta, FLOAT)
     graph.add(schema.FUSED_GEMM, [x, weight, shift], [y], replaces=[node])
     y.in_region = True
+
+
+def _skip_transpose(graph: Graph, x: Tensor, weight: Constant) -> tuple[Tensor, Constant]:
+    """Flatten a feature map as it is stored, and reorder the weight's columns to match."""
+    flatten = x.producer
+    if flatten is None or flatten.kind not in _RESHAPES or x.sole_reader is None:
+        return x, weight
+    restored = flatten.inputs[0]
+    transpose = restored.producer
+    if transpose is None or transpose.kind != "Transpose" or not restored.shape or not x.shape:
+        return x, weight
+    perm, sizes = transpose.attrs.get("perm"), restored.shape[1:]
+    known = [size for size in sizes if isinstance(size, int)]
+    is_whole = len(known) == len(sizes) and x.shape[1:] == (math.prod(known),) == weight.shape[1:]
+    if not perm or perm[0] != 0 or not is_whole:
+        return x, weight
+    columns = weight.array.reshape(-1, *known).transpose(inverse(perm))
+    values = np.ascontiguousarray(columns).reshape(weight.shape)
+    flat = graph.variable(f"{x.name}_channels_last", x.dtype, x.shape)
+    graph.add("Flatten", transpose.inputs, [flat]).keep_fp32 = flatten.keep_fp32
+    return flat, graph.constant(f"{weight.name}_channels_last", values, weight.dtype)

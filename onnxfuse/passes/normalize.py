@@ -85,6 +85,9 @@ def _is_no_op(node: Node) -> bool:
     if node.op == "Pad":
         pads = node.ints("pads", 1)
         return pads is not None and not any(pads)
+    if node.op in ("AveragePool", "MaxPool"):  # An adaptive pool to the size that its input has.
+        window = {*node.attrs["kernel_shape"], *node.attrs.get("strides", ())}
+        return window == {1} and not any(node.attrs.get("pads", ()))
     return node.op == "Identity"
 
 

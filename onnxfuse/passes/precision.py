@@ -106,7 +106,7 @@ class _Converter:
                 return False
         elif not self._is_safe(node):
             return False
-        elif node.op == schema.CHANNEL_CONCAT:
+        elif node.op == schema.CHANNEL_CONCAT and _stays_in_region(node.outputs[0]):
             if not any(map(self._is_ready, variables)):
                 return False
         elif not variables or not all(map(self._is_ready, variables)):
@@ -185,3 +185,8 @@ class _Converter:
             exact = self.graph.variable(f"{output.name}_unrounded", FLOAT, output.shape)
             node.outputs[index] = exact
             self.graph.add("Cast", [exact], [converted], {"to": self.dtype})
+
+
+def _stays_in_region(tensor: Tensor) -> bool:
+    """Whether only our ops read the tensor, so that it would soon be narrowed anyway."""
+    return not tensor.is_output and all(node.domain == schema.DOMAIN for node in tensor.readers)

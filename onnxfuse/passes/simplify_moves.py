@@ -26,7 +26,7 @@ def _reshape_if_free(node: Node, graph: Graph) -> None:
     target = reshape_target(x.shape, tuple(x.shape[axis] for axis in node.attrs["perm"]))
     if moved == sorted(moved) and target is not None:
         graph.remove(node)
-        graph.add("Reshape", [x, graph.ints(f"{y.name}_shape", target)], [y])
+        graph.reshape(x, target, y)
 
 
 def _merge_splits(graph: Graph, x: Tensor, siblings: list[Node]) -> None:
