@@ -113,15 +113,16 @@ def bench(
         jobs = list(_jobs(Job(str(before), feeds, device, seconds), str(after), precision))
         steps = len(jobs) + 2
         progress("checking parity", 0, steps)
-        result = Benchmark(
-            device,
-            gpu.name if gpu else None,
-            machine.onnxruntime,
-            precision,
-            {name: array.shape for name, array in feeds.items()},
-            verify(original, optimized, inputs=feeds, device=device) if check_parity else None,
-        )
-        if result.parity and result.parity.status == "failed":
+        sizes = {name: array.shape for name, array in feeds.items()}
+        parity = None
+        if check_parity and inputs is not None:
+            parity = verify(original, optimized, inputs=feeds, device=device)
+        elif check_parity:
+            # Handed the generated inputs, verify would trust them as it does a user's own.
+            parity = verify(original, optimized, shapes=sizes, seed=seed, device=device)
+        gpu_name = gpu.name if gpu else None
+        result = Benchmark(device, gpu_name, machine.onnxruntime, precision, sizes, parity)
+        if parity and parity.status == "failed":
             return result
         save_model(_equal_baseline(original, optimized, precision), before)
         save_model(optimized, after)

@@ -4,6 +4,7 @@ import json
 from html.parser import HTMLParser
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxfuse
@@ -106,3 +107,14 @@ def test_the_baseline_has_the_fused_models_precision_and_shapes(sample):
 def test_a_workers_failure_comes_back_as_its_message(tmp_path):
     with pytest.raises(RunError, match=r"absent\.onnx"):
         time_in_subprocess(Job(str(tmp_path / "absent.onnx"), {}, "cpu", 0.01))
+
+
+def test_guessed_inputs_do_not_pass_parity(monkeypatch):
+    monkeypatch.setattr(benchmark, "time_in_subprocess", lambda job: timing(1.0))
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 17]>
+        g (float[9, 4] x, int64[3] ids) => (float[3, 4] y) { y = Gather (x, ids) }"""
+    )
+    assert onnxfuse.bench(model, model, device="cpu").parity.status == "not verified"
+    inputs = {"x": np.ones((9, 4), np.float32), "ids": np.array([8, 0, 3])}
+    assert onnxfuse.bench(model, model, device="cpu", inputs=inputs).parity.passed

@@ -48,6 +48,13 @@ def run(monkeypatch, capfd, tmp_path):
     return invoke
 
 
+def run_script(script, *arguments):
+    roots = [str(Path(onnxfuse.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, roots))}
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
 def snapshot():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
@@ -275,10 +282,40 @@ def test_a_kill_during_the_save_leaves_the_earlier_output_whole(run):
         "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL);"
         "onnxfuse.cli.main()"
     )
-    environment = {**os.environ, "PYTHONPATH": str(Path(onnxfuse.__file__).parents[1])}
-    command = [sys.executable, "-c", script, "optimize", "model.onnx", "--no-verify"]
-    assert subprocess.run(command, env=environment).returncode == -signal.SIGKILL
+    done = run_script(script, "optimize", "model.onnx", "--no-verify")
+    assert done.returncode == -signal.SIGKILL
     assert before.items() <= snapshot().items()
+
+
+@pytest.mark.parametrize("broken", ["None", "types.ModuleType('onnxruntime')"])
+def test_a_broken_onnx_runtime_is_named_with_its_fix(run, broken):
+    script = f"import sys, types, onnxfuse.cli; sys.modules['onnxruntime'] = {broken};"
+    done = run_script(script + "onnxfuse.cli.main()", "optimize", "model.onnx")
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: ONNX Runtime does not import")
+    assert "pip install" in done.stderr
+
+
+def test_an_old_onnx_runtime_is_not_mistaken_for_failed_parity(run, monkeypatch):
+    monkeypatch.setattr("onnxruntime.__version__", "1.24.2")
+    assert_refused(run, ["optimize", "model.onnx", "--device", "cpu"], "older than 1.27")
+
+
+def test_an_unusable_temporary_folder_is_refused(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", "absent")
+        assert_refused(run, ["bench", "model.onnx", "model.onnx", "--device", "cpu"], "absent")
+
+
+def test_a_shape_needs_no_name_if_there_is_one_input(run):
+    result = json.loads(run("optimize", "model.onnx", "--shape", "1,8,4,6", "--json").out)
+    assert result["parity"]["input_shapes"] == {"x": [1, 8, 4, 6]}
+    assert "x 2x8x3x5" in run("verify", "model.onnx", "model.onnx", "--shape", "2X8X3X5").out
+    twice = ["--shape", "1x8x4x6", "--shape", "x:1x8x4x6"]
+    assert_refused(run, ["optimize", "model.onnx", *twice], "twice")
+    signature = "(float[n, 8, h, w] x, float[n, 8, h, w] z) => (float[n, 8, h, w] y)"
+    onnx.save(tiny(signature, "y = Add (c, z)"), "model.onnx")
+    assert_refused(run, ["optimize", "model.onnx", "--shape", "1x8x4x6"], "are 'x', 'z'")
 
 
 def test_names_from_a_model_stay_text(run):

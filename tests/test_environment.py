@@ -78,3 +78,9 @@ def test_cuda_libraries_are_found_in_any_folder_of_the_import_path(monkeypatch, 
     runtime = SimpleNamespace(preload_dlls=lambda directory, **_: searched.append(directory))
     environment._load_cuda_libraries(runtime)
     assert searched == [str(cuda), str(cudnn)]
+
+
+def test_an_old_onnx_is_reported_but_leaves_the_gpu_in_use():
+    machine = replace(HEALTHY, onnx="1.17.0")
+    assert [fault.problem for fault in machine.faults] == ["onnx 1.17.0 is older than 1.20"]
+    assert machine.obstacle is None

@@ -127,3 +127,18 @@ assert all(callable(getattr(onnxfuse, name)) for name in onnxfuse.__all__)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_model_in_memory_is_accepted(fused_sample, expected):
+    on_cpu = onnxfuse.InferenceSession(fused_sample("unet"), providers=CPU)
+    np.testing.assert_allclose(on_cpu.run(None, FEED), expected, atol=1e-5)
+    with pytest.raises(TypeError, match="not int"):
+        onnxfuse.InferenceSession(7)
+
+
+def test_registering_the_library_by_hand_as_well_is_explained(monkeypatch, fused):
+    monkeypatch.setattr(environment, "resolve_device", lambda device: device)
+    options = ort.SessionOptions()
+    options.register_custom_ops_library(onnxfuse.get_library_path())
+    with pytest.raises(onnxfuse.InputError, match="do not call register_custom_ops_library"):
+        onnxfuse.InferenceSession(fused, options, ["CUDAExecutionProvider"])

@@ -15,6 +15,9 @@ def taking(inputs):
     return onnx.parser.parse_model(text)
 
 
+ONE_INPUT = taking("float[n, 3, w] x")
+
+
 def generated_shapes(*models, shapes=None):
     feeds = generate_inputs(input_specs(*models, shapes=shapes), SIZES, seed=0)
     return {name: array.shape for name, array in feeds.items()}
@@ -22,18 +25,19 @@ def generated_shapes(*models, shapes=None):
 
 @pytest.mark.parametrize("text", ["1x3x8", "1X3X8", "1,3,8", "[1, 3, 8]", " 1 x 3 x 8"])
 def test_shape_spellings(text):
-    assert parse_shapes([f"scope/x:0:{text}"]) == {"scope/x:0": (1, 3, 8)}
+    assert parse_shapes([f"scope/x:0:{text}"], ONE_INPUT) == {"scope/x:0": (1, 3, 8)}
+    assert parse_shapes([text], ONE_INPUT) == {"x": (1, 3, 8)}
 
 
-@pytest.mark.parametrize("text", ["1x3", ":1x3", "x:", "x:1xx3", "x:0x3", "x:-1x3", "x:1.5", "x:²"])
+@pytest.mark.parametrize("text", ["", "x", "x:", "x:1xx3", "x:0x3", "x:-1x3", "x:1.5", "x:²"])
 def test_malformed_shapes_are_refused(text):
     with pytest.raises(InputError, match="as in --shape image:1x3x224x224"):
-        parse_shapes([text])
+        parse_shapes([text], ONE_INPUT)
 
 
 def test_a_repeated_shape_is_refused():
     with pytest.raises(InputError, match="twice"):
-        parse_shapes(["x:1", "x:2"])
+        parse_shapes(["x:1", "x:2"], ONE_INPUT)
 
 
 @pytest.mark.parametrize(

@@ -225,3 +225,8 @@ def test_a_model_that_ignores_noise_is_shown_a_second_texture():
         "k = Constant <value = float {0.5}> () m = ReduceMean (x) s = Sub (m, k) y = Relu (s)",
     )
     assert verify(bright_images_only, bright_images_only).passed
+
+
+def test_given_tolerances_do_not_pass_an_output_of_zeros():
+    zeros = unary("y = Sub (x, x)")
+    assert verify(zeros, zeros, atol=1e-3).status == "not verified"

@@ -55,6 +55,14 @@ def main() -> None:
         _fail(str(error))
     except MemoryError:
         _fail("out of memory; try smaller input shapes")
+    except OSError as error:
+        _fail(str(error))
+    except (ImportError, AttributeError):
+        from onnxfuse.runtime import environment
+
+        if environment.inspect().onnxruntime is not None:
+            raise
+        _fail(str(environment.inspect().obstacle))
 
 
 def _fail(message: str) -> NoReturn:
@@ -111,7 +119,7 @@ def optimize(
 
     output = output or files.fused_name(model)
     files.check_output(output, sources=[model, inputs])
-    sizes = parse_shapes(shapes or ())
+    sizes = parse_shapes(shapes or (), model)
     device = device if no_verify else resolve_device(device)
     result = onnxfuse.optimize(
         model, precision=precision.lower(), shapes=sizes, keep_fp32=keep_fp32 or ()
@@ -168,7 +176,7 @@ def verify(
         original,
         optimized,
         inputs=inputs,
-        shapes=parse_shapes(shapes or ()),
+        shapes=parse_shapes(shapes or (), original),
         seed=seed,
         device=device,
         rtol=rtol,
@@ -209,7 +217,7 @@ def bench(
             original,
             optimized,
             inputs=inputs,
-            shapes=parse_shapes(shapes or ()),
+            shapes=parse_shapes(shapes or (), original),
             seed=seed,
             device=device,
             seconds=seconds,
@@ -246,7 +254,11 @@ def tune(
     files.check_output(output, sources=[inputs])
     with terminal.progress_bar() as progress:
         result = onnxfuse.tune(
-            model, inputs=inputs, shapes=parse_shapes(shapes or ()), seed=seed, progress=progress
+            model,
+            inputs=inputs,
+            shapes=parse_shapes(shapes or (), model),
+            seed=seed,
+            progress=progress,
         )
     result.save(output)
     if as_json:

@@ -35,8 +35,8 @@ def render(result: Benchmark, title: str) -> str:
         _tag("p", conditions(result), class_="quiet"),
         *_summary(result),
         *_contenders(result),
-        *_layers(result),
         *_unfused(result),
+        *_layers(result),
     )
     return f"<!doctype html>\n{_tag('html', head, body, lang='en')}\n"
 

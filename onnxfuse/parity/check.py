@@ -26,6 +26,7 @@ from onnxfuse.runtime.inputs import (
     InputSource,
     InputSpec,
     Shapes,
+    format_shapes,
     generate_inputs,
     input_specs,
     load_inputs,
@@ -169,17 +170,17 @@ def _run_reference(
             return supplied, reference.run(supplied)
         except RunError as error:
             raise InputError(f"the original model cannot run on these inputs: {error}") from None
-    failures: dict[tuple[tuple[int, ...], ...], str] = {}
+    failures: dict[str, str] = {}
     for sizes in VERIFY_SIZES:
         feeds = generate_inputs(specs, sizes, seed, texture)
-        tried = tuple(array.shape for array in feeds.values())
+        tried = format_shapes({name: array.shape for name, array in feeds.items()})
         if tried not in failures:
             try:
                 return feeds, reference.run(feeds)
             except RunError as error:
                 failures[tried] = str(error)
-    first = next(iter(failures.values()))
-    raise CannotGenerateError(f"the original model does not run on random inputs ({first})")
+    tried, why = next(iter(failures.items()))
+    raise CannotGenerateError(f"the original model does not run on random inputs ({tried}: {why})")
 
 
 def _compare_outputs(

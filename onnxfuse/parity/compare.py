@@ -120,6 +120,8 @@ def _compare_elementwise(
     if outside := close.size - np.count_nonzero(close):
         reason = f"{outside:,} values are outside rtol={bound.rtol:g}, atol={bound.atol:g}"
         return Comparison(name, "mismatch", reason, error, None, peak)
+    if not reference.any():
+        return Comparison(name, "blank", "it is all zeros", error, None, peak)
     return Comparison(name, "match", "", error, None, peak)
 
 

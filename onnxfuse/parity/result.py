@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from onnxfuse.parity.compare import Comparison
 from onnxfuse.report import printable
-from onnxfuse.runtime.inputs import format_shape
+from onnxfuse.runtime.inputs import format_shapes
 
 Status = Literal["passed", "failed", "not verified"]
 
@@ -75,7 +75,7 @@ class Verification:
     def to_text(self) -> str:
         lines = [f"Parity: {self.status}" + (f": {self.reason}" if self.reason else "")]
         if self.outputs:
-            shapes = ", ".join(f"{n} {format_shape(s)}" for n, s in self.input_shapes.items())
+            shapes = format_shapes(self.input_shapes)
             lines.append(f"  Checked {self.checked}.")
             lines.append(f"  Arithmetic: {self.precision}. Inputs: {shapes or 'none'}.")
         if self.cpu_nodes:

@@ -24,6 +24,7 @@ CPU_PROVIDER = "CPUExecutionProvider"
 
 # Older releases ignore function overloads, and are built for CUDA 12.
 OLDEST_RUNTIME = (1, 27)
+OLDEST_ONNX = (1, 20)
 OLDEST_CAPABILITY = 80
 # As `cuDriverGetVersion` counts: 1000 * major + 10 * minor.
 OLDEST_DRIVER_API = 13000
@@ -40,6 +41,9 @@ class Fault:
     fix: str
     # False where fused models may still run on the GPU.
     blocking: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.problem}. Fix: {self.fix}"
 
 
 @dataclass(frozen=True)
@@ -124,18 +128,30 @@ def resolve_device(device: str) -> str:
         return device
     obstacle = inspect().obstacle
     if obstacle and device == "cuda":
-        raise OnnxfuseError(f"cannot run on CUDA: {obstacle.problem}. Fix: {obstacle.fix}")
+        raise OnnxfuseError(f"cannot run on CUDA: {obstacle}")
     return "cpu" if obstacle else "cuda"
+
+
+def require_current_runtime(version: str) -> None:
+    """An older release refuses optimized models, with a message that does not say why."""
+    if problem := _too_old("ONNX Runtime", version, OLDEST_RUNTIME):
+        raise OnnxfuseError(str(Fault(problem, _REPLACE_RUNTIME)))
+
+
+def _too_old(package: str, version: str, oldest: tuple[int, int]) -> str | None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= oldest:
+        return None
+    return f"{package} {version} is older than {oldest[0]}.{oldest[1]}"
 
 
 def _runtime_faults(found: Environment) -> list[Fault]:
     if found.onnxruntime is None:
         return [Fault(f"ONNX Runtime does not import ({found.runtime_error})", _REPLACE_RUNTIME)]
     faults = []
-    if tuple(map(int, re.findall(r"\d+", found.onnxruntime)[:2])) < OLDEST_RUNTIME:
-        oldest = ".".join(map(str, OLDEST_RUNTIME))
-        problem = f"ONNX Runtime {found.onnxruntime} is older than {oldest}"
-        faults.append(Fault(problem, _INSTALL_RUNTIME))
+    if problem := _too_old("ONNX Runtime", found.onnxruntime, OLDEST_RUNTIME):
+        faults.append(Fault(problem, _REPLACE_RUNTIME))
+    if found.onnx and (problem := _too_old("onnx", found.onnx, OLDEST_ONNX)):
+        faults.append(Fault(problem, "pip install --upgrade onnx", blocking=False))
     if CUDA_PROVIDER not in found.providers:
         problem = (
             "the CPU-only onnxruntime package has overwritten onnxruntime-gpu"

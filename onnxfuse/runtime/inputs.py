@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from onnxfuse.errors import InputError
+from onnxfuse.model_io import ModelSource, borrow_model
 from onnxfuse.runtime.textures import Texture, patchy_noise
 
 Array = NDArray[Any]
@@ -81,17 +82,25 @@ def format_shape(dims: Sequence[int | str | None]) -> str:
     return "x".join("?" if dim is None else str(dim) for dim in dims) or "scalar"
 
 
-def parse_shapes(arguments: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    """Reads `NAME:1x3x224x224` arguments. Names may hold colons, and commas also separate sizes."""
+def format_shapes(shapes: Shapes) -> str:
+    return ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
+
+
+def parse_shapes(arguments: Iterable[str], model: ModelSource) -> dict[str, tuple[int, ...]]:
+    """Reads `NAME:1x3x224x224` arguments. Names may hold colons, and commas also separate sizes.
+
+    A shape with no name is for the only input of `model`, which is read just in that case.
+    """
     shapes: dict[str, tuple[int, ...]] = {}
     for argument in arguments:
         name, _, text = argument.rpartition(":")
         sizes = [size.strip() for size in re.split("[xX,]", text.strip().strip("[]()"))]
-        if not name or not all(re.fullmatch("0*[1-9][0-9]{0,17}", size) for size in sizes):
+        if not all(re.fullmatch("0*[1-9][0-9]{0,17}", size) for size in sizes):
             raise InputError(
                 f"--shape {argument!r} is not an input name and positive sizes, "
                 "as in --shape image:1x3x224x224"
             )
+        name = name or _only_input(model, argument)
         if name in shapes:
             raise InputError(f"--shape gives input {name!r} twice")
         shapes[name] = tuple(map(int, sizes))
@@ -175,6 +184,16 @@ def timing_inputs(
     if inputs is not None:
         return load_inputs(inputs, specs)
     return generate_inputs(specs, TIMING_SIZES, seed)
+
+
+def _only_input(model: ModelSource, argument: str) -> str:
+    names = [spec.name for spec in _declared_inputs(borrow_model(model))]
+    if len(names) != 1:
+        raise InputError(
+            f"--shape {argument!r} must name its input, as in NAME:1x3x224x224; "
+            f"the model's inputs are {_quote(names)}"
+        )
+    return names[0]
 
 
 def _declared_inputs(model: onnx.ModelProto) -> list[InputSpec]:

@@ -3,8 +3,9 @@
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
@@ -15,6 +16,9 @@ from onnxfuse.runtime.dlpack import import_feeds
 from onnxfuse.runtime.environment import CPU_PROVIDER, CUDA_PROVIDER
 from onnxfuse.runtime.library import get_library_path
 from onnxfuse.runtime.replay import GraphCache, NotCapturableError, SessionFactory, capture_lock
+
+if TYPE_CHECKING:
+    import onnx
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 ProviderOptions = Sequence[Mapping[str, Any]]
@@ -38,7 +42,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
     def __init__(
         self,
-        path_or_bytes: str | bytes | os.PathLike[str],
+        path_or_bytes: "str | bytes | os.PathLike[str] | onnx.ModelProto",
         sess_options: ort.SessionOptions | None = None,
         providers: Providers | None = None,
         provider_options: ProviderOptions | None = None,
@@ -49,31 +53,33 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     ) -> None:
         if max_graphs < 1:
             raise InputError(f"max_graphs must be at least 1, and is {max_graphs}")
+        environment.require_current_runtime(ort.__version__)
+        source = _source(path_or_bytes)
         self._graphs: GraphCache | None = None
         self._device_id: int | None = None
         table = _provider_table(providers, provider_options) or _default_providers()
         if CUDA_PROVIDER not in table:
-            super().__init__(path_or_bytes, sess_options, list(table.items()), **kwargs)
+            super().__init__(source, sess_options, list(table.items()), **kwargs)
             return
 
         environment.resolve_device("cuda")
         options = _with_library(sess_options)
         # ONNX Runtime's fallback would move to the CPU without raising.
         kwargs["enable_fallback"] = 0
-        stamp = _file_stamp(path_or_bytes)
-        with capture_lock:
-            super().__init__(path_or_bytes, options, list(table.items()), **kwargs)
+        stamp = _file_stamp(source)
+        with capture_lock, _explain_second_registration():
+            super().__init__(source, options, list(table.items()), **kwargs)
         if CUDA_PROVIDER not in self.get_providers():
             problem = "ONNX Runtime could not start its CUDA provider"
             if providers:
                 raise OnnxfuseError(f"cannot run on CUDA: {problem}. Run `onnxfuse info`.")
             _warn_of_cpu(problem)
-            super().__init__(path_or_bytes, sess_options, [CPU_PROVIDER], **kwargs)
+            super().__init__(source, sess_options, [CPU_PROVIDER], **kwargs)
             return
 
         self._device_id = int(table[CUDA_PROVIDER].get("device_id", 0))
         if cuda_graph:
-            factory = _graph_sessions(path_or_bytes, stamp, options, table, kwargs)
+            factory = _graph_sessions(source, stamp, options, table, kwargs)
             self._graphs = GraphCache(factory, self._device_id, max_graphs)
 
     @property
@@ -135,6 +141,14 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         return [results[name] for name in names]
 
 
+def _source(model: Any) -> str | bytes:
+    if isinstance(model, str | bytes | os.PathLike):
+        return os.fspath(model)
+    if not hasattr(model, "SerializeToString"):
+        raise TypeError(f"expected a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
+    return bytes(model.SerializeToString())
+
+
 def _provider_table(providers: Providers | None, options: ProviderOptions | None) -> ProviderTable:
     if isinstance(providers, str):
         raise InputError(f"providers must be a list, as in [{providers!r}]")
@@ -176,7 +190,21 @@ def _with_library(given: ort.SessionOptions | None) -> ort.SessionOptions:
     return options
 
 
-def _file_stamp(source: str | bytes | os.PathLike[str]) -> tuple[int, int, int] | None:
+@contextmanager
+def _explain_second_registration() -> Iterator[None]:
+    """Options do not say which libraries they hold, so the clash shows only on loading a model."""
+    try:
+        yield
+    except Exception as error:
+        if "Domain already set" not in str(error):
+            raise
+        raise InputError(
+            "sess_options holds a custom op library twice. onnxfuse.InferenceSession registers "
+            "onnxfuse's own, so do not call register_custom_ops_library for it."
+        ) from error
+
+
+def _file_stamp(source: str | bytes) -> tuple[int, int, int] | None:
     try:
         status = None if isinstance(source, bytes) else os.stat(source)
     except OSError:
@@ -185,7 +213,7 @@ def _file_stamp(source: str | bytes | os.PathLike[str]) -> tuple[int, int, int] 
 
 
 def _graph_sessions(
-    source: str | bytes | os.PathLike[str],
+    source: str | bytes,
     stamp: tuple[int, int, int] | None,
     options: ort.SessionOptions,
     table: ProviderTable,
