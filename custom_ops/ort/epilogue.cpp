@@ -48,7 +48,7 @@ Activation read_activation(const Node& node, const std::string& name) {
           ", which is not an activation that this version knows");
   std::vector<float> parameters = node.floats((name + "_params").c_str());
   require(std::ssize(parameters) == info->parameters, "attribute ", name, "_params has ",
-          parameters.size(), " values, but ", value, " takes ", info->parameters);
+          parameters.size(), " floats, but ", value, " takes ", info->parameters);
   parameters.resize(2);
   return {ActivationKind(info - kActivations), parameters[0], parameters[1]};
 }

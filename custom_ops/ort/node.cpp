@@ -18,13 +18,14 @@ bool found(OrtStatus* status, const char* name, const char* type) {
   return false;
 }
 
+// A list getter presents an attribute of any other type as an empty list.
 template <class T, class Getter>
-std::vector<T> read_array(Getter get, const OrtKernelInfo* info, const char* name,
-                          const char* type) {
+std::optional<std::vector<T>> read_array(Getter get, const OrtKernelInfo* info, const char* name,
+                                         const char* type) {
   size_t size = 0;
-  if (!found(get(info, name, nullptr, &size), name, type) || size == 0) return {};
+  if (!found(get(info, name, nullptr, &size), name, type)) return {};
   std::vector<T> values(size);
-  check(get(info, name, values.data(), &size));
+  if (size > 0) check(get(info, name, values.data(), &size));
   return values;
 }
 
@@ -67,22 +68,25 @@ std::optional<int64_t> Node::integer(const char* name) const {
 
 std::optional<std::string> Node::text(const char* name) const {
   const auto terminated = read_array<char>(KernelInfoGetAttribute_string, info_, name, "string");
-  if (terminated.empty()) return {};
-  return std::string(terminated.begin(), terminated.end() - 1);
+  if (!terminated) return {};
+  return std::string(terminated->begin(), terminated->end() - 1);
 }
 
 std::vector<int64_t> Node::integers(const char* name, int64_t lowest, int64_t highest) const {
-  auto values = read_array<int64_t>(KernelInfoGetAttributeArray_int64, info_, name, "ints");
-  for (const int64_t value : values)
+  const auto values = read_array<int64_t>(KernelInfoGetAttributeArray_int64, info_, name, "ints");
+  if (!values) return {};
+  require(!values->empty(), "attribute ", name, " must be of type ints, and not empty");
+  for (const int64_t value : *values)
     require(value >= lowest && value <= highest, "attribute ", name, " holds ", value,
             ", but its values must be from ", lowest, " to ", highest);
-  return values;
+  return *values;
 }
 
 std::vector<float> Node::floats(const char* name) const {
-  auto values = read_array<float>(KernelInfoGetAttributeArray_float, info_, name, "floats");
-  for (const float value : values) require(value == value, "attribute ", name, " holds NaN");
-  return values;
+  const auto values = read_array<float>(KernelInfoGetAttributeArray_float, info_, name, "floats");
+  if (!values) return {};
+  for (const float value : *values) require(value == value, "attribute ", name, " holds NaN");
+  return *values;
 }
 
 std::vector<std::string> Node::texts(const char* name) const {

@@ -12,7 +12,7 @@
 namespace onnxfuse::ort {
 
 // An attribute that is absent reads as nothing or as empty. One of the wrong type, or out of range,
-// throws InvalidArgument.
+// throws InvalidArgument, except that floats() and texts() cannot tell it from an empty list.
 class Node {
  public:
   explicit Node(const OrtKernelInfo* info) : info_(info) {}

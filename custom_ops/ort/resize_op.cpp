@@ -24,7 +24,8 @@ class SpatialResize final : public Operator {
     const Tensor x = call.input(0, "X"), sizes = call.optional_input(1, "sizes");
     x.require_rank(3, kMaxRank);
     const int rank = x.shape.rank() - 2;
-    require(sizes.present == scales_.empty(), "exactly one of scales and sizes must be given");
+    require(sizes.present == scales_.empty(),
+            "exactly one of scales (floats) and sizes must be given");
     if (sizes)
       require(sizes.element_type == kInt64 && sizes.shape.rank() == 1 && sizes.shape[0] == rank,
               "sizes has shape ", sizes.shape, ", but must be int64 of shape [", rank, "]");

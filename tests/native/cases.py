@@ -16,6 +16,16 @@ from tests.native.reference import ACTIVATIONS, channels_first, standard, wide
 # They call for 16-byte, 4-byte and 2-byte accesses.
 CHANNELS = (24, 6, 5)
 WEIGHTS = (1, 2, 4, 5, 6, 7, 8, 9)
+RESIZE_MODES = {
+    "mode": ("nearest", "linear"),
+    "coordinate_transformation_mode": (
+        "half_pixel",
+        "pytorch_half_pixel",
+        "asymmetric",
+        "align_corners",
+    ),
+    "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+}
 
 
 class Values:
@@ -270,12 +280,11 @@ def channel_cases(v):
 
 
 def resize_cases(v):
-    coordinates = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
-    roundings = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    roundings = RESIZE_MODES["nearest_mode"]
     modes = [{"mode": "linear"}, *({"nearest_mode": rounding} for rounding in roundings)]
     channels = itertools.cycle(CHANNELS)
     for transform, mode, (size, scales, sizes) in itertools.product(
-        coordinates,
+        RESIZE_MODES["coordinate_transformation_mode"],
         modes,
         [
             ((5, 3), [2.0, 2.0], None),

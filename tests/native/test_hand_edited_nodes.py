@@ -1,0 +1,170 @@
+"""A node that breaks docs/ops.md gets an error that names the node and the cause."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.native.harness import Case, build_model, onnx_type, open_session
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+X = ones(2, 5, 4, 6)
+CONV = Case("FusedConv", [X, ones(8, 3, 3, 6)])
+TRANSPOSE = replace(CONV, op="FusedConvTranspose")
+GEMM = Case("FusedGemm", [X, ones(8, 6)])
+POINTWISE = Case("Pointwise", [X])
+POOL = Case("Pool", [X], {"mode": "max", "kernel_shape": [2, 2]})
+GLOBAL = Case("GlobalPool", [X], {"mode": "max"})
+CONCAT = Case("ChannelConcat", [X, X])
+SPLIT = Case("ChannelSplit", [X], {"starts": [1], "ends": [4]})
+RESIZE = Case("SpatialResize", [X], {"scales": [2.0, 2.0]})
+VALID = [CONV, TRANSPOSE, GEMM, POINTWISE, POOL, GLOBAL, CONCAT, SPLIT, RESIZE]
+
+
+def edit(case, inputs=None, **attributes):
+    """The case with some attributes, and some inputs by position, replaced."""
+    merged = dict(enumerate(case.inputs)) | (inputs or {})
+    edited = [merged.get(i) for i in range(max(merged) + 1)]
+    return replace(case, inputs=edited, attributes=case.attributes | attributes)
+
+
+def run(case):
+    model, feeds = build_model([case])
+    return open_session(model).run(None, feeds)
+
+
+BAD_NODES = [
+    *((edit(case, revision=2), "its revision is 2") for case in VALID),
+    (edit(CONV, revision=None), "revision is missing"),
+    (edit(CONV, revision=0), "its revision is 0"),
+    (edit(CONV, revision=1.0), "revision must be of type int"),
+    (edit(CONV, strides=[1, 0]), "strides holds 0"),
+    (edit(CONV, strides=[1]), "strides has 1 values"),
+    (edit(CONV, strides=[2.0, 2.0]), "strides must be of type ints"),
+    (edit(CONV, strides=2), "strides must be of type ints"),
+    (edit(CONV, dilations=[1, 2**62]), f"dilations holds {2**62}"),
+    (edit(CONV, dilations=[1, 2**24]), "3 taps with dilation 16777216"),
+    (edit(CONV, dilations=[1, 2]), "no output on spatial axis 1"),
+    (edit(CONV, pads=[0, -1, 0, 0]), "pads holds -1"),
+    (edit(CONV, pads=[1, 1]), "pads has 2 values"),
+    (edit(CONV, pads=[1] * 4, auto_pad="SAME_UPPER"), "pads and auto_pad are both set"),
+    (edit(CONV, auto_pad="VALID"), 'auto_pad is "VALID", but must be one of'),
+    (edit(CONV, group=0), "group is 0"),
+    (edit(CONV, group=2), "group is 2"),
+    (edit(CONV, {1: ones(8, 3, 3, 2)}, group=3), "C and K multiples of group"),
+    (edit(CONV, group=[1]), "group must be of type int"),
+    (edit(CONV, activation="Swish"), 'activation is "Swish"'),
+    (edit(CONV, activation=b"\x1b\xff"), r'activation is "\u001b\ufffd"'),
+    (edit(CONV, activation=1), "activation must be of type string"),
+    (edit(CONV, activation2="Clip"), "activation2_params has 0 floats, but Clip takes 2"),
+    (edit(CONV, activation_params=[0.5]), "has 1 floats, but Identity takes 0"),
+    (edit(CONV, activation="Elu", activation_params=[np.nan]), "activation_params holds NaN"),
+    (edit(CONV, activation="Elu", activation_params=[1]), "has 0 floats, but Elu takes 1"),
+    (edit(CONV, activation="PRelu"), "input slope must be given"),
+    (edit(CONV, {7: ones(8)}), "input slope2 must be given when, and only when"),
+    (edit(CONV, input_activation="PRelu"), "input_activation cannot be PRelu"),
+    (edit(CONV, residual="Sub"), 'residual is "Sub"'),
+    (edit(CONV, input_layout="NCHW"), 'input_layout is "NCHW"'),
+    (edit(CONV, input_layout="channels_first"), "W must be [K, kernel..., C / group]"),
+    (edit(CONV, math="fp16"), 'math is "fp16"'),
+    (edit(CONV, {0: ones(2, 6)}), "X has shape [2, 6], but its rank must be 3 to 5"),
+    (edit(CONV, {0: ones(1, 1, 1, 5, 4, 6)}), "X has rank 6"),
+    (edit(CONV, {0: ones(2, 0, 4, 6)}), "spatial axis 0 of X has size 0"),
+    (edit(CONV, {1: ones(8, 3, 6)}), "W has shape [8, 3, 6], but its rank must be 4"),
+    (edit(CONV, {1: ones(8, 0, 3, 6)}), "has 0 taps"),
+    *(
+        (edit(CONV, {index: ones(7)}), f"{name} has shape [7], but must be [")
+        for name, index in {"B": 2, "scale": 4, "shift": 5, "slope": 6, "input_shift": 9}.items()
+    ),
+    (edit(CONV, {8: ones(8)}), "input_scale has shape [8], but must be [6]"),
+    (edit(CONV, {2: ones(1)}), "B has shape [1], but must be [8]"),
+    (edit(CONV, {2: ones()}), "B has shape [], but must be [8]"),
+    (edit(CONV, {3: ones(2, 3, 2, 4)}), "does not broadcast with [2, 3, 2, 8]"),
+    (edit(CONV, {3: ones(8)}), "Z has shape [8], but must have the rank of"),
+    (edit(CONV, {10: ones(1, 1, 1, 6)}), "input_gate has shape [1, 1, 1, 6], but must be [2, 1"),
+    (edit(TRANSPOSE, auto_pad="SAME_UPPER"), "auto_pad is set, but this op has none"),
+    (edit(TRANSPOSE, output_padding=[0, 1]), "output_padding is 1 on spatial axis 1"),
+    (edit(TRANSPOSE, output_padding=[0]), "output_padding has 1 values"),
+    (edit(TRANSPOSE, pads=[4, 0, 4, 0]), "no output on spatial axis 0"),
+    (edit(TRANSPOSE, strides=[2**24, 2**24]), "is too large"),
+    (edit(GEMM, {1: ones(8, 5)}), "their last axes must be equal"),
+    (edit(GEMM, {0: ones(6)}), "its rank must be 2 to 5"),
+    (edit(POINTWISE, {1: ones(5)}), "W has shape [5], but must be [6]"),
+    (edit(POINTWISE, {0: ones()}), "X has shape [], but its rank must be 2 to 5"),
+    (edit(POOL, mode=None), "mode is missing"),
+    (edit(POOL, kernel_shape=None), "kernel_shape is missing"),
+    (edit(POOL, kernel_shape=[2]), "kernel_shape has 1 values"),
+    (edit(POOL, kernel_shape=[2, 7]), "too small for the window on spatial axis 1"),
+    (edit(POOL, pads="1"), "pads must be of type ints"),
+    (edit(POOL, ceil_mode=2), "ceil_mode is 2, but must be 0 or 1"),
+    (edit(GLOBAL, mode="sum"), 'mode is "sum"'),
+    (edit(GLOBAL, {0: ones(2, 0, 6)}), "leaves nothing to pool"),
+    (edit(CONCAT, {1: ones(2, 4, 5, 6)}), "may differ only in the last axis"),
+    (edit(CONCAT, {1: ones()}), "may differ only in the last axis"),
+    (edit(SPLIT, ends=[7]), "takes channels 1 to 7"),
+    (edit(SPLIT, ends=[0]), "takes channels 1 to 0"),
+    (edit(SPLIT, starts=[-1]), "starts holds -1"),
+    (edit(SPLIT, starts=[0, 1]), "it has 1 outputs, but 2 starts and 1 ends"),
+    (edit(RESIZE, scales=None), "exactly one of scales (floats) and sizes"),
+    (edit(RESIZE, {1: np.array([3, 3])}), "exactly one of scales (floats) and sizes"),
+    (edit(RESIZE, {1: np.array([3])}, scales=None), "must be int64 of shape [2]"),
+    (edit(RESIZE, {1: np.array([3, -3])}, scales=None), "would have size -3"),
+    (edit(RESIZE, scales=[2, 2]), "exactly one of scales (floats) and sizes"),
+    (edit(RESIZE, scales=[2.0]), "scales has 1 values"),
+    (edit(RESIZE, scales=[2.0, np.inf]), "scales holds inf"),
+    (edit(RESIZE, scales=[2.0, 1e9]), "would have size 4000000000"),
+    (edit(RESIZE, mode="cubic"), 'mode is "cubic"'),
+]
+
+HALF = np.float16
+# ONNX Runtime refuses these itself, from the signatures that the library declares.
+BAD_SIGNATURES = {
+    "an input from a later revision": edit(CONV, {11: ones(8)}),
+    "a prologue on a Gemm": edit(GEMM, {8: ones(6)}),
+    "narrow X, wide W": edit(CONV, {0: X.astype(HALF)}),
+    "wide X in a narrow Gemm": edit(GEMM, {1: ones(8, 6, dtype=HALF)}),
+    "narrow bias": edit(CONV, {2: ones(8, dtype=HALF)}),
+    "narrow Z": edit(CONV, {3: ones(2, 3, 2, 8, dtype=HALF)}),
+    "narrow gate": edit(CONV, {10: ones(2, 1, 1, 6, dtype=HALF)}),
+    "float64": edit(POOL, {0: X.astype(np.float64)}),
+    "mixed parts": edit(CONCAT, {1: X.astype(HALF)}),
+    "int32 sizes": edit(RESIZE, {1: np.array([3, 3], np.int32)}, scales=None),
+}
+
+
+@pytest.mark.parametrize("case", VALID, ids=lambda case: case.op)
+def test_the_node_runs_before_it_is_edited(case):
+    assert (run(case)[0] >= 1).all()
+
+
+@pytest.mark.parametrize(("case", "cause"), BAD_NODES, ids=[cause for _, cause in BAD_NODES])
+def test_the_error_names_the_node_and_the_cause(case, cause):
+    with pytest.raises(Exception, match=f'onnxfuse: {case.op} node "n0": .*{re.escape(cause)}'):
+        run(case)
+
+
+@pytest.mark.parametrize("name", BAD_SIGNATURES)
+def test_wrong_types_and_unknown_inputs_are_refused(name):
+    with pytest.raises(Exception, match=r"\bn0\b"):
+        run(BAD_SIGNATURES[name])
+
+
+@pytest.mark.parametrize("case", VALID, ids=lambda case: case.op)
+def test_an_output_declared_narrower_than_the_kernel_writes_is_refused(case):
+    model, feeds = build_model([case])
+    model.graph.output[0].type.tensor_type.elem_type = onnx_type(HALF)
+    with pytest.raises(Exception, match=r"\bn0\b"):
+        open_session(model).run(None, feeds)
+
+
+def test_a_session_works_after_a_refused_run():
+    model, feeds = build_model([CONV])
+    session = open_session(model)
+    with pytest.raises(Exception, match="no output on spatial axis 0"):
+        session.run(None, feeds | {"x0_0": ones(2, 2, 4, 6)})
+    np.testing.assert_array_equal(session.run(None, feeds)[0], 54 * ones(2, 3, 2, 8), strict=True)
