@@ -1,0 +1,124 @@
+"""Saves models for later releases to run: `python -m tests.compatibility.write NAME`.
+
+Each holds every op, input and activation. Its expected outputs come from the unfused model.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import onnxfuse
+from onnxfuse import schema, tuning
+from tests import graphs
+
+PRECISIONS = ("fp32", "fp16")
+
+_SPELLINGS = (
+    "Relu ({x})",
+    "LeakyRelu <alpha = 0.2> ({x})",
+    "Clip ({x}, low, high)",
+    "Sigmoid ({x})",
+    "Tanh ({x})",
+    "HardSigmoid <alpha = 0.3, beta = 0.4> ({x})",
+    "HardSwish ({x})",
+    "Gelu ({x})",
+    'Gelu <approximate = "tanh"> ({x})',
+    "Mish ({x})",
+    "Elu <alpha = 0.7> ({x})",
+)
+
+_BODY = """
+    stem = Conv <pads = [1, 2, 0, 1], strides = [2, 1]> (x, stem_w, stem_b)
+    stem_gate = Sigmoid (stem)
+    trunk = Mul (stem, stem_gate)
+
+    main = Conv <pads = [2, 1, 2, 1], dilations = [2, 1], group = 2> (trunk, grouped_w, b)
+    first = PRelu (main, slope)
+    joined = Add (first, trunk)
+    second = PRelu (joined, slope2)
+    scaled = Mul (second, scale)
+    residual = Add (scaled, shift)
+
+    normed = BatchNormalization (trunk, gamma, beta, mean, var)
+    prepared = Relu (normed)
+    late = Conv <pads = [1, 1, 1, 1], group = 8> (prepared, depthwise_w)
+    late_gate = HardSigmoid <alpha = 0.25, beta = 0.5> (late)
+    swished = Mul (late, late_gate)
+    product = Mul (swished, residual)
+
+    squeezed = GlobalAveragePool (product)
+    excited = Conv (squeezed, w, b)
+    gate = Sigmoid (excited)
+    gated = Mul (product, gate)
+    mixed = Conv (gated, w)
+
+    largest = MaxPool <kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 1]> (mixed)
+    average = AveragePool <kernel_shape = [3, 2], strides = [2, 2], pads = [1, 0, 1, 1]> (mixed)
+    summed = Add (largest, average)
+    bent = Tanh (summed)
+    wide = Concat <axis = 1> (largest, bent, average)
+    left, right = Split <axis = 1> (wide, parts)
+    nearest = Resize (left, , twice)
+    linear = Resize <mode = "linear"> (left, , twice)
+    raised = ConvTranspose <strides = [2, 2]> (right, up_w, b)
+    stacked = Concat <axis = 1> (nearest, linear, raised)
+    image = Conv <auto_pad = "SAME_LOWER"> (stacked, head_w)
+
+    peaks = GlobalMaxPool (mixed)
+    features = Flatten (peaks)
+    scores = Gemm <transB = 1> (features, dense_w, dense_b)
+    logits = Relu (scores)
+"""
+
+
+def original() -> onnx.ModelProto:
+    branches = "".join(
+        f"c{i} = Conv (trunk, w{i}, b) a{i} = {spelling.format(x=f'c{i}')}\n"
+        for i, spelling in enumerate(_SPELLINGS)
+    )
+    activated = [f"a{i}" for i in range(len(_SPELLINGS))]
+    outputs = [f"float[?,?,?,?] {name}" for name in ("image", *activated)]
+    return graphs.build(
+        _BODY + branches,
+        inputs="float[2,3,9,5] x",
+        outputs=", ".join([*outputs, "float[2,5] logits"]),
+        opset=20,
+        **{f"w{i}": (8, 8, 1, 1) for i in range(len(_SPELLINGS))},
+        **dict.fromkeys(("slope", "slope2", "scale", "shift"), (1, 8, 1, 1)),
+        **graphs.batch_norm(8),
+        stem_w=(8, 3, 3, 3),
+        stem_b=(8,),
+        grouped_w=(8, 4, 3, 3),
+        depthwise_w=(8, 1, 3, 3),
+        w=(8, 8, 1, 1),
+        b=(8,),
+        up_w=(16, 8, 2, 2),
+        head_w=(5, 24, 2, 2),
+        dense_w=(5, 8),
+        dense_b=(5,),
+        low=-0.5,
+        high=0.75,
+        parts=[8, 16],
+        twice=[1.0, 1.0, 2.0, 2.0],
+    )
+
+
+def main() -> None:
+    folder = Path(__file__).with_name(sys.argv[1])
+    folder.mkdir()  # Fails on a name that is taken: saved files are never replaced.
+    model = original()
+    feeds = graphs.feeds(model)
+    names = [output.name for output in model.graph.output]
+    np.savez(folder / "inputs.npz", **feeds)
+    np.savez(folder / "outputs.npz", **dict(zip(names, graphs.run(model, feeds), strict=True)))
+    for precision in PRECISIONS:
+        result = onnxfuse.optimize(model, precision=precision)
+        node = graphs.nodes(result, schema.FUSED_CONV)[0]
+        tuning.record(node, "1|Another GPU|0.0.0|another problem", "another_kernel")
+        result.save(folder / f"{precision}.onnx")
+
+
+if __name__ == "__main__":
+    main()
