@@ -129,6 +129,8 @@ def bench(
         contenders, notes = _race(jobs, feeds, lambda name, done: progress(name, done + 1, steps))
 
     progress("timing layers", steps - 1, steps)
+    if precision == "bf16" and not _is_narrow(original):
+        notes.append("The original was timed in fp16, since ONNX Runtime has few bfloat16 kernels.")
     if not gpu:
         notes.append("Timed on the CPU, through the function bodies: the fused kernels need a GPU.")
     standard = [node for node in optimized.graph.node if node.domain != schema.DOMAIN]
@@ -170,7 +172,8 @@ def _race(
             timing = time_in_subprocess(job)
         except RunError as error:
             if name == FUSED_DEFAULT:
-                raise RunError(f"the fused model does not run: {error}") from None
+                problem = "the fused model does not run" if fastest else "neither model runs"
+                raise RunError(f"{problem} on these inputs: {error}") from None
             notes.append(f"Could not time {name} ({', '.join(settings) or 'no options'}): {error}")
             continue
         settings += ["CUDA graph"] * timing.cuda_graph
@@ -182,13 +185,17 @@ def _race(
     return list(fastest.values()), notes
 
 
+def _is_narrow(model: onnx.ModelProto) -> bool:
+    return not probes.element_types(model).isdisjoint(probes.NARROW_TYPES)
+
+
 def _equal_baseline(
     original: onnx.ModelProto, optimized: onnx.ModelProto, precision: str
 ) -> onnx.ModelProto:
     """The unfused model, with the fused one's precision and frozen sizes."""
-    already_narrow = not probes.element_types(original).isdisjoint(probes.NARROW_TYPES)
-    if precision in ("fp16", "bf16") and not already_narrow:
-        baseline = convert_precision(original, precision)
+    if precision in ("fp16", "bf16") and not _is_narrow(original):
+        # ONNX Runtime has almost no bfloat16 kernels, and emulating them would flatter us.
+        baseline = convert_precision(original, "fp16")
     else:
         baseline = copy_of(original)
     frozen = {spec.name: spec.dims or () for spec in input_specs(optimized)}

@@ -95,11 +95,22 @@ def test_the_best_original_is_the_fastest_setting_that_runs(monkeypatch):
     assert "no engine" in note
 
 
-def test_the_baseline_has_the_fused_models_precision_and_shapes(sample):
+def test_inputs_that_suit_neither_model_are_not_blamed_on_the_fused_one(monkeypatch):
+    def refuse(job):
+        raise RunError("a wrong size")
+
+    monkeypatch.setattr(benchmark, "time_in_subprocess", refuse)
+    jobs = list(benchmark._jobs(Job("original", {}, "cpu", 1.0), "fused", "fp32"))
+    with pytest.raises(RunError, match="neither model runs on these inputs: a wrong size"):
+        benchmark._race(jobs, {}, lambda *_: None)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_the_baseline_is_float16_with_the_fused_models_shapes(sample, precision):
     original = sample("unet")
-    fused = onnxfuse.optimize(original, precision="fp16", shapes={"image": (2, 3, 16, 32)}).model
-    baseline = benchmark._equal_baseline(original, fused, "fp16")
-    assert probes.NARROW_TYPES[0] in probes.element_types(baseline)
+    fused = onnxfuse.optimize(original, precision=precision, shapes={"image": (2, 3, 16, 32)}).model
+    baseline = benchmark._equal_baseline(original, fused, precision)
+    assert probes.element_types(baseline) & set(probes.NARROW_TYPES) == {onnx.TensorProto.FLOAT16}
     assert input_specs(baseline)[0].dims == (2, 3, 16, 32)
     assert input_specs(original)[0].dims == ("batch", 3, "height", "width")
 

@@ -53,8 +53,10 @@ def contender_cells(contender: Contender) -> list[str]:
 
 
 def conditions(result: Benchmark) -> str:
-    shapes = (f"{name} {'x'.join(map(str, dims))}" for name, dims in result.input_shapes.items())
-    parts = (result.gpu or "CPU", f"ONNX Runtime {result.onnxruntime}", result.precision, *shapes)
+    from onnxfuse.runtime.inputs import format_shapes  # Needs onnx, which `info` must not.
+
+    shapes = format_shapes(result.input_shapes)
+    parts = (result.gpu or "CPU", f"ONNX Runtime {result.onnxruntime}", result.precision, shapes)
     return printable(", ".join(parts))
 
 
