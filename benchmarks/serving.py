@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ def call_overhead(path: Path, name: str, session: Any) -> dict[str, float]:
     def by_hand_numpy() -> np.ndarray:
         bound_x.update_inplace(x)
         manual.run_with_iobinding(binding, run_options)
-        return bound_y.numpy()
+        return np.asarray(bound_y.numpy())
 
     np.testing.assert_array_equal(by_hand_numpy(), expected)
     runs = {
@@ -84,11 +85,12 @@ def call_overhead(path: Path, name: str, session: Any) -> dict[str, float]:
     }
     try:
         import torch
+        from torch.utils.dlpack import from_dlpack
     except ImportError:
         pass
     else:
         source = torch.from_numpy(x).cuda()
-        x_view, y_view = torch.from_dlpack(bound_x), torch.from_dlpack(bound_y)
+        x_view, y_view = from_dlpack(bound_x), from_dlpack(bound_y)
 
         def by_hand_torch() -> torch.Tensor:
             x_view.copy_(source)
@@ -99,7 +101,7 @@ def call_overhead(path: Path, name: str, session: Any) -> dict[str, float]:
             return y
 
         runs["torch_by_hand_ms"] = by_hand_torch
-        runs["torch_run_ms"] = lambda: torch.from_dlpack(session.run(None, {name: source})[0])
+        runs["torch_run_ms"] = lambda: from_dlpack(session.run(None, {name: source})[0])
 
     result = medians_ms(runs)
     for kind in ("numpy", "torch"):
@@ -112,8 +114,7 @@ def alternating_sizes(session: Any, name: str) -> dict[str, float]:
     """One run at each size in turn, against the sum of each size's time when it is repeated."""
     feeds = [{name: image(size)} for size in SIZES]
     runs: dict[str, Callable[[], object]] = {
-        str(size): lambda feed=feed: session.run(None, feed)
-        for size, feed in zip(SIZES, feeds, strict=True)
+        str(size): partial(session.run, None, feed) for size, feed in zip(SIZES, feeds, strict=True)
     }
     runs["alternating"] = lambda: [session.run(None, feed) for feed in feeds]
     result = medians_ms(runs)

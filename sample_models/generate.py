@@ -172,7 +172,7 @@ def yolo() -> onnx.ModelProto:
     for _ in range(3):
         pyramid.append(net.max_pool(pyramid[-1], 5, 1, 2))
     coarse = net.block(net.concat(*pyramid), 128, 1, "Silu")
-    rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    rule: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     enlarged = net.op("Resize", coarse, "", net.constant([1, 1, 2, 2]), mode="nearest", **rule)
     fine = stage(net.concat(enlarged, fine), 64)
     return net.finish(
