@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxfuse.errors import InputError
-from onnxfuse.protos import all_tensors, copy_of, copy_without
+from onnxfuse.protos import all_tensors, copy_of, copy_without, serialized
 from onnxfuse.validate import check_structure, stored_bytes
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
@@ -145,6 +145,8 @@ def save_model(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
     rename switch both files; the data file of the model that was replaced is then removed.
     """
     target = Path(path)
+    if "\0" in str(target):
+        raise InputError(f"cannot write {str(target)!r}: the name has a null character")
     try:
         if target.exists() and not target.is_file():
             kind = "a directory" if target.is_dir() else "not a regular file"
@@ -158,17 +160,20 @@ def _save(model: onnx.ModelProto, target: Path) -> None:
     stale = _own_data_files(target)
     with contextlib.ExitStack() as stack:
         model_file, model_path = stack.enter_context(_temporary_beside(target))
-        renames = [(model_path, target)]
+        undo = stack.enter_context(contextlib.ExitStack())
         if needs_external_data(model):
             data_file, data_path = stack.enter_context(_temporary_beside(target))
             model, data_name = _move_weights(model, data_file, target.name)
             _sync(data_file)
-            renames.insert(0, (data_path, target.with_name(data_name)))
-        model_file.write(model.SerializeToString(deterministic=True))
-        _sync(model_file)
-        for temporary, final in renames:
-            temporary.replace(final)
+            final = target.with_name(data_name)
+            if not final.exists():
+                undo.callback(final.unlink, missing_ok=True)
+            data_path.replace(final)
             stale.discard(final)
+        model_file.writelines(serialized(model))
+        _sync(model_file)
+        model_path.replace(target)
+        undo.pop_all()
     for data_path in stale:
         data_path.unlink(missing_ok=True)
 

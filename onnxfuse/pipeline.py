@@ -14,7 +14,6 @@ from onnxfuse.ir.exporter import export_model
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
 from onnxfuse.model_io import ModelSource, borrow_model, load_model, save_model
-from onnxfuse.passes.factor_gates import factor_gates
 from onnxfuse.passes.fold_pads import fold_pads
 from onnxfuse.passes.fuse_epilogues import fuse_epilogues
 from onnxfuse.passes.fuse_inputs import fuse_inputs
@@ -25,6 +24,7 @@ from onnxfuse.passes.normalize import normalize
 from onnxfuse.passes.pad_channels import pad_channels
 from onnxfuse.passes.precision import convert
 from onnxfuse.passes.raise_opset import obstacle, raise_opset
+from onnxfuse.passes.regroup_sums import regroup_sums
 from onnxfuse.passes.simplify_joins import simplify_joins
 from onnxfuse.passes.simplify_moves import simplify_moves
 from onnxfuse.protos import all_graphs, all_nodes
@@ -36,7 +36,7 @@ _FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (
     # Everything after this sees the channel axis last, for convs and Gemms alike.
     assign_layout,
     lower_gemms,
-    factor_gates,
+    regroup_sums,
     # A chain is cheapest in its producer's epilogue, so that has the first pick.
     fuse_epilogues,
     fuse_pointwise,
@@ -83,7 +83,8 @@ def optimize(
         _check_already_optimized(original, precision, sizes, patterns)
         report.notes.append("the model is already optimized, so it is unchanged")
         return _finish(load_model(original), report)
-    header, graph = import_model(original, Context({}, report, patterns))
+    context = Context({}, report, patterns, _ELEMENT_TYPES.get(precision, 0))
+    header, graph = import_model(original, context)
     del original  # A model that was read from a file is freed here.
     if _prepare(graph, precision, sizes):
         converted = _run_passes(graph, precision)

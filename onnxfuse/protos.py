@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import onnx
 
 _Message = TypeVar("_Message", bound=Any)
+_LENGTH_DELIMITED = 2
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -57,6 +58,9 @@ def copy_without(source: _Message, *skipped: str) -> _Message:
             getattr(copy, field.name).extend(value)
         elif not source.HasField(field.name):
             continue
+        elif field.type == field.TYPE_STRING and isinstance(value, bytes):
+            # A string outside UTF-8 can be parsed, but not assigned.
+            copy.MergeFromString(_prefix(source, field.name, len(value)) + value)
         elif field.message_type is None:
             setattr(copy, field.name, value)
         else:
@@ -68,3 +72,35 @@ def copy_of(source: _Message) -> _Message:
     copy: _Message = type(source)()
     copy.CopyFrom(source)
     return copy
+
+
+def serialized(model: onnx.ModelProto) -> Iterator[bytes]:
+    """The bytes of a model, in pieces that hold one initializer at most."""
+    graph = model.graph
+    start, end = _around(model, "graph")
+    graph_start, graph_end = _around(graph, "initializer")
+    sizes = [tensor.ByteSize() for tensor in graph.initializer]
+    prefixes = [_prefix(graph, "initializer", size) for size in sizes]
+    total = sum(sizes) + sum(map(len, (graph_start, *prefixes, graph_end)))
+    yield from (start, _prefix(model, "graph", total), graph_start)
+    for prefix, tensor in zip(prefixes, graph.initializer, strict=True):
+        yield from (prefix, tensor.SerializeToString(deterministic=True))
+    yield from (graph_end, end)
+
+
+def _around(message: Any, name: str) -> Iterator[bytes]:
+    """The bytes of the fields before a field, then of those after it."""
+    fields = sorted(message.DESCRIPTOR.fields, key=lambda field: field.number)
+    names = [field.name for field in fields]
+    for skipped in (names[names.index(name) :], names[: names.index(name) + 1]):
+        yield copy_without(message, *skipped).SerializeToString(deterministic=True)
+
+
+def _prefix(message: Any, name: str, size: int) -> bytes:
+    number = message.DESCRIPTOR.fields_by_name[name].number
+    return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(size)
+
+
+def _varint(number: int) -> bytes:
+    rest = number >> 7
+    return bytes([number & 0x7F | 0x80]) + _varint(rest) if rest else bytes([number])

@@ -10,7 +10,7 @@ import math
 import onnx
 
 from onnxfuse.errors import InputError
-from onnxfuse.protos import all_nodes, all_tensors, subgraphs
+from onnxfuse.protos import all_graphs, all_nodes, all_tensors, subgraphs
 
 MAX_NODES = 1_000_000
 MAX_SUBGRAPH_DEPTH = 24
@@ -36,12 +36,28 @@ def check_structure(model: onnx.ModelProto) -> None:
     """Raise InputError if the model is incomplete, cyclic or past a limit."""
     if not (model.ir_version and model.graph.output and model.opset_import):
         raise InputError("it has no IR version, outputs or opset, so it is truncated or not ONNX")
+    _check_names(model)
     _check_size(model)
     undefined = _check_graph(model.graph, depth=0)
     if undefined:
         raise InputError(f"tensor {min(undefined)!r} is read, but nothing defines it")
     for tensor in all_tensors(model):
         _check_tensor(tensor)
+
+
+def _check_names(model: onnx.ModelProto) -> None:
+    """Protobuf hands back bytes for a string that it cannot decode."""
+    names: list[str | bytes] = [opset.domain for opset in model.opset_import]
+    for node in all_nodes(model):
+        names += (node.name, node.op_type, node.domain, *node.input, *node.output)
+        names += (attribute.name for attribute in node.attribute)
+    for graph in all_graphs(model):
+        names += (value.name for value in (*graph.input, *graph.output))
+    for tensor in all_tensors(model):
+        names += (tensor.name, *(entry.value for entry in tensor.external_data))
+    for name in names:
+        if isinstance(name, bytes):
+            raise InputError(f"the name {name[:80]!r} is not valid UTF-8")
 
 
 def _check_size(model: onnx.ModelProto) -> None:

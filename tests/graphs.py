@@ -117,8 +117,8 @@ def attributes(node):
     return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
 
 
-def initializer(result, name):
-    (tensor,) = (t for t in result.model.graph.initializer if t.name == name)
+def initializer(model, name):
+    (tensor,) = (t for t in model.graph.initializer if t.name == name)
     return onnx.numpy_helper.to_array(tensor)
 
 

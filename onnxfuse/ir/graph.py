@@ -58,6 +58,8 @@ class Context:
     opsets: dict[str, int]
     report: Report = field(default_factory=Report)
     keep_fp32: tuple[str, ...] = ()
+    #: The element type that convs will be converted to, or 0 if they keep their own.
+    target_type: int = 0
     tensor_names: Names = field(default_factory=Names)
     node_names: Names = field(default_factory=Names)
     folded_bytes: int = 0
@@ -197,6 +199,10 @@ class Node(gs.Node):  # type: ignore[misc]
         return self.name or next((t.name for t in self.outputs if t.name), self.op)
 
     @property
+    def fused_name(self) -> str:
+        return f"{self.label}_fused"
+
+    @property
     def graphs(self) -> list[Graph]:
         return [value for value in self.attrs.values() if isinstance(value, Graph)]
 
@@ -291,7 +297,7 @@ class Graph(gs.Graph):  # type: ignore[misc]
         elif replaces[0].domain == schema.DOMAIN:
             name = replaces[0].name
         else:
-            name = self.context.node_names.fresh(f"{replaces[0].label}_fused")
+            name = self.context.node_names.fresh(replaces[0].fused_name)
         given = [Variable("") if tensor is None else tensor for tensor in inputs]
         while given and not given[-1].name:
             given.pop()

@@ -210,15 +210,15 @@ class _Importer:
         node.source = proto
         node.opaque = bool(node.domain) or not onnx.defs.has(node.op)
         node.pattern = (node.op,)
-        node.keep_fp32 = self._is_kept([proto.name, *proto.output])
+        node.keep_fp32 = self._is_kept([proto.name, *proto.output], node.fused_name)
         return node
 
-    def _is_kept(self, names: Sequence[str]) -> bool:
+    def _is_kept(self, names: Sequence[str], fused_name: str) -> bool:
         matched = {
             pattern
             for pattern in self.context.keep_fp32
             for name in filter(None, names)
-            if name == pattern or fnmatch.fnmatchcase(name, pattern)
+            if pattern in (name, fused_name) or fnmatch.fnmatchcase(name, pattern)
         }
         self.matched_patterns |= matched
         return bool(matched)

@@ -20,6 +20,7 @@ from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Array, Constant, Node, T
 _MAX_NODES = 12
 MAX_READERS = 8
 _MAX_TERMS = 4
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
 # An exporter rounds constants such as 1/6 to the model's type, and may multiply two of them.
 _TOLERANCE = {FLOAT: 2e-6, FLOAT16: 2**-10, BFLOAT16: 2**-7}
 
@@ -116,6 +117,8 @@ def _match_single(x: Tensor, node: Node) -> Activation | None:
     if node.kind in _SINGLE_OPS:
         params = (node.attrs.get(name, default) for name, default in _SINGLE_OPS[node.op].items())
         return Activation(node.op, (node,), tuple(params))
+    if node.kind == "Swish" and node.attrs.get("alpha", 1.0) == 1:
+        return Activation("Silu", (node,))
     if node.kind == "Gelu":
         name = {"none": "Gelu", "tanh": "GeluTanh"}.get(node.attrs.get("approximate", "none"))
         return None if name is None else Activation(name, (node,))
@@ -155,7 +158,9 @@ def _match_spelled(x: Tensor, first: Node) -> Activation | None:
             forms[node.outputs[0]] = form
             nodes.append(node)
             pending += node.outputs[0].readers[:MAX_READERS]
-    for last in reversed(nodes):
+    if all(node.op in _ARITHMETIC for node in nodes):
+        return None
+    for last in reversed(nodes[1:]):
         known = _identify(forms[last.outputs[0]], _TOLERANCE[x.dtype])
         used = _needed_by(last, nodes) if known else []
         private = all(node.outputs[0].may_disappear_into(used) for node in used[:-1])
@@ -174,7 +179,7 @@ def _needed_by(last: Node, nodes: list[Node]) -> list[Node]:
 
 def _evaluate(node: Node, forms: Mapping[Tensor, _Form], rank: int) -> _Form | None:
     """The form of a node's result, if it is a function of x alone."""
-    if node.kind in ("Add", "Sub", "Mul", "Div", "Pow"):
+    if node.kind in _ARITHMETIC:
         return _arithmetic(node, forms, rank)
     if not node.kind or node.inputs[0] not in forms:
         return None

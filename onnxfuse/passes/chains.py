@@ -184,6 +184,8 @@ def _residual(x: Tensor, z: Tensor, node: Node) -> Residual | Refusal | None:
     if is_smaller(x.shape, z.shape):
         gates = node.op == "Mul" and is_gate(x, z)
         return None if gates else Refusal(f"{_name(z)!r} is larger than the result")
+    if isinstance(x.shape[-1], str) and z.shape[-1] not in (1, x.shape[-1]):
+        return Refusal(f"{_name(z)!r} may have more channels than the result")
     return Residual(node.op, z, (node,))
 
 

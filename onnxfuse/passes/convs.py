@@ -37,7 +37,8 @@ def match_conv(node: Node) -> ConvForm | Refusal:
     if weight.dtype not in FLOAT_TYPES:
         return Refusal(f"its type is {onnx.TensorProto.DataType.Name(weight.dtype).lower()}")
     if not isinstance(weight, Constant):
-        return Refusal("its weights are not constant")
+        folds = weight.producer is not None and weight.producer.kind and weight.producer.reason
+        return Refusal(f"its weights are {folds or 'not constant'}")
     if bias is not None and not isinstance(bias, Constant):
         return Refusal("its bias is not constant")
     rank = len(weight.shape)

@@ -52,10 +52,10 @@ def _rewrite(graph: Graph, node: Node, chain: Chain) -> None:
     assert isinstance(weight, Constant)
     assert isinstance(chain.output, Variable)
     if chain.before.scales:
-        scaled = scale_filters(weight.array, chain.before.scale)
+        scaled = scale_filters(graph, f"{node.name}_weight", weight, chain.before.scale)
         if weight.sole_reader and weight.source is None:
             weight.release()
-        weight = graph.constant(f"{node.name}_weight", scaled)
+        weight = scaled
     inputs, attrs = epilogue(graph, chain)
     fused = graph.add(
         node.op, [x, weight, *inputs], [chain.output], node.attrs | attrs, [node, *chain.nodes]

@@ -26,6 +26,8 @@ def resize(layout: Layout, node: Node) -> Refusal | None:
     amounts = node.input(index)
     if attrs is None or attrs["mode"] != "nearest" or amounts is None or "axes" in node.attrs:
         return Refusal("the CUDA provider has no channels-last form of this resize")
+    if amounts.shape != (len(view.order),):
+        return Refusal("it is not known to have one scale or size for each axis")
     node.inputs[index] = layout.select(amounts, view.order)
     node.inputs[0] = view.stored
     layout.move(node, view.order)

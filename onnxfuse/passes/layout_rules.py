@@ -188,13 +188,17 @@ def _pool(layout: Layout, node: Node) -> Refusal | None:
     return None
 
 
+def _keeps_axes(node: Node) -> bool:
+    return bool(node.attrs.get("keepdims", 1) == 1)
+
+
 def _global_pool(layout: Layout, node: Node) -> Refusal | None:
     x, y = node.inputs[0], node.outputs[0]
     if not is_feature_map(x) or x.shape is None:
         return _NOT_A_FEATURE_MAP
     graph, order = layout.graph, channels_last(len(x.shape))
     attrs = {"mode": _GLOBAL_MODES[node.op]}
-    if node.attrs.get("keepdims", 1):
+    if _keeps_axes(node):
         _replace(layout, node, schema.GLOBAL_POOL, order, attrs)
         return None
     shape = (x.shape[0], *[1] * (len(order) - 2), x.shape[1])
@@ -223,7 +227,7 @@ def _reduce(layout: Layout, node: Node) -> Refusal | None:
     else:
         _set_ints(layout.graph, node, "axes", 1, stored_axes, as_input=node.input(1) is not None)
     node.inputs[0] = view.stored
-    kept = [axis for axis in range(rank) if node.attrs.get("keepdims", 1) or axis not in axes]
+    kept = [axis for axis in range(rank) if _keeps_axes(node) or axis not in axes]
     layout.move(node, tuple(kept.index(axis) for axis in view.order if axis in kept))
     return None
 

@@ -56,8 +56,8 @@ def _lower(graph: Graph, node: Node, transposed: dict[Constant, Constant]) -> No
             transposed[weight] = graph.constant(f"{weight.name}_transposed", values)
         weight = transposed[weight]
     if alpha != 1:
-        scaled = scale_filters(weight.array, np.full(weight.shape[0], alpha))
-        weight = graph.constant(f"{weight.name}_scaled", scaled)
+        scale = np.full(weight.shape[0], alpha)
+        weight = scale_filters(graph, f"{weight.name}_scaled", weight, scale)
     x, weight = _skip_transpose(graph, x, weight)
     shift = None if bias is None else graph.constant(f"{y.name}_bias", bias * beta, FLOAT)
     graph.add(schema.FUSED_GEMM, [x, weight, shift], [y], replaces=[node])

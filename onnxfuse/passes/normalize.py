@@ -7,6 +7,7 @@ import onnx
 
 from onnxfuse.ir.graph import Array, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ir.shapes import infer, positional_proto, volume
+from onnxfuse.passes.runtime_ops import expand_runtime_op
 from onnxfuse.validate import PLAIN_TYPES
 
 # Any constant expression folds up to the first size. Only conv weights are worth the second.
@@ -42,6 +43,9 @@ def normalize(graph: Graph) -> None:
             and condition.size == 1
         ):
             pending += reversed(_inline_branch(graph, node, bool(condition.item())))
+            continue
+        if expanded := expand_runtime_op(graph, node):
+            pending += reversed(expanded)
             continue
         for subgraph, outer in node.captures():
             _bind(subgraph, outer)
@@ -92,7 +96,8 @@ def _is_no_op(node: Node) -> bool:
 
 
 def _lift_constant(graph: Graph, node: Node) -> None:
-    if len(node.attrs) != 1 or len(node.outputs) != 1:
+    if len(node.attrs) != 1 or len(node.outputs) != 1 or node.inputs:
+        node.opaque = True
         return
     output = node.outputs[0]
     ((name, value),) = node.attrs.items()
@@ -134,6 +139,7 @@ def _evaluate(graph: Graph, node: Node, is_weight: bool) -> list[Array]:
             return []
         size += elements * onnx.helper.tensor_dtype_to_np_dtype(output.dtype).itemsize
     if size > min(MAX_FOLDED_WEIGHT_BYTES, MAX_FOLDED_TOTAL_BYTES - graph.context.folded_bytes):
+        node.reason = "too large to fold"
         return []
     graph.context.folded_bytes += size
     from onnx.reference import ReferenceEvaluator  # Slow to import, and most models never need it.

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Array, Constant, Node
+from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Array, Constant, Graph, Node
 
 _CHUNK_ELEMENTS = 1 << 20
 # Only float16 has subnormals within reach. At 2^-17, three of its eleven bits are lost.
@@ -35,15 +35,17 @@ def in_range(values: Array, dtype: int) -> bool:
     return peak == 0 or smallest <= peak <= largest
 
 
-def scale_filters(weight: Array, scale: Array) -> Array:
-    """Multiply each filter by its scale in float64, and round once."""
-    result = np.empty_like(weight)
+def scale_filters(graph: Graph, name: str, constant: Constant, scale: Array) -> Constant:
+    """Multiply each filter by its scale in float64. Narrowing waits for the final type."""
+    weight = constant.array
+    is_final = graph.context.target_type in (0, constant.dtype)
+    result = np.empty(weight.shape, weight.dtype if is_final else np.float32)
     step = max(1, _CHUNK_ELEMENTS * len(weight) // weight.size)
     factors = scale.reshape(-1, *[1] * (weight.ndim - 1))
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
         result[rows] = weight[rows].astype(np.float64) * factors[rows]
-    return result
+    return graph.constant(name, result, constant.dtype)
 
 
 def batch_norm_affine(node: Node) -> tuple[Array, Array] | None:

@@ -1,22 +1,36 @@
-"""Rewrite `x + x * gate` as `x * (gate + 1)`, which passes over x once.
+"""Regroup the sums in a region so that epilogues can take them.
 
-The gate has one value per sample and channel, and the 1 joins the epilogue of the conv that
-computes it.
+A Sum of several tensors becomes a chain of Adds. `x + x * gate` becomes `x * (gate + 1)`, which
+passes over x once: the 1 joins the epilogue of the conv that computes the gate.
 """
 
 import numpy as np
 
 from onnxfuse.ir.graph import FLOAT_TYPES, Graph, Node, Tensor
+from onnxfuse.ir.shapes import infer
 from onnxfuse.passes.chains import is_gate
 
 
-def factor_gates(graph: Graph) -> None:
+def regroup_sums(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if node.kind == "Add" and node.outputs[0].in_region:
+        if node.kind == "Sum" and len(node.inputs) > 2 and node.outputs[0].in_region:
+            _chain(graph, node)
+        elif node.kind == "Add" and node.outputs[0].in_region:
             for x, product in (tuple(node.inputs), tuple(reversed(node.inputs))):
                 if _factor(graph, node, x, product):
                     break
     graph.tidy()
+
+
+def _chain(graph: Graph, node: Node) -> None:
+    total, *middle, last = node.inputs
+    result = node.outputs[0]
+    for tensor in middle:
+        add = graph.add("Add", [total, tensor], [graph.variable(f"{result.name}_partial", 0, None)])
+        infer(graph, add)
+        total = add.outputs[0]
+        total.in_region, add.keep_fp32 = True, node.keep_fp32
+    graph.add("Add", [total, last], [result], replaces=[node])
 
 
 def _factor(graph: Graph, add: Node, x: Tensor, product: Tensor) -> bool:
