@@ -37,8 +37,8 @@ file(GLOB host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp ort/*.cpp)
 add_library(onnxfuse SHARED)
 
 if(ONNXFUSE_HOST_ONLY)
-  list(APPEND host_sources api/info.cpp api/reply.cpp api/trace.cpp conv/planner.cpp
-       conv/problem.cpp host/no_gpu.cpp)
+  list(APPEND host_sources api/info.cpp api/reply.cpp api/trace.cpp conv/blocks.cpp
+       conv/planner.cpp conv/problem.cpp host/no_gpu.cpp)
 else()
   find_in_python_packages(cutlass cutlass_library/source/include)
   if(NOT cutlass)

@@ -7,7 +7,8 @@ from onnx.reference import ReferenceEvaluator
 
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
-from tests.conv_cases import AWKWARD, TYPES, Case, convolve, make_operands, random_case
+from tests.conv_cases import TYPES, Case, convolve, make_operands
+from tests.conv_shapes import AWKWARD, BLOCKS, random_case
 
 
 def names(case):
@@ -26,8 +27,10 @@ def test_names_are_unique():
 
 @pytest.mark.skipif(not on_hopper(), reason="Hopper's kernels are not offered on this GPU")
 def test_the_awkward_shapes_reach_every_kernel():
-    reached = {name for case in AWKWARD for kind in TYPES for name in names(case.but(type=kind))}
+    cases = [*AWKWARD, *BLOCKS]
+    reached = {name for case in cases for kind in TYPES for name in names(case.but(type=kind))}
     assert {kernel.name for kernel in native.kernels()} - reached == set()
+    assert [case for case in BLOCKS if not names(case)] == []
 
 
 def test_the_general_kernel_is_always_offered_and_chosen_only_when_alone():
@@ -82,6 +85,8 @@ def test_the_kernel_tests_reference_agrees_with_onnx(transposed):
         dilations=case.dilation,
         pads=case.pad + case.end_pad,
     )
-    (expected,) = ReferenceEvaluator(node).run(None, {"x": x, "w": w.swapaxes(0, 1) if transposed else w})
+    (expected,) = ReferenceEvaluator(node).run(
+        None, {"x": x, "w": w.swapaxes(0, 1) if transposed else w}
+    )
     actual = convolve(case, operands["x"], operands["w"])
     np.testing.assert_array_equal(actual, np.moveaxis(expected, 1, -1))

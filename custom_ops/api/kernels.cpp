@@ -63,7 +63,8 @@ ONNXFUSE_EXPORT const char* OnnxfuseMeasure(const char* problem) {
   });
 }
 
-// Runs one kernel to completion. `pointers` holds FusedConv's eleven inputs, then its output.
+// Runs one kernel to completion. `pointers` holds FusedConv's first eleven inputs, its
+// output, the shortcut and its weights, MobileConv's last six inputs, and its gate.
 ONNXFUSE_EXPORT const char* OnnxfuseLaunch(const char* problem, const char* kernel,
                                            void* const* pointers) {
   return reply([&] {
@@ -73,7 +74,7 @@ ONNXFUSE_EXPORT const char* OnnxfuseLaunch(const char* problem, const char* kern
     const auto found =
         std::ranges::find(ranked, kernel, [](auto& entry) { return entry.kernel->name(); });
     require(found != ranked.end(), "the kernel '", kernel, "' cannot run the problem ", problem);
-    const ConvPlan plan(parsed, current_device(), *found->kernel);
+    const ConvPlan plan(parsed, current_device(), found->kernel);
     const auto floats = [&](int i) { return static_cast<const float*>(pointers[i]); };
     DeviceMemory memory;
     plan.run({.input = pointers[0],
@@ -83,7 +84,13 @@ ONNXFUSE_EXPORT const char* OnnxfuseLaunch(const char* problem, const char* kern
               .input_gate = pointers[10],
               .epilogue = {floats(2), pointers[3], floats(4), floats(5), floats(6), floats(7)},
               .output = pointers[11],
-              .workspace = memory.allocate(plan.workspace_bytes())},
+              .workspace = memory.allocate(plan.workspace_bytes()),
+              .expand = {pointers[14], floats(15)},
+              .squeeze = {pointers[16], floats(17)},
+              .excite = {pointers[18], floats(19)},
+              .shortcut_input = pointers[12],
+              .shortcut_weights = pointers[13],
+              .gate_output = pointers[20]},
              cudaStreamLegacy);
     check_cuda(cudaStreamSynchronize(cudaStreamLegacy), kernel);
     return std::string("{}");

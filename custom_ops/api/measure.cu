@@ -2,6 +2,7 @@
 #include <memory>
 
 #include "api/measure.hpp"
+#include "conv/blocks.hpp"
 #include "conv/kernel.hpp"
 #include "conv/reference.hpp"
 
@@ -32,19 +33,55 @@ __global__ void expect(ConvProblem problem, ConvBuffers buffers, float* expected
     expected[i] = output_element<T>(problem, buffers, sampled(i, count));
 }
 
+// One of a problem's outputs, and what its samples must be.
+struct Result {
+  void* data;
+  int64_t count, filters, gap;
+  float* expected;
+
+  template <class T> __device__ float at(int64_t index) const {
+    return float(static_cast<const T*>(data)[index + (gap ? index / filters * gap : 0)]);
+  }
+};
+
+template <class T> __global__ void adopt(Result result) {
+  if (const int64_t i = blockIdx.x * kThreads + threadIdx.x; i < min(result.count, kSamples))
+    result.expected[i] = result.at<T>(sampled(i, result.count));
+}
+
 // The output was filled with NaN beforehand, so an element that was never written shows too.
-template <class T>
-__global__ void compare(const T* output, int64_t count, const float* expected, float tolerance,
-                        int* wrong) {
-  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += kBlocks * kThreads) {
-    if (isnan(float(output[i]))) *wrong = 1;
+template <class T> __global__ void compare(Result result, float tolerance, int* wrong) {
+  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < result.count; i += kBlocks * kThreads) {
+    if (isnan(result.at<T>(i))) *wrong = 1;
     if (i >= kSamples) continue;
-    const float actual = float(output[sampled(i, count)]);
-    if (!(actual == expected[i] ||
-          fabsf(actual - expected[i]) <= tolerance * (1 + fabsf(expected[i]))))
+    const float actual = result.at<T>(sampled(i, result.count)), expected = result.expected[i];
+    if (!(actual == expected || fabsf(actual - expected) <= tolerance * (1 + fabsf(expected))))
       *wrong = 1;
   }
 }
+
+// Runs a block with every stage apart, which gives the answer that a block's kernels must match.
+class SeparateLayers final : public PartRunner {
+ public:
+  SeparateLayers(const Device& device, DeviceMemory& memory, cudaStream_t stream)
+      : device_(device), memory_(memory), stream_(stream) {}
+
+  void* scratch(size_t bytes) override { return memory_.allocate(bytes); }
+  void run(const ConvProblem& problem, const ConvBuffers& operands) override {
+    if (problem.stages()) return run_apart(problem, operands, *this);
+    const ConvPlan plan(problem, device_, rank_kernels(problem, device_).front().kernel);
+    ConvBuffers buffers = operands;
+    buffers.workspace = scratch(plan.workspace_bytes());
+    plan.run(buffers, stream_);
+  }
+  void run(const Pool& pool) override { run_on_gpu(pool, device_, stream_); }
+  void run(const GlobalPool& pool) override { run_on_gpu(pool, device_, stream_); }
+
+ private:
+  const Device& device_;
+  DeviceMemory& memory_;
+  cudaStream_t stream_;
+};
 
 template <class Handle, cudaError_t (*kDestroy)(Handle)>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
@@ -53,8 +90,8 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
 // Random operands for one problem, and what the output must be.
 class Trial {
  public:
-  explicit Trial(const ConvProblem& problem)
-      : problem_(problem), outputs_(problem.output_pixels() * problem.filters) {
+  Trial(const ConvProblem& problem, const Device& device, size_t workspace_bytes)
+      : problem_(problem) {
     cudaStream_t stream;
     check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
     stream_.reset(stream);
@@ -64,26 +101,35 @@ class Trial {
       owner->reset(event);
     }
     make_operands();
-    expected_ = static_cast<float*>(memory_.allocate(kSamples * sizeof(float)));
+    buffers_.workspace = memory_.allocate(workspace_bytes);
     wrong_ = static_cast<int*>(memory_.allocate(sizeof(int)));
+    if (problem.stages()) SeparateLayers(device, memory_, stream).run(problem, buffers_);
     with_type(problem.type, [&](auto value) {
-      expect<decltype(value)>
-          <<<kSamples / kThreads, kThreads, 0, stream>>>(problem, buffers_, expected_);
+      using T = decltype(value);
+      for (const Result& result : results_) {
+        if (problem.stages())
+          adopt<T><<<kSamples / kThreads, kThreads, 0, stream>>>(result);
+        else
+          expect<T>
+              <<<kSamples / kThreads, kThreads, 0, stream>>>(problem, buffers_, result.expected);
+      }
     });
   }
 
   bool check(const ConvPlan& plan) {
     const cudaStream_t stream = stream_.get();
-    check_cuda(cudaMemsetAsync(buffers_.output, 0xff, outputs_ * size_of(problem_.type), stream),
-               "clearing the output");
+    for (const Result& result : results_)
+      check_cuda(cudaMemsetAsync(result.data, 0xff, bytes_of(result), stream),
+                 "clearing the output");
     check_cuda(cudaMemsetAsync(wrong_, 0, sizeof(int), stream), "clearing a flag");
     plan.run(buffers_, stream);
-    // One rounding of the output, and of an input that has been through an activation.
-    const float tolerance = problem_.type == DataType::kBFloat16 ? 0x1p-6f : 0x1p-9f;
+    // One rounding of the output, and of an input that has been through an activation. Separate
+    // layers also round what lies between them.
+    const float tolerance =
+        (problem_.type == DataType::kBFloat16 ? 0x1p-6f : 0x1p-9f) * (problem_.stages() ? 4 : 1);
     with_type(problem_.type, [&](auto value) {
-      compare<<<kBlocks, kThreads, 0, stream>>>(
-          static_cast<const decltype(value)*>(buffers_.output), outputs_, expected_, tolerance,
-          wrong_);
+      for (const Result& result : results_)
+        compare<decltype(value)><<<kBlocks, kThreads, 0, stream>>>(result, tolerance, wrong_);
     });
     int wrong = 0;
     check_cuda(cudaGetLastError(), "launching a comparison");
@@ -139,10 +185,15 @@ class Trial {
     const auto floats = [&](bool wanted, int64_t count) {
       return wanted ? static_cast<const float*>(random(DataType::kFloat32, count)) : nullptr;
     };
-    const int64_t length = p.taps() * p.group_channels(), inputs = p.input_pixels() * p.channels;
-    buffers_.input = random(p.input_type, inputs);
-    buffers_.weights =
-        random(p.type, p.filters * length, std::exp2(1 - std::round(std::log2(length) / 2)));
+    const auto weights = [&](int64_t filters, int64_t length) {
+      return random(p.type, filters * length, std::exp2(1 - std::round(std::log2(length) / 2)));
+    };
+    const auto layer = [&](int64_t filters, int64_t length) {
+      return filters && length ? DenseLayer{weights(filters, length), floats(true, filters)}
+                               : DenseLayer{};
+    };
+    buffers_.input = random(p.input_type, p.input_pixels() * p.input_pitch());
+    buffers_.weights = weights(p.filters, p.taps() * p.group_channels());
     buffers_.input_scale = floats(p.prologue.affine, p.channels);
     buffers_.input_shift = floats(p.prologue.affine, p.channels);
     if (p.prologue.gate) buffers_.input_gate = random(p.type, p.batch * p.channels);
@@ -150,18 +201,35 @@ class Trial {
     buffers_.epilogue.slope = floats(p.epilogue.first.kind == ActivationKind::kPRelu, p.filters);
     buffers_.epilogue.slope2 = floats(p.epilogue.second.kind == ActivationKind::kPRelu, p.filters);
     if (p.epilogue.residual != Residual::kNone)
-      buffers_.epilogue.residual = random(p.type, outputs_);
-    buffers_.output = memory_.allocate(outputs_ * size_of(p.type));
-    if (!p.has_plain_input()) buffers_.workspace = memory_.allocate(inputs * size_of(p.type));
+      buffers_.epilogue.residual = random(p.type, p.output_pixels() * p.residual_pitch());
+    buffers_.expand = layer(p.channels, p.expansion.channels);
+    buffers_.squeeze = layer(p.excitation.hidden, p.filters);
+    buffers_.excite = layer(p.filters, p.excitation.hidden);
+    if (p.shortcut.channels) {
+      buffers_.shortcut_input = random(p.type, p.shortcut_pixels() * p.shortcut.channels);
+      buffers_.shortcut_weights = weights(p.filters, p.shortcut.channels);
+    }
+    buffers_.output = add_result(p.stored_pixels(), p.output_gap);
+    if (p.excitation.hidden) buffers_.gate_output = add_result(p.batch, 0);
+  }
+
+  void* add_result(int64_t pixels, int64_t gap) {
+    Result& result =
+        results_.emplace_back(Result{nullptr, pixels * problem_.filters, problem_.filters, gap});
+    result.expected = static_cast<float*>(memory_.allocate(kSamples * sizeof(float)));
+    return result.data = memory_.allocate(bytes_of(result));
+  }
+
+  size_t bytes_of(const Result& result) const {
+    return result.count / result.filters * (result.filters + result.gap) * size_of(problem_.type);
   }
 
   const ConvProblem problem_;
-  const int64_t outputs_;
   DeviceMemory memory_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   Owned<cudaEvent_t, cudaEventDestroy> start_, stop_;
   ConvBuffers buffers_;
-  float* expected_;
+  std::vector<Result> results_;
   int* wrong_;
   uint64_t seed_ = 0;
 };
@@ -170,12 +238,16 @@ class Trial {
 
 std::vector<Measurement> measure(const ConvProblem& problem, const Device& device) {
   const std::vector<RankedKernel> candidates = rank_kernels(problem, device);
-  Trial trial(problem);
+  size_t workspace_bytes = 0;
+  for (const RankedKernel& candidate : candidates)
+    workspace_bytes =
+        std::max(workspace_bytes, ConvPlan(problem, device, candidate.kernel).workspace_bytes());
+  Trial trial(problem, device, workspace_bytes);
   std::vector<Measurement> results;
   double best = INFINITY;
   for (const RankedKernel& candidate : candidates) {
     if (candidate.kernel->name() == "direct" && !results.empty()) continue;
-    const ConvPlan plan(problem, device, *candidate.kernel);
+    const ConvPlan plan(problem, device, candidate.kernel);
     Measurement& result = results.emplace_back(candidate, trial.check(plan), INFINITY);
     if (!result.correct) continue;
     // The same count for every candidate, so that the graph's own start weighs on all alike.

@@ -13,6 +13,7 @@ namespace onnxfuse {
 struct Work {
   double flops = 0;
   std::string problem;  // of a convolution
+  double bytes = 0;     // where the sizes of the node's tensors would mislead
 };
 
 struct Launch {

@@ -21,20 +21,18 @@ inline double traffic(double bytes, const Device& device) {
 
 // The time to move each input, weight, residual and output once.
 inline double memory(const ConvProblem& problem, const Device& device) {
-  const bool residual = problem.epilogue.residual != Residual::kNone && !problem.residual_broadcast;
-  const double inputs =
-      std::fmin(problem.input_pixels(), 1.0 * problem.output_pixels() * problem.taps());
-  const double others = problem.filters * (problem.output_pixels() * (residual ? 2.0 : 1.0) +
-                                           1.0 * problem.taps() * problem.group_channels());
-  return traffic(
-      inputs * problem.channels * size_of(problem.input_type) + others * size_of(problem.type),
-      device);
+  return traffic(problem.bytes(), device);
+}
+
+// The time of a kernel that only moves memory.
+inline double simple_pass(double bytes, const Device& device) {
+  return 1.8 + traffic(bytes, device);
 }
 
 // The time of prepare_input().
 inline double preparation(const ConvProblem& problem, const Device& device) {
   const double elements = 1.0 * problem.input_pixels() * problem.channels;
-  return 1.6 + traffic(elements * (size_of(problem.input_type) + size_of(problem.type)), device);
+  return simple_pass(elements * (size_of(problem.input_type) + size_of(problem.type)), device);
 }
 
 }  // namespace onnxfuse::cost

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "conv/blocks.hpp"
 #include "conv/cost.hpp"
 #include "conv/kernel.hpp"
 #include "core/error.hpp"
@@ -15,6 +16,7 @@ ConvProblem prepared(ConvProblem problem) {
   problem.input_type = problem.type;
   problem.channels_first_input = false;
   problem.prologue = {};
+  problem.input_gap = 0;
   return problem;
 }
 
@@ -26,7 +28,33 @@ bool uses_hopper_kernels(const Device& device) {
   return family.empty() && device.capability == 90;
 }
 
-const ConvKernel& choose(const ConvProblem& problem, const Device& device,
+double predict_best(const ConvProblem& problem, const Device& device);
+
+double predict_apart(const ConvProblem& problem, const Device& device) {
+  struct Estimate final : PartRunner {
+    explicit Estimate(const Device& device) : device(device) {}
+    void* scratch(size_t) override { return nullptr; }
+    void run(const ConvProblem& part, const ConvBuffers&) override {
+      microseconds += predict_best(part, device);
+    }
+    void run(const Pool& pool) override { microseconds += cost::simple_pass(pool.bytes(), device); }
+    void run(const GlobalPool& pool) override {
+      microseconds += cost::simple_pass(pool.bytes(), device);
+    }
+    const Device& device;
+    double microseconds = 0;
+  } estimate(device);
+  run_apart(problem, {}, estimate);
+  return estimate.microseconds;
+}
+
+double predict_best(const ConvProblem& problem, const Device& device) {
+  const std::vector<RankedKernel> ranked = rank_kernels(problem, device);
+  return std::min(ranked.empty() ? INFINITY : ranked.front().microseconds,
+                  problem.stages() ? predict_apart(problem, device) : INFINITY);
+}
+
+const ConvKernel* choose(const ConvProblem& problem, const Device& device,
                          const std::vector<std::string>& records) {
   const std::vector<RankedKernel> ranked = rank_kernels(problem, device);
   if (!records.empty()) {
@@ -35,43 +63,47 @@ const ConvKernel& choose(const ConvProblem& problem, const Device& device,
     for (const std::string_view record : records)
       if (record.starts_with(stamp))
         for (const RankedKernel& candidate : ranked)
-          if (record.substr(stamp.size()) == candidate.kernel->name()) return *candidate.kernel;
+          if (record.substr(stamp.size()) == candidate.kernel->name()) return candidate.kernel;
   }
-  return *ranked.front().kernel;
+  if (problem.stages() &&
+      (ranked.empty() || predict_apart(problem, device) < ranked.front().microseconds))
+    return nullptr;
+  return ranked.front().kernel;
 }
 
 }  // namespace
 
 std::vector<RankedKernel> rank_kernels(const ConvProblem& problem, const Device& device) {
   const bool hopper = uses_hopper_kernels(device);
+  const int stages = problem.stages();
   const ConvProblem plain = prepared(problem);
   const double preparation = cost::preparation(problem, device);
   std::vector<RankedKernel> ranked;
   for (const auto& kernel : conv_kernels()) {
-    if (!hopper && kernel->name().starts_with("sm90")) continue;
+    if ((stages & ~kernel->stages()) || (!hopper && kernel->name().starts_with("sm90"))) continue;
     if (const auto time = kernel->predict(problem, device)) {
       ranked.push_back({kernel.get(), *time});
-    } else if (!problem.has_plain_input()) {
+    } else if (!stages && !problem.has_plain_input()) {
       if (const auto rest = kernel->predict(plain, device))
         ranked.push_back({kernel.get(), preparation + *rest});
     }
   }
-  require(!ranked.empty(), "no GPU kernel runs the problem ", to_text(problem));
   std::ranges::stable_sort(ranked, {}, &RankedKernel::microseconds);
   return ranked;
 }
 
-ConvPlan::ConvPlan(const ConvProblem& problem, const Device& device, const ConvKernel& kernel)
+ConvPlan::ConvPlan(const ConvProblem& problem, const Device& device, const ConvKernel* kernel)
     : problem_(problem),
       device_(&device),
-      kernel_(&kernel),
-      prepares_input_(!kernel.predict(problem, device)) {}
+      kernel_(kernel),
+      prepares_input_(kernel && !kernel->predict(problem, device)) {
+  if (prepares_input_)
+    workspace_bytes_ = problem.input_pixels() * problem.channels * size_of(problem.type);
+  else if (kernel)
+    workspace_bytes_ = kernel->workspace_bytes(problem, device);
+}
 
 const std::string& ConvPlan::kernel_name() const { return kernel_->name(); }
-
-size_t ConvPlan::workspace_bytes() const {
-  return prepares_input_ ? problem_.input_pixels() * problem_.channels * size_of(problem_.type) : 0;
-}
 
 void ConvPlan::run(const ConvBuffers& buffers, cudaStream_t stream) const {
   if (!prepares_input_) return kernel_->run(problem_, buffers, *device_, stream);

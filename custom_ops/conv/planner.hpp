@@ -14,14 +14,15 @@ namespace onnxfuse {
 
 class ConvKernel;
 
-// One kernel bound to one non-empty problem on one device.
+// One kernel bound to one non-empty problem on one device, or none for a block that runs apart.
 class ConvPlan {
  public:
-  ConvPlan(const ConvProblem& problem, const Device& device, const ConvKernel& kernel);
+  ConvPlan(const ConvProblem& problem, const Device& device, const ConvKernel* kernel);
 
+  bool runs_apart() const { return !kernel_; }
   const std::string& kernel_name() const;
-  // The size of ConvBuffers::workspace; nearly always 0.
-  size_t workspace_bytes() const;
+  // The size of ConvBuffers::workspace.
+  size_t workspace_bytes() const { return workspace_bytes_; }
   // Only enqueues work, so it may be captured in a CUDA graph. Throws DeviceError.
   void run(const ConvBuffers& buffers, cudaStream_t stream) const;
 
@@ -34,6 +35,7 @@ class ConvPlan {
   const Device* device_;
   const ConvKernel* kernel_;
   bool prepares_input_;
+  size_t workspace_bytes_ = 0;
 };
 
 struct RankedKernel {
@@ -41,8 +43,8 @@ struct RankedKernel {
   double microseconds;  // predicted
 };
 
-// The kernels that can run the problem, fastest first by the cost model. Never empty. With
-// ONNXFUSE_FAMILY=sm80 in the environment, Hopper's own kernels are left out.
+// The kernels that can run the problem, fastest first by the cost model. Empty only for a block.
+// With ONNXFUSE_FAMILY=sm80 in the environment, Hopper's own kernels are left out.
 std::vector<RankedKernel> rank_kernels(const ConvProblem& problem, const Device& device);
 
 // Safe to share between threads.

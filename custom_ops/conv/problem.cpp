@@ -33,6 +33,21 @@ template <class Problem, class Visit> void for_each_field(Problem& problem, Visi
   visit("residual", problem.epilogue.residual);
   visit("broadcast", problem.residual_broadcast);
   visit("activation2", problem.epilogue.second);
+  visit("input_gap", problem.input_gap);
+  visit("residual_gap", problem.residual_gap);
+  visit("output_gap", problem.output_gap);
+  visit("expand", problem.expansion.channels);
+  visit("expand_activation", problem.expansion.activation);
+  visit("shortcut", problem.shortcut.channels);
+  visit("shortcut_d", problem.shortcut.axes[0]);
+  visit("shortcut_h", problem.shortcut.axes[1]);
+  visit("shortcut_w", problem.shortcut.axes[2]);
+  visit("pool_d", problem.pool[0]);
+  visit("pool_h", problem.pool[1]);
+  visit("pool_w", problem.pool[2]);
+  visit("squeeze", problem.excitation.hidden);
+  visit("squeeze_activation", problem.excitation.first);
+  visit("excite_activation", problem.excitation.second);
 }
 
 constexpr std::string_view kResiduals[] = {"None", "Add", "Mul"};
@@ -122,6 +137,35 @@ void check_sizes(const ConvProblem& problem) {
   require(std::max({inputs, outputs, weights}) < 1e12, "a tensor has over 10^12 elements");
 }
 
+void check_stages(const ConvProblem& problem) {
+  for (const int64_t count :
+       {problem.input_gap, problem.residual_gap, problem.output_gap, problem.expansion.channels,
+        problem.shortcut.channels, problem.excitation.hidden})
+    require(count >= 0 && count < 1 << 20, "the channel count ", count, " is out of range");
+  require(!(problem.input_gap && problem.channels_first_input) &&
+              !(problem.residual_gap && problem.residual_broadcast),
+          "a range of channels cannot be channels-first or broadcast");
+  require(!(problem.stages() & (kMaxPool | kExcitation)) || problem.output_gap == 0,
+          "a pool or a gate cannot follow a range of channels");
+  require(!problem.expansion.channels ||
+              (problem.input_type == problem.type && !problem.channels_first_input),
+          "an expansion needs a channels-last input of the weights' type");
+  for (int i = 0; i < 3; ++i) {
+    const Axis &side = problem.shortcut.axes[i], &pool = problem.pool[i];
+    const int64_t size = problem.axes[i].output;
+    require(!problem.shortcut.channels ||
+                (std::min(side.input, side.stride) > 0 && side.input <= INT32_MAX &&
+                 side == Axis{side.input, size, 1, side.stride} &&
+                 (side.input - 1) / side.stride + 1 == size),
+            "the shortcut's axis ", written(side), " does not fit the output");
+    require(!(problem.stages() & kMaxPool) ||
+                (pool.input == size && pool.pad >= 0 && pool.output <= size + pool.pad &&
+                 std::min({pool.output, pool.kernel, pool.stride, pool.dilation}) > 0 &&
+                 std::max({pool.kernel, pool.stride, pool.dilation, pool.pad}) < 1 << 12),
+            "the pool's axis ", written(pool), " does not fit the output");
+  }
+}
+
 }  // namespace
 
 bool ConvProblem::has_32_bit_indices() const {
@@ -129,8 +173,29 @@ bool ConvProblem::has_32_bit_indices() const {
   for (const Axis& axis : axes)
     if (double(axis.output) * axis.stride + double(axis.kernel) * axis.dilation + axis.pad > kLimit)
       return false;
-  return std::max({input_pixels(), output_pixels(), channels, filters * taps() * group_channels(),
-                   output_pixels() * filters / 64}) < kLimit;
+  return std::max({input_pixels(), output_pixels(), shortcut_pixels(), input_pitch(),
+                   residual_pitch(), output_pitch(), filters * taps() * group_channels(),
+                   filters * shortcut.channels, output_pixels() * filters / 64}) < kLimit;
+}
+
+double ConvProblem::flops() const {
+  const double pixels = transposed ? input_pixels() : output_pixels();
+  return 2 * (pixels * filters * (taps() * group_channels() + shortcut.channels) +
+              double(input_pixels()) * channels * expansion.channels +
+              2.0 * batch * filters * excitation.hidden);
+}
+
+double ConvProblem::bytes() const {
+  const bool whole_residual = epilogue.residual != Residual::kNone && !residual_broadcast;
+  const double pixels = output_pixels();
+  const double inputs =
+      std::min<double>(input_pixels(), pixels * taps()) * (input_pitch() - input_gap);
+  const double weights =
+      double(filters) * (taps() * group_channels() + shortcut.channels + 2 * excitation.hidden) +
+      double(channels) * expansion.channels;
+  const double others =
+      (stored_pixels() + (whole_residual ? pixels : 0)) * filters + pixels * shortcut.channels;
+  return inputs * size_of(input_type) + (weights + others) * size_of(type);
 }
 
 std::string to_text(const ConvProblem& problem) {
@@ -160,6 +225,7 @@ ConvProblem problem_from_text(std::string_view text) {
     require(known && value.empty(), "the problem's field '", key, "' is unknown or malformed");
   }
   check_sizes(problem);
+  check_stages(problem);
   return problem;
 }
 

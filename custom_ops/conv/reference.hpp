@@ -21,9 +21,10 @@ ONNXFUSE_PORTABLE int64_t source_position(const Axis& axis, bool transposed, int
 template <class T>
 ONNXFUSE_PORTABLE float prepared_input(const ConvProblem& problem, const ConvBuffers& buffers,
                                        int64_t sample, int64_t pixel, int64_t channel) {
-  const int64_t at = problem.channels_first_input
-                         ? (sample * problem.channels + channel) * problem.input_area() + pixel
-                         : (sample * problem.input_area() + pixel) * problem.channels + channel;
+  const int64_t at =
+      problem.channels_first_input
+          ? (sample * problem.channels + channel) * problem.input_area() + pixel
+          : (sample * problem.input_area() + pixel) * problem.input_pitch() + channel;
   float x = problem.input_type == DataType::kFloat32
                 ? float(T(static_cast<const float*>(buffers.input)[at]))
                 : float(static_cast<const T*>(buffers.input)[at]);
@@ -43,7 +44,7 @@ ONNXFUSE_PORTABLE int64_t residual_index(const ConvProblem& problem, int64_t sam
   int64_t index = broadcast & kBatchAxis ? 0 : sample;
   for (int i = 0; i < 3; ++i)
     if (!(broadcast & (kDepthAxis << i))) index = index * problem.axes[i].output + at[i];
-  return broadcast & kChannelAxis ? index : index * problem.filters + filter;
+  return broadcast & kChannelAxis ? index : index * problem.residual_pitch() + filter;
 }
 
 // The convolution alone, without bias, at one output position.
@@ -95,7 +96,8 @@ ONNXFUSE_PORTABLE float output_element(const ConvProblem& problem, const ConvBuf
 template <class T>
 ONNXFUSE_PORTABLE void convolve_element(const ConvProblem& problem, const ConvBuffers& buffers,
                                         int64_t index) {
-  static_cast<T*>(buffers.output)[index] = T(output_element<T>(problem, buffers, index));
+  const int64_t gaps = index / problem.filters * problem.output_gap;
+  static_cast<T*>(buffers.output)[index + gaps] = T(output_element<T>(problem, buffers, index));
 }
 
 }  // namespace onnxfuse

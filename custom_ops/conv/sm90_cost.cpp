@@ -7,7 +7,8 @@ namespace onnxfuse::sm90 {
 double predict(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
                const Device& device) {
   const double rounds = ceil_div(plan.tiles * variant.split, device.multiprocessors);
-  const double copies = ceil_div(plan.copies, variant.split), steps = copies * plan.steps_per_copy;
+  const double copies = ceil_div(plan.copies, variant.split),
+               steps = copies * plan.steps / plan.copies;
   const double products = steps * plan.row_bytes / 32 * variant.tile_rows() / 64 *
                           std::fmax(variant.columns / 2, 16 + variant.columns / 4);
   const double loads = (copies * plan.copy_rows * 128 +

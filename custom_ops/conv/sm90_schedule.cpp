@@ -17,7 +17,7 @@ bool prologue_fits(const ConvProblem& problem) {
   const auto& [affine, gate, activation] = problem.prologue;
   if (!problem.is_pointwise() || problem.groups != 1 || problem.channels > 4096) return false;
   if (gate) return !affine && activation.kind == kIdentity;
-  return activation.kind == kIdentity || activation.kind == kRelu || activation.kind == kClip;
+  return activation.is_clamp();
 }
 
 bool accepts(const Variant& variant, const ConvProblem& problem) {
@@ -65,10 +65,29 @@ bool plan_walk(const Variant& variant, const ConvProblem& problem, Schedule& pla
   return std::max(pitch * problem.batch, tiles) < 1 << 30;
 }
 
+// The shortcut's input is walked over the same positions, with its own strides.
+bool plan_shortcut(const ConvProblem& problem, Schedule& plan) {
+  const Shortcut& shortcut = problem.shortcut;
+  const int64_t bytes = shortcut.channels * size_of(problem.type);
+  if (plan.row_bytes != 128 || bytes % 16 != 0 || problem.groups != 1 || problem.prologue.any() ||
+      shortcut.axes[0] != Axis{} || problem.epilogue.first != Activation{})
+    return false;
+  for (int i = 0; i < 2; ++i) {
+    const Axis& axis = shortcut.axes[2 - i];
+    const int64_t last = (plan.walked[i] - 1) * axis.stride;
+    plan.shortcut_walk[i] = {axis.input, 0, last - (axis.input - 1), axis.stride};
+    if (!fits_im2col(plan.shortcut_walk[i], 0, 2)) return false;
+  }
+  plan.shortcut_copies = int(ceil_div<int64_t>(bytes, plan.row_bytes));
+  plan.copies += plan.shortcut_copies, plan.steps += plan.shortcut_copies;
+  return true;
+}
+
 // Shares `room` bytes between the two rings. No ring is longer than the block can use, which leaves
 // room for the next kernel to become resident.
 bool plan_rings(int room, int slots, int split, Schedule& plan) {
-  const int copies = ceil_div(plan.copies, split), steps = copies * plan.steps_per_copy;
+  const int copies = ceil_div(plan.copies, split);
+  const int steps = std::min(copies * plan.steps_per_copy, plan.steps);
   const int turns = ceil_div(plan.tiles, plan.blocks);
   const int useful = int(std::min<int64_t>(int64_t{copies} * turns, kMaxInputStages));
   const int input = plan.input_stage_bytes, weights = plan.weight_stage_bytes;
@@ -112,7 +131,9 @@ std::vector<Variant> variants_of(const Instance& instance) {
         const bool splits = consumers == kSolo ? blocks_per_sm == 2 && instance.rows == 64
                                                : consumers == kPaired && blocks_per_sm == 1 &&
                                                      instance.sums() == 64 && split <= 4;
-        if ((split == 1 || splits) && !(halo && instance.prologue))
+        // A wide tile's weights leave no room for the halo and the exchange as well.
+        const bool crowded = halo && split > 1 && consumers == kSolo && instance.columns > 64;
+        if ((split == 1 || splits) && !crowded && !(halo && instance.prologue))
           variants.push_back({instance, consumers, blocks_per_sm, halo, split});
       }
   return variants;
@@ -130,7 +151,9 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& prob
   plan.row_bytes = channel_bytes > 64 || variant.prologue ? 128 : channel_bytes > 32 ? 64 : 32;
   plan.chunks = int(ceil_div<int64_t>(channel_bytes, plan.row_bytes));
   plan.steps_per_copy = variant.halo ? int(problem.taps()) : 1;
-  plan.copies = plan.chunks * int(problem.taps()) / plan.steps_per_copy;
+  plan.steps = plan.chunks * int(problem.taps());
+  plan.copies = plan.steps / plan.steps_per_copy;
+  if (problem.shortcut.channels && !plan_shortcut(problem, plan)) return {};
   if (problem.prologue.gate) {
     const int64_t samples = (variant.tile_rows() - 2) / problem.output_area() + 2;
     plan.gate_rows = int(std::min(samples, problem.batch));

@@ -47,7 +47,9 @@ struct Schedule {
   int row_bytes;       // channels per copy, in bytes
   int chunks;          // copies that cover a group's channels
   int copy_rows, gate_rows;
-  int copies, steps_per_copy;  // per tile
+  int copies, steps, steps_per_copy;  // per tile
+  int shortcut_copies;                // the last of the copies, of one step each
+  WalkedAxis shortcut_walk[2];
   int tiles_per_group, tiles_n, tiles, blocks;
   int input_stages, input_stage_bytes, weight_stages, weight_stage_bytes;
   bool resident_weights;  // every tile of a block uses the same weights, which are loaded once

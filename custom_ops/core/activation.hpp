@@ -42,6 +42,11 @@ struct Activation {
   ActivationKind kind = ActivationKind::kIdentity;
   float alpha = 0, beta = 0;  // the first and second parameter
   bool operator==(const Activation&) const = default;
+  // It only holds values within bounds, which may be infinite.
+  ONNXFUSE_PORTABLE bool is_clamp() const {
+    return kind == ActivationKind::kIdentity || kind == ActivationKind::kRelu ||
+           kind == ActivationKind::kClip;
+  }
 };
 
 // Unlike fmaxf and fminf, these return NaN when either operand is NaN.

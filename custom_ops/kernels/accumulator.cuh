@@ -58,8 +58,8 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
   __device__ __forceinline__ void prefetch_residual(const OutputStage& stage, Run* slots) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const T* from = static_cast<const T*>(stage.residual) + int64_t(pixels[row]) * stage.filters +
-                      first_filter;
+      const T* from = static_cast<const T*>(stage.residual) +
+                      int64_t(pixels[row]) * stage.residual_pitch + first_filter;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk)
         if (pixels[row] >= 0 && first_filter + chunk * kChunk < end_filter)
@@ -117,8 +117,7 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         const int filter = filter_of(run * kRun);
-        T* to =
-            static_cast<T*>(stage.output) + int64_t(pixels[run / kGroup]) * stage.filters + filter;
+        T* to = stage.output_at<T>(pixels[run / kGroup], filter);
         if (aligned) {
           const Run result = Run::from_floats(values + run * kRun);
           if (exists(run)) result.store(to);

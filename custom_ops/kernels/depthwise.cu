@@ -111,8 +111,7 @@ __global__ __launch_bounds__(kThreads, 2) void depthwise(const __grid_constant__
 #pragma unroll
     for (int i = 0; i < kPixels; ++i)
       if (x + i < width)
-        Vector<T, kRun>::from_floats(sums + i * kRun)
-            .store(static_cast<T*>(p.out.output) + int64_t{pixel + i} * p.out.filters + filter);
+        Vector<T, kRun>::from_floats(sums + i * kRun).store(p.out.output_at<T>(pixel + i, filter));
   }
 }
 

@@ -63,7 +63,7 @@ __global__ __launch_bounds__(kThreads) void dot(const __grid_constant__ Params p
         Vector<T, 1> z[1] = {p.out.load_residual<T, 1>(pixel, filter)};
         p.out.combine(sum, z);
       });
-  static_cast<T*>(p.out.output)[output] = T(sum[0]);
+  *p.out.output_at<T>(pixel, filter) = T(sum[0]);
 }
 
 class Dot final : public ConvKernel {

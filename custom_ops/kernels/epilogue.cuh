@@ -22,7 +22,7 @@ struct OutputStage {
   Activation activations[2];
   Residual join;
   int begin_step, end_step;  // step 0 is the first activation; step 1 the residual and the second
-  int filters, broadcast;
+  int filters, broadcast, residual_pitch, output_pitch;
   Divisor extents[3];           // of the output
   int64_t residual_strides[4];  // sample, depth, height, width
 
@@ -39,7 +39,9 @@ struct OutputStage {
         begin_step(activations[0].kind == ActivationKind::kIdentity),
         end_step(1 + (join != Residual::kNone || activations[1].kind != ActivationKind::kIdentity)),
         filters(int(problem.filters)),
-        broadcast(problem.residual_broadcast) {
+        broadcast(problem.residual_broadcast),
+        residual_pitch(int(problem.residual_pitch())),
+        output_pitch(int(problem.output_pitch())) {
     int64_t stride = broadcast & kChannelAxis ? 1 : filters;
     for (int i = 2; i >= 0; --i) {
       extents[i] = Divisor(problem.axes[i].output);
@@ -48,6 +50,10 @@ struct OutputStage {
       if (!repeats) stride *= problem.axes[i].output;
     }
     residual_strides[0] = broadcast & kBatchAxis ? 0 : stride;
+  }
+
+  template <class T> __device__ __forceinline__ T* output_at(int pixel, int filter) const {
+    return static_cast<T*>(output) + int64_t(pixel) * output_pitch + filter;
   }
 
   __device__ __forceinline__ float bias_of(int filter) const {
@@ -60,7 +66,7 @@ struct OutputStage {
   __device__ __forceinline__ Vector<T, N> load_residual(int pixel, int filter, bool aligned = true,
                                                         int count = N) const {
     pixel = opaque(pixel), filter = opaque(filter);
-    int64_t offset = int64_t(pixel) * filters;
+    int64_t offset = int64_t(pixel) * residual_pitch;
     if (broadcast) {
       offset = extents[2].peel(pixel) * residual_strides[3];
       offset += extents[1].peel(pixel) * residual_strides[2];

@@ -28,12 +28,18 @@ __device__ __forceinline__ void wait_for_inputs() {
 struct LaunchShape {
   dim3 grid, block;
   int shared_bytes = 0;
-  int cluster = 1;  // blocks per cluster, along x
+  int cluster = 1;         // blocks per cluster, along x
+  bool backwards = false;  // the kernel visits the last pixels first
 };
+
+// A kernel that starts where the one ahead of it ended finds that part of its input in L2. So the
+// kernels that can go either way choose the opposite of this. Results do not depend on it.
+inline thread_local bool last_launch_went_backwards = false;
 
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Device& device,
             cudaStream_t stream, const Arguments&... arguments) {
+  last_launch_went_backwards = shape.backwards;
   // Always the device's limit, so that threads launching with different sizes cannot undercut
   // each other.
   if (shape.shared_bytes > 48 * 1024)

@@ -44,7 +44,7 @@ __global__ void prepare_tiles(const __grid_constant__ ConvProblem problem,
 // The prologue alone, 16 bytes to a thread.
 template <class T>
 __global__ void prepare_vectors(const __grid_constant__ ConvBuffers buffers, Activation activation,
-                                Divisor runs, Divisor area, int count) {
+                                Divisor runs, Divisor area, int count, int64_t pitch) {
   constexpr int kRun = 16 / sizeof(T);
   release_next_kernel();
   const int index = blockIdx.x * kThreads + threadIdx.x;
@@ -53,7 +53,7 @@ __global__ void prepare_vectors(const __grid_constant__ ConvBuffers buffers, Act
   wait_for_inputs();
   if (index >= count) return;
   const auto x =
-      Vector<T, kRun>::load(static_cast<const T*>(buffers.input) + int64_t{index} * kRun);
+      Vector<T, kRun>::load(static_cast<const T*>(buffers.input) + pixel * pitch + channel);
   float values[kRun];
   const auto apply = [&](auto* vector, auto operation) {
     const auto operands =
@@ -87,7 +87,7 @@ void prepare_input(const ConvProblem& problem, const ConvBuffers& buffers, const
         row_bytes % 16 == 0 && vectors < 1 << 30)
       return launch(prepare_vectors<T>, {dim3(ceil_div(int(vectors), kThreads)), dim3(kThreads)},
                     device, stream, buffers, problem.prologue.activation, Divisor(row_bytes / 16),
-                    Divisor(problem.input_area()), int(vectors));
+                    Divisor(problem.input_area()), int(vectors), problem.input_pitch());
     const int64_t tiles = ceil_div<int64_t>(problem.channels, kSide) *
                           ceil_div<int64_t>(problem.input_area(), kSide) * problem.batch;
     launch(prepare_tiles<T>, {dim3(unsigned(std::min<int64_t>(tiles, 1 << 20))), dim3(kThreads)},

@@ -11,27 +11,37 @@ void describe_tensors(const Variant& variant, const Schedule& plan, const ConvPr
                       const ConvBuffers& buffers, Params& p) {
   const DataType type = problem.type;
   const int box = p.chunk_channels, run = 16 / size_of(type);
-  const int64_t channels = problem.group_channels(), filter = problem.taps() * channels;
+  const int64_t channels = problem.group_channels();
   p.input =
       plan.rank == 0
-          ? tiled_map(type, buffers.input,
-                      {{problem.channels, 1, box}, {p.pixels, problem.channels, plan.copy_rows}})
-          : im2col_map(type, buffers.input, problem.batch, problem.channels,
+          ? tiled_map(
+                type, buffers.input,
+                {{problem.channels, 1, box}, {p.pixels, problem.input_pitch(), plan.copy_rows}})
+          : im2col_map(type, buffers.input, problem.batch, problem.channels, problem.input_pitch(),
                        {plan.walk, size_t(plan.rank)}, box, plan.copy_rows);
   // The three middle axes put the filters in the order of Accumulator::column_of.
-  p.weights = tiled_map(type, buffers.weights,
-                        {{channels, 1, box},
-                         {2, filter, 2},
-                         {problem.filters / run, run * filter, variant.columns / run},
-                         {run / 2, 2 * filter, run / 2},
-                         {problem.taps(), channels, 1}});
+  const auto weight_map = [&](const void* data, int64_t length, int64_t taps) {
+    return tiled_map(type, data,
+                     {{length, 1, box},
+                      {2, taps * length, 2},
+                      {problem.filters / run, run * taps * length, variant.columns / run},
+                      {run / 2, 2 * taps * length, run / 2},
+                      {taps, length, 1}});
+  };
+  p.weights = weight_map(buffers.weights, channels, problem.taps());
   if (problem.prologue.gate)
-    p.gate = tiled_map(type, buffers.input_gate,
-                       {{channels, 1, box}, {problem.batch, channels, plan.gate_rows}}, false);
+    p.side_input =
+        tiled_map(type, buffers.input_gate,
+                  {{channels, 1, box}, {problem.batch, channels, plan.gate_rows}}, false);
+  if (const int64_t length = problem.shortcut.channels) {
+    p.side_input = im2col_map(type, buffers.shortcut_input, problem.batch, length, length,
+                              plan.shortcut_walk, box, variant.tile_rows());
+    p.side_weights = weight_map(buffers.shortcut_weights, length, 1);
+  }
 }
 
 Params make_params(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
-                   const ConvBuffers& buffers) {
+                   const ConvBuffers& buffers, bool backwards) {
   Params p{};
   const int size = size_of(problem.type);
   p.out = OutputStage(problem, buffers);
@@ -41,7 +51,10 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
   p.tiles = plan.tiles, p.clusters = plan.blocks / variant.split;
   p.copies = plan.copies, p.steps_per_copy = plan.steps_per_copy;
   p.tiles_n = Divisor(plan.tiles_n), p.tiles_per_group = Divisor(plan.tiles_per_group);
-  p.copies_per_chunk = Divisor(plan.copies / plan.chunks);
+  p.main_copies = plan.copies - plan.shortcut_copies;
+  p.copies_per_chunk = Divisor(p.main_copies / plan.chunks);
+  p.row_origin = backwards ? (plan.tiles / plan.tiles_n - 1) * p.tile_rows : 0;
+  p.row_step = backwards ? -p.tile_rows : p.tile_rows;
   p.group_channels = int(problem.group_channels()), p.group_filters = int(problem.group_filters());
   p.pixels = int(problem.output_pixels()), p.batch = int(problem.batch);
 
@@ -51,6 +64,7 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
     p.walked[i] = Divisor(plan.walked[i]), p.kernel[i] = Divisor(axis.kernel);
     p.lower[i] = -int(axis.pad), p.stride[i] = int(axis.stride), p.dilation[i] = int(axis.dilation);
   }
+  for (int i = 0; i < 2; ++i) p.shortcut_stride[i] = int(plan.shortcut_walk[i].step);
   if (variant.halo) {
     p.tap_step = p.dilation[0] * plan.row_bytes / 16;
     if (p.kernel[1].value() > 1)
@@ -69,7 +83,7 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
     return RingPosition{count % stages, count / stages % 2};
   };
   p.input_skip = distance(plan.copies, plan.input_stages);
-  p.weight_skip = distance(plan.copies * plan.steps_per_copy, plan.weight_stages);
+  p.weight_skip = distance(plan.steps, plan.weight_stages);
   p.weights_offset = plan.input_stages * plan.input_stage_bytes;
   p.residuals_offset = p.weights_offset + plan.weight_stages * plan.weight_stage_bytes;
   p.prefetches_residual = plan.residual_bytes > 0;
@@ -78,17 +92,16 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
   p.barriers_offset = p.affine_offset + plan.affine_bytes;
 
   p.constant_weights = problem.constant_weights;
-  p.weight_data = static_cast<const char*>(buffers.weights);
-  p.weight_bytes = problem.filters * problem.taps() * problem.group_channels() * size;
-  if (!plan.resident_weights)
-    p.prefetch_bytes = std::min<int64_t>(
-        round_up<int64_t>(ceil_div<int64_t>(p.weight_bytes, plan.blocks), 128), 1 << 17);
+  const auto prefetch = [&](const void* data, int64_t length) {
+    const int64_t bytes = plan.resident_weights ? 0 : problem.filters * length * size;
+    const int64_t share = round_up<int64_t>(ceil_div<int64_t>(bytes, plan.blocks), 128);
+    return Prefetch{static_cast<const char*>(data), bytes, std::min<int64_t>(share, 1 << 17)};
+  };
+  p.prefetches[0] = prefetch(buffers.weights, problem.taps() * problem.group_channels());
+  p.prefetches[1] = prefetch(buffers.shortcut_weights, problem.shortcut.channels);
 
-  const Activation& clamp = problem.prologue.activation;
-  const bool clips = clamp.kind == ActivationKind::kClip;
   p.input_scale = buffers.input_scale, p.input_shift = buffers.input_shift;
-  p.input_low = clips ? clamp.alpha : clamp.kind == ActivationKind::kRelu ? 0 : -INFINITY;
-  p.input_high = clips ? clamp.beta : INFINITY;
+  p.input_clamp = Clamp(problem.prologue.activation);
   p.gated = problem.prologue.gate, p.area = Divisor(problem.output_area());
   describe_tensors(variant, plan, problem, buffers, p);
   return p;
@@ -97,7 +110,7 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
 class Kernel final : public ConvKernel {
  public:
   Kernel(const Variant& variant, void (*function)(Params))
-      : ConvKernel(variant.name()), variant_(variant), function_(function) {}
+      : ConvKernel(variant.name(), kShortcut), variant_(variant), function_(function) {}
 
   std::optional<double> predict(const ConvProblem& problem, const Device& device) const override {
     const auto plan = schedule(variant_, problem, device);
@@ -110,8 +123,10 @@ class Kernel final : public ConvKernel {
     const Schedule plan = schedule(variant_, problem, device).value();
     // The largest tiles take registers from the producers, which must then be a whole warpgroup.
     const int threads = variant_.warpgroups() * 128 + (variant_.sums() > 64 ? 128 : 64);
-    launch(function_, {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant_.split}, device,
-           stream, make_params(variant_, plan, problem, buffers));
+    const bool backwards = !last_launch_went_backwards;
+    launch(function_,
+           {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant_.split, backwards}, device,
+           stream, make_params(variant_, plan, problem, buffers, backwards));
   }
 
  private:

@@ -1,8 +1,7 @@
 // One consumer warpgroup's products for one tile of the Hopper implicit-GEMM kernel.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
+#include "kernels/mma.cuh"
 #include "kernels/sm90_conv_params.cuh"
 #include "kernels/sm90_wgmma.cuh"
 
@@ -40,11 +39,13 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
     pin_registers(sums);
 #pragma unroll 1
     for (int copy = share.begin; copy < share.end; ++copy) {
-      const int products = copy >= p.last_chunk ? p.last_products : 4;
+      const bool main = copy < p.main_copies;
+      const int products = main && copy >= p.last_chunk ? p.last_products : 4;
+      const int steps = main ? p.steps_per_copy : 1;
       uint32_t a = inputs + input.stage * (p.input_stage_bytes >> 4);
       shared.input_full[input.stage].wait(input.phase);
 #pragma unroll 1
-      for (int step = 0, column = 0; step < p.steps_per_copy; ++step) {
+      for (int step = 0, column = 0; step < steps; ++step) {
         const uint32_t b = weights + weight.stage * (p.weight_stage_bytes >> 4);
         await_weights();
         if (products == 4) {
@@ -81,65 +82,78 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
   // The input passes through registers, where the prologue is applied. `first_row` is the tile's.
   template <class Issued>
   __device__ __forceinline__ void transform_and_multiply(Sums& sums, int first_row, Issued issued) {
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
     const int lane = threadIdx.x % 32, warp_row = row_offset + threadIdx.x % 128 / 32 * 16;
-    const auto pair = [](uint32_t bits) { return reinterpret_cast<const Pair&>(bits); };
-    const Pair low = pair(pack_pair<T>(p.input_low, p.input_low));
-    const Pair high = pair(pack_pair<T>(p.input_high, p.input_high));
     int gates[2 * kTilesM];  // where each row's gate lies in a stage
 #pragma unroll
     for (int i = 0; i < 2 * kTilesM; ++i) {
       const int row = min(first_row + warp_row + i / 2 * 64 + i % 2 * 8 + lane / 4, p.pixels - 1);
       gates[i] = (p.tile_rows + p.area.divide(row) - p.area.divide(first_row)) * 128 + lane % 4 * 4;
     }
-    const uint32_t weights = cute::cast_smem_ptr_to_uint(shared.weights) / 16;
-    pin_registers(sums);
-#pragma unroll 1
-    for (int copy = share.begin; copy < share.end; ++copy) {
+    // Reads one stage, which is then free.
+    const auto transform = [&](int copy, uint32_t (&a)[4 * kTilesM][4]) {
       const char* stage = shared.inputs + input.stage * p.input_stage_bytes;
-      uint32_t a[4 * kTilesM][4];
       shared.input_full[input.stage].wait(input.phase);
 #pragma unroll
       for (int i = 0; i < 4 * kTilesM; ++i) {
         const int row = warp_row + i % kTilesM * 64 + lane % 16;
-        const char* from = stage + swizzled(row * 128 + i / kTilesM * 32 + lane / 16 * 16, 128);
-        cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(from), a[i][0],
-                                      a[i][1], a[i][2], a[i][3]);
+        load_matrices(stage + swizzled(row * 128 + i / kTilesM * 32 + lane / 16 * 16, 128), a[i]);
       }
       // Register j of product k holds a pair of channels of the half j / 2, in the row j % 2.
-      const auto each = [&](auto transform) {
+      const auto each = [&](auto change) {
 #pragma unroll
         for (int i = 0; i < 16 * kTilesM; ++i) {
-          const Pair x = transform(a[i / 4][i % 4], i / 4 / kTilesM * 2 + i % 4 / 2,
-                                   i / 4 % kTilesM * 2 + i % 2);
-          a[i / 4][i % 4] = reinterpret_cast<const uint32_t&>(x);
+          uint32_t& x = a[i / 4][i % 4];
+          x = change(x, i / 4 / kTilesM * 2 + i % 4 / 2, i / 4 % kTilesM * 2 + i % 2);
         }
       };
-      if (p.gated) {
-        each([&](uint32_t x, int octet, int row) {
-          return __hmul2(pair(x), *reinterpret_cast<const Pair*>(stage + gates[row] + octet * 16));
-        });
-      } else {  // rounding is monotonic, so the clamp may follow it
+      const auto each_affine = [&](auto round) {
         each([&](uint32_t x, int octet, int) {
           const float4 affine = shared.affine[copy * 32 + octet * 4 + lane % 4];
           const float2 in = unpack_pair<T>(x);
-          const Pair y = pair(pack_pair<T>(in.x * affine.x + affine.z, in.y * affine.y + affine.w));
-          return __hmin2_nan(__hmax2_nan(y, low), high);
+          return round(in.x * affine.x + affine.z, in.y * affine.y + affine.w);
         });
-      }
+      };
+      if (p.gated)
+        each([&](uint32_t x, int octet, int row) {
+          return multiply_pairs<T>(
+              x, *reinterpret_cast<const uint32_t*>(stage + gates[row] + octet * 16));
+        });
+      else if (p.input_clamp.is_relu())
+        each_affine([](float x, float y) { return pack_relu_pair<T>(x, y); });
+      else
+        each_affine([&](float x, float y) { return p.input_clamp.pack<T>(x, y); });
+      pin_registers(a);
+      __syncwarp();
+      release(input.stage, -1);
+      input.advance(p.input_stages);
+    };
+    // Starts the products of one copy, and transforms the next one while they run.
+    const uint32_t weights = cute::cast_smem_ptr_to_uint(shared.weights) / 16;
+    const auto step = [&](int copy, uint32_t (&a)[4 * kTilesM][4],
+                          uint32_t (&next)[4 * kTilesM][4]) {
       const uint32_t b = weights + weight.stage * (p.weight_stage_bytes >> 4);
       await_weights();
-      pin_registers(a);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < 4 * kTilesM; ++i)
         Mma::from_registers(sums[i % kTilesM], a[i], tile_descriptor(128) | (b + i / kTilesM * 2));
       cute::warpgroup_commit_batch();
-      if (copy == share.end - 1) issued();
+      const bool more = copy + 1 < share.end;
+      if (more)
+        transform(copy + 1, next);
+      else
+        issued();
       cute::warpgroup_wait<0>();
-      release(input.stage, weight.stage);
-      input.advance(p.input_stages), weight.advance(p.weight_stages);
-    }
+      pin_registers(a);
+      release(-1, weight.stage);
+      weight.advance(p.weight_stages);
+      return more;
+    };
+    uint32_t even[4 * kTilesM][4], odd[4 * kTilesM][4];
+    pin_registers(sums);
+    transform(share.begin, even);
+#pragma unroll 1
+    for (int copy = share.begin; step(copy, even, odd) && step(copy + 1, odd, even);) copy += 2;
     pin_registers(sums);
   }
 

@@ -4,22 +4,32 @@
 #include "conv/kernel.hpp"
 #include "conv/sm90_schedule.hpp"
 #include "kernels/epilogue.cuh"
+#include "kernels/pairs.cuh"
 #include "kernels/sm90_primitives.cuh"
 
 namespace onnxfuse::sm90 {
 
+struct Prefetch {
+  const char* data;
+  int64_t bytes, block_bytes;
+};
+
 struct Params {
-  CUtensorMap input, weights, gate;
+  CUtensorMap input, weights;
+  CUtensorMap side_input, side_weights;  // the gate, or the shortcut and its weights
   OutputStage out;
 
   int warpgroups, paired, halo, split_shift, tile_rows;
   int tiles, clusters, copies, steps_per_copy;
+  int main_copies;           // those after them are the shortcut's
+  int row_origin, row_step;  // where the first row of tiles starts, and the way to the next
   Divisor tiles_n, tiles_per_group, copies_per_chunk;
   int group_channels, group_filters, pixels, batch;
 
   int rank;  // the arrays are width first
   Divisor walked[3], kernel[3];
   int lower[3], stride[3], dilation[3];
+  int shortcut_stride[2];
   int tap_step, tap_row_step;  // with a halo: to the next tap, and the extra at the end of its row
 
   int row_bytes, chunk_channels, last_chunk, last_products;
@@ -30,11 +40,10 @@ struct Params {
   int weights_offset, residuals_offset, exchange_offset, affine_offset, barriers_offset;
 
   int constant_weights;
-  const char* weight_data;
-  int64_t weight_bytes, prefetch_bytes;  // in all, and per block
+  Prefetch prefetches[2];  // the weights and the shortcut's
 
   const float *input_scale, *input_shift;
-  float input_low, input_high;
+  Clamp input_clamp;
   int gated;
   Divisor area;
 };
@@ -76,7 +85,7 @@ struct Tile {
     group = p.tiles_n.peel(index);
     first_filter = p.tiles_per_group.peel(group) * columns;
     first_filter += group * p.group_filters;
-    first_row = index * p.tile_rows;
+    first_row = p.row_origin + index * p.row_step;
   }
 };
 

@@ -10,7 +10,7 @@ template <bool kPrologue>
 __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& shared,
                                                const Share& share) {
   cute::prefetch_tma_descriptor(&p.input);
-  if (kPrologue && p.gated) cute::prefetch_tma_descriptor(&p.gate);
+  if (p.gated || p.main_copies < p.copies) cute::prefetch_tma_descriptor(&p.side_input);
   int first_chunk = share.begin, first_taps[3];
   int tap = p.copies_per_chunk.peel(first_chunk);
 #pragma unroll
@@ -19,9 +19,12 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
   RingPosition ring{0, 1};
   for (int index = share.first_tile; index < p.tiles; index += p.clusters) {
     const Tile tile(p, index, 0);
-    int sample = tile.first_row, at[3];
+    int sample = tile.first_row, position[3], at[3];
 #pragma unroll
-    for (int i = 0; i < 3; ++i) at[i] = p.walked[i].peel(sample) * p.stride[i] + p.lower[i];
+    for (int i = 0; i < 3; ++i) {
+      position[i] = p.walked[i].peel(sample);
+      at[i] = position[i] * p.stride[i] + p.lower[i];
+    }
     int channel = tile.group * p.group_channels + first_chunk * p.chunk_channels;
     int s = first_taps[0], r = first_taps[1], t = first_taps[2];
     if (index == share.first_tile) wait_for_inputs();
@@ -29,9 +32,16 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
 #pragma unroll 1
     for (int copy = share.begin; copy < share.end; ++copy, ring.advance(p.input_stages)) {
       shared.input_empty[ring.stage].wait(ring.phase);
-      shared.input_full[ring.stage].arrive_and_expect_tx(p.copy_bytes);
       uint64_t* full = word_of(shared.input_full[ring.stage]);
       char* to = shared.inputs + ring.stage * p.input_stage_bytes;
+      if (!kPrologue && copy >= p.main_copies) {
+        shared.input_full[ring.stage].arrive_and_expect_tx(p.tile_rows * 128);
+        cute::SM90_TMA_LOAD_IM2COL_4D::copy(
+            &p.side_input, full, to, (copy - p.main_copies) * p.chunk_channels,
+            position[0] * p.shortcut_stride[0], position[1] * p.shortcut_stride[1], sample, 0, 0);
+        continue;
+      }
+      shared.input_full[ring.stage].arrive_and_expect_tx(p.copy_bytes);
       const uint16_t dx = s * p.dilation[0], dy = r * p.dilation[1], dz = t * p.dilation[2];
       if (kPrologue || p.rank == 0)
         cute::SM90_TMA_LOAD_2D::copy(&p.input, full, kEvictNormal, to, channel, tile.first_row);
@@ -44,8 +54,8 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
         cute::SM90_TMA_LOAD_IM2COL_5D::copy(&p.input, full, to, channel, at[0], at[1], at[2],
                                             sample, dx, dy, dz);
       if (kPrologue && p.gated)
-        cute::SM90_TMA_LOAD_2D::copy(&p.gate, full, kEvictNormal, to + p.tile_rows * 128, channel,
-                                     sample);
+        cute::SM90_TMA_LOAD_2D::copy(&p.side_input, full, kEvictNormal, to + p.tile_rows * 128,
+                                     channel, sample);
       if (!p.halo) {
         if (++s < p.kernel[0].value()) continue;
         s = 0;
@@ -64,28 +74,38 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
                                                 const Share& share, int columns, int run) {
   if (!p.constant_weights) wait_for_inputs();
   const int taps = p.copies_per_chunk.value() * p.steps_per_copy;
-  const int steps = (share.end - share.begin) * p.steps_per_copy;
+  const int main_steps = max(min(share.end, p.main_copies) - share.begin, 0) * p.steps_per_copy;
+  const int first_side = max(share.begin, p.main_copies);
   int first_chunk = share.begin;
   const int first_tap = p.copies_per_chunk.peel(first_chunk);
 
   // What the rings cannot hold yet, the blocks bring into L2 between them.
-  const int64_t offset = blockIdx.x * p.prefetch_bytes;
-  if (const int64_t bytes = min(p.prefetch_bytes, p.weight_bytes - offset); bytes > 0)
-    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(p.weight_data + offset, int(bytes));
+  for (const Prefetch& range : p.prefetches) {
+    const int64_t offset = blockIdx.x * range.block_bytes;
+    if (const int64_t bytes = min(range.block_bytes, range.bytes - offset); bytes > 0)
+      cute::SM90_BULK_COPY_G2S::PREFETCH::copy(range.data + offset, int(bytes));
+  }
 
   RingPosition ring{0, 1};
   for (int index = share.first_tile; index < p.tiles; index += p.clusters) {
     const int first_run = Tile(p, index, columns).first_filter / run;
-    int channel = first_chunk * p.chunk_channels, tap = first_tap;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance(p.weight_stages)) {
+    const auto load = [&](const CUtensorMap& map, int channel, int tap) {
       shared.weight_empty[ring.stage].wait(ring.phase);
       shared.weight_full[ring.stage].arrive_and_expect_tx(p.weight_stage_bytes);
-      cute::SM90_TMA_LOAD_5D::copy(&p.weights, word_of(shared.weight_full[ring.stage]),
-                                   kEvictNormal, shared.weights + ring.stage * p.weight_stage_bytes,
-                                   channel, 0, first_run, 0, tap);
+      cute::SM90_TMA_LOAD_5D::copy(&map, word_of(shared.weight_full[ring.stage]), kEvictNormal,
+                                   shared.weights + ring.stage * p.weight_stage_bytes, channel, 0,
+                                   first_run, 0, tap);
+      ring.advance(p.weight_stages);
+    };
+    int channel = first_chunk * p.chunk_channels, tap = first_tap;
+#pragma unroll 1
+    for (int step = 0; step < main_steps; ++step) {
+      load(p.weights, channel, tap);
       if (++tap == taps) tap = 0, channel += p.chunk_channels;
     }
+#pragma unroll 1
+    for (int copy = first_side; copy < share.end; ++copy)
+      load(p.side_weights, (copy - p.main_copies) * p.chunk_channels, 0);
     if (p.resident_weights) break;
   }
 }

@@ -20,10 +20,11 @@ struct Schedule {
 };
 
 bool accepts(const Variant& variant, const ConvProblem& problem) {
-  return problem.type == variant.type && !problem.prologue.any() && !problem.transposed &&
-         (problem.type != DataType::kFloat32 || problem.allow_tf32) && problem.aligned &&
-         problem.has_32_bit_indices() && problem.input_area() * problem.channels < 1 << 30 &&
-         problem.groups == 1 && problem.channels <= 16 && problem.taps() <= 4096 &&
+  return problem.type == variant.type && !problem.prologue.any() && problem.input_gap == 0 &&
+         !problem.transposed && (problem.type != DataType::kFloat32 || problem.allow_tf32) &&
+         problem.aligned && problem.has_32_bit_indices() &&
+         problem.input_area() * problem.channels < 1 << 30 && problem.groups == 1 &&
+         problem.channels <= 16 && problem.taps() <= 4096 &&
          problem.filters * size_of(problem.type) % 16 == 0 && problem.filters <= 4096 &&
          (variant.columns == 32 || problem.filters > variant.columns / 2);
 }

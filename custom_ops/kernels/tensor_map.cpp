@@ -71,11 +71,12 @@ bool fits_im2col(const WalkedAxis& axis, int64_t reach, int rank) {
 }
 
 CUtensorMap im2col_map(DataType type, const void* data, int64_t batch, int64_t channels,
-                       std::span<const WalkedAxis> axes, int box_channels, int box_pixels) {
+                       int64_t pitch, std::span<const WalkedAxis> axes, int box_channels,
+                       int box_pixels) {
   static const auto encode =
       driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
   cuuint64_t sizes[kMaxRank] = {cuuint64_t(channels)};
-  cuuint64_t strides[kMaxRank] = {cuuint64_t(channels * size_of(type))};
+  cuuint64_t strides[kMaxRank] = {cuuint64_t(pitch * size_of(type))};
   cuuint32_t steps[kMaxRank] = {1, 1, 1, 1, 1}, rank = 0;
   int lower[3], upper[3];
   for (const WalkedAxis& axis : axes) {

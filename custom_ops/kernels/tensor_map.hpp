@@ -30,7 +30,9 @@ struct WalkedAxis {
 bool fits_im2col(const WalkedAxis& axis, int64_t reach, int rank);
 
 // A swizzled map that copies `box_channels` of `box_pixels` consecutive positions of the walk.
+// Pixels are `pitch` elements apart.
 CUtensorMap im2col_map(DataType type, const void* data, int64_t batch, int64_t channels,
-                       std::span<const WalkedAxis> axes, int box_channels, int box_pixels);
+                       int64_t pitch, std::span<const WalkedAxis> axes, int box_channels,
+                       int box_pixels);
 
 }  // namespace onnxfuse

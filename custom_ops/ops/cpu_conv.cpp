@@ -63,7 +63,8 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
   const std::vector<float> weights = transpose_weights<T>(problem, buffers);
   std::vector<float> prepared(problem.input_area() * problem.channels), sums(problem.filters);
   const T* residual = static_cast<const T*>(buffers.epilogue.residual);
-  T* y = static_cast<T*>(buffers.output);
+  T* const y = static_cast<T*>(buffers.output);
+  int64_t stored = 0;
   for (int64_t sample = 0; sample < problem.batch; ++sample) {
     prepare_sample<T>(problem, buffers, sample, prepared.data());
     for (int64_t pixel = 0; pixel < problem.output_area(); ++pixel) {
@@ -73,8 +74,10 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
       add_window(problem, prepared.data(), weights.data(), at, sums.data());
       for (int64_t filter = 0; filter < problem.filters; ++filter) {
         const float z = residual ? float(residual[residual_index(problem, sample, at, filter)]) : 0;
-        *y++ = T(finish_element(problem.epilogue, buffers.epilogue, filter, sums[filter], z));
+        y[stored++] =
+            T(finish_element(problem.epilogue, buffers.epilogue, filter, sums[filter], z));
       }
+      stored += problem.output_gap;
     }
   }
 }

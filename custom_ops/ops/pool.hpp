@@ -53,6 +53,12 @@ struct Pool {
   PoolAxis axes[3];  // depth, height, width
   const void* input = nullptr;
   void* output = nullptr;
+
+  double bytes() const {
+    double inputs = 1, outputs = 1;
+    for (const PoolAxis& axis : axes) inputs *= axis.input, outputs *= axis.output;
+    return (inputs + outputs) * batch * channels * size_of(type);
+  }
 };
 
 struct GlobalPool {
@@ -61,6 +67,8 @@ struct GlobalPool {
   int64_t batch = 1, area = 1, channels = 1;
   const void* input = nullptr;
   void* output = nullptr;
+
+  double bytes() const { return (area + 1.0) * batch * channels * size_of(type); }
 };
 
 const char* run_on_cpu(const Pool& pool);

@@ -81,6 +81,12 @@ Call::Call(const Placement& placement, OrtKernelContext* context)
   stream_ = static_cast<cudaStream_t>(stream);
 }
 
+bool Call::has_input(size_t index) const {
+  const OrtValue* value = nullptr;
+  check(KernelContext_GetInput(context_, index, &value));
+  return value;
+}
+
 Tensor Call::input(size_t index, const char* name) {
   const Tensor tensor = optional_input(index, name);
   require(tensor.present, "input ", index, " (", name, ") is missing");

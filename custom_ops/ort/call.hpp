@@ -51,6 +51,7 @@ class Call {
   const Device* device() const { return placement_.device; }
   cudaStream_t stream() const { return stream_; }
 
+  bool has_input(size_t index) const;
   Tensor input(size_t index, const char* name);
   Tensor optional_input(size_t index, const char* name);
   // Null for an output that the node leaves out. May be null for an empty one.
@@ -63,14 +64,15 @@ class Call {
     launched_ = true;
     if (!tracing()) return void(run());
     Launch record{placement_.node, placement_.op, device() != nullptr, describe(), bytes_};
+    if (record.work.bytes > 0) record.bytes = int64_t(record.work.bytes);
     bytes_ = 0;
     trace(std::move(record), stream_, run);
   }
 
   // Launches one of the steps in ops/ on the node's provider.
-  template <class Step> void launch_step(const Step& step, double flops) {
+  template <class Step> void launch_step(const Step& step, double flops, double bytes = 0) {
     launch([&] { return device() ? run_on_gpu(step, *device(), stream_) : run_on_cpu(step); },
-           [&] { return Work{flops}; });
+           [&] { return Work{flops, "", bytes}; });
   }
 
   // Gives a run that had nothing to compute its entry in the trace.

@@ -1,8 +1,9 @@
-// ChannelConcat and ChannelSplit.
+// ChannelConcat, ChannelInsert and ChannelSplit.
 #include <limits>
 
 #include "core/error.hpp"
 #include "ops/channel_copy.hpp"
+#include "ort/channel_range.hpp"
 #include "ort/operator.hpp"
 
 namespace onnxfuse::ort {
@@ -47,6 +48,22 @@ class ChannelConcat final : public Operator {
   size_t count_;
 };
 
+class ChannelInsert final : public Operator {
+ public:
+  explicit ChannelInsert(const Node& node) : destination_(node, 1) {
+    require(destination_.is_range(), "attribute output_start is missing");
+  }
+
+  void compute(Call& call) const override {
+    const Tensor x = call.input(0, "X");
+    x.require_rank(2, kMaxRank);
+    copy_range(call, x.shape, x.type(), {x.data}, destination_.open(call, x.shape, x.type()));
+  }
+
+ private:
+  Destination destination_;
+};
+
 class ChannelSplit final : public Operator {
  public:
   explicit ChannelSplit(const Node& node)
@@ -84,6 +101,10 @@ class ChannelSplit final : public Operator {
 
 std::unique_ptr<Operator> make_channel_concat(const Node& node) {
   return std::make_unique<ChannelConcat>(node);
+}
+
+std::unique_ptr<Operator> make_channel_insert(const Node& node) {
+  return std::make_unique<ChannelInsert>(node);
 }
 
 std::unique_ptr<Operator> make_channel_split(const Node& node) {

@@ -9,7 +9,7 @@ namespace onnxfuse::ort {
 namespace {
 
 // A vector for `channels`, or for the `widened` count that Z broadcasts a single channel to.
-ChannelValues channel_values(Call& call, Input index, const char* name, int64_t channels,
+ChannelValues channel_values(Call& call, size_t index, const char* name, int64_t channels,
                              int64_t widened) {
   const Tensor vector = call.optional_input(index, name);
   if (!vector) return {};
@@ -58,14 +58,15 @@ Epilogue read_epilogue(const Node& node) {
           node.choice("residual", {"Add", "Mul"}) ? Residual::kMul : Residual::kAdd};
 }
 
-const float* channel_input(Call& call, Input index, const char* name, int64_t channels) {
+const float* channel_input(Call& call, size_t index, const char* name, int64_t channels) {
   return channel_values(call, index, name, channels, channels).values;
 }
 
-Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, DataType type) {
+Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, DataType type,
+                        const Tensor& z) {
   Pointwise step{.type = type, .input_shape = x, .residual_shape = x, .output_shape = x};
   step.epilogue = epilogue;
-  if (const Tensor z = call.optional_input(kZ, "Z")) {
+  if (z) {
     z.require_type(type);
     step.residual = z.data;
     step.residual_shape = z.shape;

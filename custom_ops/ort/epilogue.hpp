@@ -21,6 +21,9 @@ enum Input : size_t {
   kInputScale,
   kInputShift,
   kInputGate,
+  kDestination,
+  kShortcutX,
+  kShortcutW,
 };
 
 // The activation in attribute `name`, with its parameters from `name`_params.
@@ -30,10 +33,11 @@ Activation read_activation(const Node& node, const std::string& name);
 Epilogue read_epilogue(const Node& node);
 
 // An optional float32 input of shape [channels].
-const float* channel_input(Call& call, Input index, const char* name, int64_t channels);
+const float* channel_input(Call& call, size_t index, const char* name, int64_t channels);
 
 // Checks inputs 2 to 7 against a tensor of shape `x`, and returns the step that applies them to it.
 // Its input, multiplier and output are left for the caller.
-Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, DataType type);
+Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, DataType type,
+                        const Tensor& z);
 
 }  // namespace onnxfuse::ort

@@ -1,27 +1,14 @@
 // FusedConv, FusedConvTranspose and FusedGemm: attributes and tensors to a ConvProblem.
-#include <algorithm>
-
-#include "conv/planner.hpp"
 #include "core/error.hpp"
-#include "ops/cpu_conv.hpp"
+#include "ort/channel_range.hpp"
+#include "ort/convolution.hpp"
 #include "ort/epilogue.hpp"
 #include "ort/operator.hpp"
-#include "ort/window.hpp"
 
 namespace onnxfuse::ort {
 namespace {
 
 enum class Form { kConv, kTranspose, kGemm };
-
-bool all_aligned(const ConvBuffers& b) {
-  const EpilogueBuffers& e = b.epilogue;
-  uintptr_t bits = 0;
-  for (const void* address : std::initializer_list<const void*>{
-           b.input, b.weights, b.input_scale, b.input_shift, b.input_gate, b.output, e.bias,
-           e.residual, e.scale, e.shift, e.slope, e.slope2})
-    bits |= reinterpret_cast<uintptr_t>(address);
-  return bits % 16 == 0;
-}
 
 // The bits of BroadcastAxis follow the order of FullShape.
 int broadcast_axes(const Shape& residual, const Shape& output) {
@@ -31,119 +18,126 @@ int broadcast_axes(const Shape& residual, const Shape& output) {
   return axes;
 }
 
-Work describe(const ConvProblem& problem) {
-  const int64_t pixels = problem.transposed ? problem.input_pixels() : problem.output_pixels();
-  return {2.0 * pixels * problem.filters * problem.taps() * problem.group_channels(),
-          to_text(problem)};
+// Fills in the problem's sizes, and returns the shape of the product.
+Shape fit_gemm(const Tensor& x, const Tensor& w, ConvProblem& problem) {
+  x.require_rank(2, kMaxRank);
+  w.require_rank(2, 2);
+  require(x.shape.channels() == w.shape[1] && w.shape[1] >= 1, "X has shape ", x.shape, " and W ",
+          w.shape, ", but their last axes must be equal and not empty");
+  const FullShape sizes = x.shape.full();
+  problem.batch = sizes[0];
+  for (int i = 0; i < 3; ++i) problem.axes[i].input = problem.axes[i].output = sizes[i + 1];
+  problem.channels = w.shape[1];
+  problem.filters = w.shape[0];
+  return x.shape.with_channels(problem.filters);
 }
+
+// One run of a node, as it is filled in.
+struct Job {
+  Call& call;
+  Convolver convolver;
+  ConvProblem problem;
+  ConvBuffers buffers;
+  Shape shape;  // of the product
+
+  void* scratch(const Shape& tensor) {
+    return convolver.scratch(tensor.elements() * size_of(problem.type));
+  }
+};
 
 class FusedConv final : public Operator {
  public:
   FusedConv(const Node& node, Form form)
       : form_(form),
-        window_(node),
+        geometry_(node, form == Form::kTranspose),
         epilogue_(read_epilogue(node)),
         allow_tf32_(node.choice("math", {"tf32", "fp32"}) == 0),
-        planner_(node.texts("tuning")) {
-    for (size_t input = 0; input <= kInputGate; ++input) constant_[input] = node.is_constant(input);
-    if (form == Form::kGemm) return;
-    groups_ = node.integer("group").value_or(1);
-    require(groups_ >= 1, "attribute group is ", groups_, ", but must be at least 1");
+        constants_(node,
+                   {kW, kB, kScale, kShift, kSlope, kSlope2, kInputScale, kInputShift, kShortcutW}),
+        planner_(node.texts("tuning")),
+        input_start_(read_channel(node, "input_start")),
+        residual_start_(read_channel(node, "residual_start")),
+        destination_(node, kDestination),
+        shortcut_strides_(node.integers("shortcut_strides", 1, kMaxWindowValue)),
+        pool_window_(node, "pool_"),
+        pool_kernel_(node.integers("pool_kernel_shape", 1, kMaxWindowValue)),
+        pool_ceil_mode_(node.flag("pool_ceil_mode")) {
+    if (form == Form::kGemm) {
+      require(!input_start_ && !residual_start_ && !destination_.is_range() && pool_kernel_.empty(),
+              "it has a channel range or a pool, but this op takes neither");
+      return;
+    }
     channels_first_ = node.choice("input_layout", {"channels_last", "channels_first"}) == 1;
     input_activation_ = read_activation(node, "input_activation");
     require(input_activation_.kind != ActivationKind::kPRelu, "input_activation cannot be PRelu");
-    if (form != Form::kTranspose) return;
-    require(!window_.pads_automatically(), "attribute auto_pad is set, but this op has none");
-    output_padding_ = node.integers("output_padding", 0, kMaxWindowValue);
+    require(!channels_first_ || !input_start_, "attribute input_start needs a channels-last X");
+    require(pool_kernel_.empty() || !destination_.is_range(),
+            "attributes pool_kernel_shape and output_start are both set");
   }
 
   void compute(Call& call) const override {
-    const Tensor x = call.input(kX, "X"), w = call.input(kW, "W");
-    ConvProblem problem;
+    Job job{call, {call, planner_}};
+    ConvProblem& problem = job.problem;
+    bind_operands(job);
+    const Tensor z = call.has_input(kShortcutX) || call.has_input(kShortcutW) ? bind_shortcut(job)
+                                                                              : bind_residual(job);
+    Pointwise tail = bind_epilogue(call, epilogue_, job.shape, problem.type, z);
+    const Shape shape = pool_kernel_.empty() ? tail.output_shape : fit_pool(job, z);
+    const Range<void> y = destination_.open(call, shape, problem.type);
+    if (!y.data) return;
+
+    EpilogueBuffers& vectors = job.buffers.epilogue;
+    problem.epilogue.first = tail.epilogue.first;
+    vectors.bias = tail.bias.values;
+    vectors.slope = tail.slope.values;
+    if (tail.output_shape == job.shape) {
+      problem.epilogue = tail.epilogue;
+      problem.residual_broadcast = broadcast_axes(tail.residual_shape, job.shape);
+      vectors.residual = tail.residual;
+      vectors.slope2 = tail.slope2.values;
+      vectors.scale = tail.scale.values;
+      vectors.shift = tail.shift.values;
+      job.buffers.output = y.data, problem.output_gap = y.gap;
+      return job.convolver.run(problem, job.buffers);
+    }
+
+    // Z is the larger operand, so the steps from Z on run over its shape, as a second kernel.
+    tail.input = job.buffers.output = job.scratch(job.shape);
+    job.convolver.run(problem, job.buffers);
+    tail.epilogue.first = {};
+    tail.bias = tail.slope = {};
+    tail.output = y.gap ? job.scratch(shape) : y.data;
+    call.launch_step(tail, double(shape.elements()));
+    if (y.gap) copy_range(call, shape, problem.type, {tail.output}, y);
+  }
+
+ private:
+  void bind_operands(Job& job) const {
+    Tensor x = job.call.input(kX, "X");
+    const Tensor w = job.call.input(kW, "W");
+    ConvProblem& problem = job.problem;
     problem.type = w.type();
     problem.input_type = x.type();
     if (form_ == Form::kGemm || problem.input_type != DataType::kFloat32)
       x.require_type(problem.type);
     problem.allow_tf32 = allow_tf32_ || problem.type != DataType::kFloat32;
-    const Shape shape =
-        form_ == Form::kGemm ? shape_gemm(x, w, problem) : shape_conv(x, w, problem);
-
-    ConvBuffers buffers{.input = x.data, .weights = w.data};
-    if (form_ != Form::kGemm) bind_prologue(call, shape, problem, buffers);
-    Pointwise tail = bind_epilogue(call, epilogue_, shape, problem.type);
-    tail.output = call.output(0, tail.output_shape, problem.type);
-    if (tail.output_shape.elements() == 0) return;
-
-    problem.epilogue.first = tail.epilogue.first;
-    buffers.epilogue.bias = tail.bias.values;
-    buffers.epilogue.slope = tail.slope.values;
-    if (tail.output_shape == shape) {
-      problem.epilogue = tail.epilogue;
-      problem.residual_broadcast = broadcast_axes(tail.residual_shape, shape);
-      buffers.epilogue.residual = tail.residual;
-      buffers.epilogue.slope2 = tail.slope2.values;
-      buffers.epilogue.scale = tail.scale.values;
-      buffers.epilogue.shift = tail.shift.values;
-      buffers.output = tail.output;
-      return convolve(call, problem, buffers);
-    }
-
-    // Z is the larger operand, so the steps from Z on run over its shape, as a second kernel.
-    const Scratch partial = call.scratch(shape.elements() * size_of(problem.type));
-    tail.input = buffers.output = partial.get();
-    convolve(call, problem, buffers);
-    tail.epilogue.first = {};
-    tail.bias = tail.slope = {};
-    call.launch_step(tail, double(tail.output_shape.elements()));
-  }
-
- private:
-  // Both fill in the problem's sizes, and return the shape of the product.
-  Shape shape_gemm(const Tensor& x, const Tensor& w, ConvProblem& problem) const {
-    x.require_rank(2, kMaxRank);
-    w.require_rank(2, 2);
-    require(x.shape.channels() == w.shape[1] && w.shape[1] >= 1, "X has shape ", x.shape, " and W ",
-            w.shape, ", but their last axes must be equal and not empty");
-    const FullShape sizes = x.shape.full();
-    problem.batch = sizes[0];
-    for (int i = 0; i < 3; ++i) problem.axes[i].input = problem.axes[i].output = sizes[i + 1];
-    problem.channels = w.shape[1];
-    problem.filters = w.shape[0];
-    return x.shape.with_channels(problem.filters);
-  }
-
-  Shape shape_conv(const Tensor& x, const Tensor& w, ConvProblem& problem) const {
-    x.require_rank(3, kMaxRank);
-    w.require_rank(x.shape.rank(), x.shape.rank());
+    problem.constant_weights = constants_.hold(job.call);
     problem.channels_first_input = channels_first_;
-    problem.transposed = form_ == Form::kTranspose;
-    problem.batch = x.shape[0];
-    problem.channels = channels_first_ ? x.shape[1] : x.shape.channels();
-    problem.filters = w.shape[0];
-    problem.groups = groups_;
-    require(problem.channels >= 1 && problem.channels % groups_ == 0 &&
-                problem.filters % groups_ == 0 && w.shape.channels() == problem.group_channels(),
-            "X has shape ", x.shape, ", W ", w.shape, " and group is ", groups_,
-            ", but W must be [K, kernel..., C / group], with C and K multiples of group");
-    const int rank = x.shape.rank() - 2;
-    Shape shape = x.shape.with_channels(problem.filters);
-    for (int i = 0; i < rank; ++i) {
-      const int64_t input = x.shape[i + 1 + channels_first_], kernel = w.shape[i + 1];
-      const Axis axis =
-          problem.transposed
-              ? window_.spread(i, rank, input, kernel,
-                               axis_value(output_padding_, "output_padding", i, rank, 0))
-              : window_.slide(i, rank, input, kernel);
-      require(axis.output >= 1, "X has shape ", x.shape, " and W ", w.shape,
-              ", which leaves no output on spatial axis ", i);
-      problem.axes[3 - rank + i] = axis;
-      shape[i + 1] = axis.output;
+    if (form_ == Form::kGemm) {
+      job.shape = fit_gemm(x, w, problem);
+    } else {
+      x.require_rank(3, kMaxRank);
+      w.require_rank(x.shape.rank(), x.shape.rank());
+      problem.input_gap = narrow(x, input_start_,
+                                 std::min(w.shape.channels(), kMaxAxisLength) * geometry_.groups());
+      job.shape = geometry_.fit(x.shape, w, problem);
+      bind_prologue(job);
     }
-    return shape;
+    job.buffers.input = x.data, job.buffers.weights = w.data;
   }
 
-  void bind_prologue(Call& call, const Shape& shape, ConvProblem& problem,
-                     ConvBuffers& buffers) const {
+  void bind_prologue(Job& job) const {
+    auto& [call, convolver, problem, buffers, shape] = job;
     buffers.input_scale = channel_input(call, kInputScale, "input_scale", problem.channels);
     buffers.input_shift = channel_input(call, kInputShift, "input_shift", problem.channels);
     const Tensor gate = call.optional_input(kInputGate, "input_gate");
@@ -158,40 +152,85 @@ class FusedConv final : public Operator {
     buffers.input_gate = gate.data;
   }
 
-  bool has_constant_weights(const ConvBuffers& b) const {
-    const EpilogueBuffers& e = b.epilogue;
-    const auto constant = [&](Input input, const void* data) { return !data || constant_[input]; };
-    return constant_[kW] && constant(kB, e.bias) && constant(kScale, e.scale) &&
-           constant(kShift, e.shift) && constant(kSlope, e.slope) && constant(kSlope2, e.slope2) &&
-           constant(kInputScale, b.input_scale) && constant(kInputShift, b.input_shift);
+  // Z, cut to its range. One that turns out to broadcast is made dense first.
+  Tensor bind_residual(Job& job) const {
+    Tensor z = job.call.optional_input(kZ, "Z");
+    require(z.present || !residual_start_, "attribute residual_start needs the input Z");
+    const int64_t gap = narrow(z, residual_start_, job.problem.filters);
+    if (gap == 0 || z.shape == job.shape) {
+      job.problem.residual_gap = gap;
+      return z;
+    }
+    z.require_type(job.problem.type);
+    void* dense = job.scratch(z.shape);
+    copy_range(job.call, z.shape, z.type(), {z.data, gap}, {dense});
+    z.data = dense;
+    return z;
   }
 
-  void convolve(Call& call, ConvProblem& problem, ConvBuffers& buffers) const {
-    problem.constant_weights = has_constant_weights(buffers);
-    problem.aligned = all_aligned(buffers);
-    const auto work = [&] { return describe(problem); };
-    if (!call.device()) return call.launch([&] { return run_on_cpu(problem, buffers); }, work);
-    const ConvPlan plan = planner_.plan(problem, *call.device());
-    const Scratch workspace = call.scratch(plan.workspace_bytes());
-    buffers.workspace = workspace.get();
-    call.launch(
-        [&]() -> std::string_view {
-          plan.run(buffers, call.stream());
-          return plan.kernel_name();
-        },
-        work);
+  // Nothing if the shortcut becomes part of the problem. One that turns out to broadcast is
+  // computed here, and returned as Z.
+  Tensor bind_shortcut(Job& job) const {
+    auto& [call, convolver, problem, buffers, shape] = job;
+    require(!call.has_input(kZ) && !residual_start_ && epilogue_.residual == Residual::kAdd,
+            "a shortcut takes the place of Z, and can only be added");
+    const Tensor x = call.input(kShortcutX, "shortcut"), w = call.input(kShortcutW, "shortcut_W");
+    x.require_type(problem.type), x.require_rank(shape.rank(), shape.rank());
+    const int rank = shape.rank() - 2;
+    Shortcut shortcut{x.shape.channels()};
+    Tensor z{"the shortcut's result", true, x.element_type, x.shape.with_channels(problem.filters)};
+    Shape filter = x.shape;
+    filter[0] = problem.filters;
+    for (int i = 0; i < rank; ++i) {
+      const int64_t size = x.shape[i + 1],
+                    stride = axis_value(shortcut_strides_, "shortcut_strides", i, rank, 1);
+      require(size >= 1 && size <= kMaxAxisLength && shortcut.channels >= 1, "shortcut has shape ",
+              x.shape, ", but its sizes must be from 1 to ", kMaxAxisLength);
+      z.shape[i + 1] = (size - 1) / stride + 1, filter[i + 1] = 1;
+      shortcut.axes[3 - rank + i] = {size, z.shape[i + 1], 1, stride};
+    }
+    w.require_type(problem.type);
+    require(w.shape == filter, "shortcut_W has shape ", w.shape, ", but must be ", filter);
+    problem.shortcut = shortcut;
+    buffers.shortcut_input = x.data, buffers.shortcut_weights = w.data;
+    if (z.shape == shape) return {};
+
+    ConvProblem alone = shortcut_alone(problem);
+    alone.batch = x.shape[0], problem.shortcut = {};
+    void* result = job.scratch(z.shape);
+    if (result) convolver.run(alone, {.input = x.data, .weights = w.data, .output = result});
+    z.data = result;
+    return z;
+  }
+
+  Shape fit_pool(Job& job, const Tensor& z) const {
+    require(!z && !job.problem.shortcut.channels, "a node with a pool takes no Z and no shortcut");
+    const int rank = job.shape.rank() - 2;
+    Shape shape = job.shape;
+    for (int i = 0; i < rank; ++i) {
+      const int64_t kernel = axis_value(pool_kernel_, "pool_kernel_shape", i, rank, 1);
+      const Axis axis = pool_window_.slide_pool(i, rank, shape[i + 1], kernel, pool_ceil_mode_);
+      require(axis.output >= 0, "the product has shape ", job.shape,
+              ", which is too small for the pool on spatial axis ", i);
+      job.problem.pool[3 - rank + i] = axis, shape[i + 1] = axis.output;
+    }
+    return shape;
   }
 
   Form form_;
-  Window window_;
+  ConvGeometry geometry_;
   Epilogue epilogue_;
   bool allow_tf32_;
+  ConstantInputs constants_;
   mutable ConvPlanner planner_;
-  bool constant_[kInputGate + 1] = {};
-  int64_t groups_ = 1;
   bool channels_first_ = false;
   Activation input_activation_;
-  std::vector<int64_t> output_padding_;
+  std::optional<int64_t> input_start_, residual_start_;
+  Destination destination_;
+  std::vector<int64_t> shortcut_strides_;
+  Window pool_window_;
+  std::vector<int64_t> pool_kernel_;
+  bool pool_ceil_mode_;
 };
 
 }  // namespace

@@ -19,10 +19,12 @@ class Operator {
 std::unique_ptr<Operator> make_fused_conv(const Node& node);
 std::unique_ptr<Operator> make_fused_conv_transpose(const Node& node);
 std::unique_ptr<Operator> make_fused_gemm(const Node& node);
+std::unique_ptr<Operator> make_mobile_conv(const Node& node);
 std::unique_ptr<Operator> make_pointwise(const Node& node);
 std::unique_ptr<Operator> make_pool(const Node& node);
 std::unique_ptr<Operator> make_global_pool(const Node& node);
 std::unique_ptr<Operator> make_channel_concat(const Node& node);
+std::unique_ptr<Operator> make_channel_insert(const Node& node);
 std::unique_ptr<Operator> make_channel_split(const Node& node);
 std::unique_ptr<Operator> make_spatial_resize(const Node& node);
 

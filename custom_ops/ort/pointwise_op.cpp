@@ -11,7 +11,8 @@ class PointwiseOperator final : public Operator {
   void compute(Call& call) const override {
     const Tensor x = call.input(kX, "X");
     x.require_rank(2, kMaxRank);
-    Pointwise step = bind_epilogue(call, epilogue_, x.shape, x.type());
+    Pointwise step =
+        bind_epilogue(call, epilogue_, x.shape, x.type(), call.optional_input(kZ, "Z"));
     step.input = x.data;
     step.multiplier = {channel_input(call, kW, "W", x.shape.channels()), x.shape.channels() == 1};
     step.output = call.output(0, step.output_shape, step.type);

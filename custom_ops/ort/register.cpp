@@ -5,6 +5,7 @@
 
 #include "api/reply.hpp"
 #include "core/error.hpp"
+#include "ort/epilogue.hpp"
 #include "ort/operator.hpp"
 #include "ort/status.hpp"
 
@@ -23,8 +24,8 @@ struct Parameter {
 struct Signature {
   const char* name;
   std::unique_ptr<Operator> (*make)(const Node&);
-  std::vector<Parameter> inputs;
-  Parameter output;
+  std::vector<Parameter> inputs, outputs;
+  int destination = -1;  // the input whose memory the output takes over
 };
 
 // ONNX Runtime infers a node's output type from the first signature that its inputs match.
@@ -35,19 +36,25 @@ std::vector<Signature> signatures(ElementType type) {
     return std::vector{x, w, vector, optional, vector, vector, vector, vector};
   };
   std::vector<Signature> all = {
-      {"FusedGemm", make_fused_gemm, epilogue(tensor, tensor), tensor},
-      {"Pointwise", make_pointwise, epilogue(tensor, vector), tensor},
-      {"Pool", make_pool, {tensor}, tensor},
-      {"GlobalPool", make_global_pool, {tensor}, tensor},
-      {"ChannelConcat", make_channel_concat, {several}, tensor},
-      {"ChannelSplit", make_channel_split, {tensor}, several},
-      {"SpatialResize", make_spatial_resize, {tensor, {kInt64, kOptional, true}}, tensor},
+      {"FusedGemm", make_fused_gemm, epilogue(tensor, tensor), {tensor}},
+      {"MobileConv",
+       make_mobile_conv,
+       {tensor, tensor, vector, optional, vector, optional, vector, optional, vector},
+       {tensor, optional}},
+      {"Pointwise", make_pointwise, epilogue(tensor, vector), {tensor}},
+      {"Pool", make_pool, {tensor}, {tensor}},
+      {"GlobalPool", make_global_pool, {tensor}, {tensor}},
+      {"ChannelConcat", make_channel_concat, {several}, {tensor}},
+      {"ChannelInsert", make_channel_insert, {tensor, optional}, {tensor}, 1},
+      {"ChannelSplit", make_channel_split, {tensor}, {several}},
+      {"SpatialResize", make_spatial_resize, {tensor, {kInt64, kOptional, true}}, {tensor}},
   };
   const auto add_convolutions = [&](Parameter x) {
     auto inputs = epilogue(x, tensor);
-    inputs.insert(inputs.end(), {vector, vector, optional});
-    all.push_back({"FusedConv", make_fused_conv, inputs, tensor});
-    all.push_back({"FusedConvTranspose", make_fused_conv_transpose, inputs, tensor});
+    inputs.insert(inputs.end(), {vector, vector, optional, optional, optional, optional});
+    all.push_back({"FusedConv", make_fused_conv, inputs, {tensor}, kDestination});
+    all.push_back(
+        {"FusedConvTranspose", make_fused_conv_transpose, inputs, {tensor}, kDestination});
   };
   add_convolutions(tensor);
   if (type != kFloat) add_convolutions({kFloat});
@@ -125,6 +132,12 @@ OrtStatus* compute(void* state, OrtKernelContext* context) {
   }
 }
 
+template <int kInput> size_t alias_output(int** inputs, int** outputs) {
+  static int input = kInput, output = 0;
+  *inputs = &input, *outputs = &output;
+  return 1;
+}
+
 Registration::Registration(Signature op_signature, bool gpu)
     : CustomOp{}, signature(std::move(op_signature)), on_gpu(gpu) {
   using Op = const OrtCustomOp*;
@@ -142,11 +155,17 @@ Registration::Registration(Signature op_signature, bool gpu)
     const bool copy_to_host = registration(op).on_gpu && signature_of(op).inputs[i].on_host;
     return copy_to_host ? kHostInput : kProviderMemory;
   };
-  GetOutputTypeCount = [](Op) { return size_t{1}; };
-  GetOutputType = [](Op op, size_t) -> int { return signature_of(op).output.type; };
-  GetOutputCharacteristic = [](Op op, size_t) -> int { return signature_of(op).output.presence; };
+  GetOutputTypeCount = [](Op op) { return signature_of(op).outputs.size(); };
+  GetOutputType = [](Op op, size_t i) -> int { return signature_of(op).outputs[i].type; };
+  GetOutputCharacteristic = [](Op op, size_t i) -> int {
+    return signature_of(op).outputs[i].presence;
+  };
   GetVariadicInputMinArity = GetVariadicOutputMinArity = [](Op) { return 1; };
   GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](Op) { return 1; };
+  if (signature.destination >= 0) {
+    GetAliasMap = signature.destination == 1 ? alias_output<1> : alias_output<kDestination>;
+    ReleaseAliasMap = [](int*, int*) {};
+  }
   CreateKernelV2 = create_kernel;
   KernelComputeV2 = compute;
   KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };

@@ -25,13 +25,17 @@ int64_t axis_value(const std::vector<int64_t>& values, const char* name, int ind
   return values[index];
 }
 
-Window::Window(const Node& node)
-    : strides_(node.integers("strides", 1, kMaxWindowValue)),
-      dilations_(node.integers("dilations", 1, kMaxWindowValue)),
-      pads_(node.integers("pads", 0, kMaxWindowValue)),
-      auto_pad_(AutoPad(node.choice("auto_pad", {"NOTSET", "SAME_UPPER", "SAME_LOWER"}))) {
-  require(auto_pad_ == kNotSet || std::ranges::count(pads_, 0) == std::ssize(pads_),
-          "attributes pads and auto_pad are both set");
+Window::Window(const Node& node, const std::string& prefix)
+    : strides_name_(prefix + "strides"),
+      dilations_name_(prefix + "dilations"),
+      pads_name_(prefix + "pads"),
+      strides_(node.integers(strides_name_.c_str(), 1, kMaxWindowValue)),
+      dilations_(node.integers(dilations_name_.c_str(), 1, kMaxWindowValue)),
+      pads_(node.integers(pads_name_.c_str(), 0, kMaxWindowValue)),
+      auto_pad_(AutoPad(
+          node.choice((prefix + "auto_pad").c_str(), {"NOTSET", "SAME_UPPER", "SAME_LOWER"}))) {
+  require(auto_pad_ == kNotSet || std::ranges::count(pads_, 0) == std::ssize(pads_), "attributes ",
+          pads_name_, " and ", prefix, "auto_pad are both set");
 }
 
 Window::Placed Window::place(int index, int rank, int64_t input, int64_t kernel) const {
@@ -40,10 +44,10 @@ Window::Placed Window::place(int index, int rank, int64_t input, int64_t kernel)
   Placed axis;
   axis.input = input;
   axis.kernel = kernel;
-  axis.stride = axis_value(strides_, "strides", index, rank, 1);
-  axis.dilation = axis_value(dilations_, "dilations", index, rank, 1);
-  axis.pad = axis_value(pads_, "pads", index, 2 * rank, 0);
-  axis.trailing_pad = axis_value(pads_, "pads", rank + index, 2 * rank, 0);
+  axis.stride = axis_value(strides_, strides_name_.c_str(), index, rank, 1);
+  axis.dilation = axis_value(dilations_, dilations_name_.c_str(), index, rank, 1);
+  axis.pad = axis_value(pads_, pads_name_.c_str(), index, 2 * rank, 0);
+  axis.trailing_pad = axis_value(pads_, pads_name_.c_str(), rank + index, 2 * rank, 0);
   require(kernel >= 1 && kernel <= kMaxWindowValue && extent(axis) <= kMaxWindowValue,
           "the window on spatial axis ", index, " has ", kernel, " taps with dilation ",
           axis.dilation, ", but must span from 1 to ", kMaxWindowValue, " positions");

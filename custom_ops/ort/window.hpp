@@ -10,7 +10,8 @@ namespace onnxfuse::ort {
 
 class Window {
  public:
-  explicit Window(const Node& node);
+  // Reads the attributes whose names start with `prefix`.
+  explicit Window(const Node& node, const std::string& prefix = "");
 
   struct Placed : Axis {
     int64_t trailing_pad = 0;
@@ -28,6 +29,7 @@ class Window {
   enum AutoPad { kNotSet, kSameUpper, kSameLower };
   Placed place(int index, int rank, int64_t input, int64_t kernel) const;
 
+  std::string strides_name_, dilations_name_, pads_name_;
   std::vector<int64_t> strides_, dilations_, pads_;
   AutoPad auto_pad_;
 };

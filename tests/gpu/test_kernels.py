@@ -8,15 +8,8 @@ import numpy as np
 import pytest
 
 from onnxfuse.runtime import native
-from tests.conv_cases import (
-    ACTIVATIONS,
-    AWKWARD,
-    TYPES,
-    Case,
-    make_operands,
-    random_case,
-    reference,
-)
+from tests.conv_cases import ACTIVATIONS, TYPES, Case, make_operands, reference, reference_gate
+from tests.conv_shapes import AWKWARD, BLOCKS, STEM, random_case
 from tests.gpu.device_memory import Buffer
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +24,13 @@ def upload(case, operands):
         if values is None:
             buffers.append(None)
             continue
-        narrow = name in ("w", "z", "input_gate") or (name == "x" and not case.float_input)
+        narrow = (
+            name.endswith("w")
+            or name in ("z", "input_gate", "shortcut")
+            or (name == "x" and not case.float_input)
+        )
+        gap = {"x": case.input_gap, "z": case.residual_gap}.get(name, 0)
+        values = np.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, gap)], constant_values=np.nan)
         array = values.astype(TYPES[case.type] if narrow else np.float32)
         if name == "x" and case.channels_first:
             array = np.moveaxis(array, -1, 1)
@@ -39,18 +38,33 @@ def upload(case, operands):
     return buffers
 
 
+def launch(case, kernel, inputs, output, gate=None):
+    buffers = [*inputs[:11], output, *inputs[11:], gate]
+    native.launch(case.text, kernel, [buffer and buffer.address for buffer in buffers])
+
+
 def outputs(case, operands):
-    """Yields each kernel's name and output, which starts out poisoned and has a guard after it."""
+    """Yields each kernel's name, output and gate, which start out poisoned and have guards."""
     dtype = np.dtype(TYPES[case.type])
-    size = math.prod(case.output_shape) * dtype.itemsize
-    output = Buffer(size + GUARD_BYTES, 0 if case.aligned else dtype.itemsize)
-    buffers = [*upload(case, operands), output]
+    shapes = [
+        (*case.stored_shape[:-1], case.filters + case.output_gap),
+        (case.batch, case.filters * bool(case.squeeze)),
+    ]
+    sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
+    results = [Buffer(size + GUARD_BYTES, 0 if case.aligned else dtype.itemsize) for size in sizes]
+    inputs = upload(case, operands)
     for kernel in native.kernels(case.text):
-        output.poison()
-        native.launch(case.text, kernel.name, [b and b.address for b in buffers])
-        guard = output.read(np.uint8, GUARD_BYTES, at=size)
-        assert (guard == 0xFF).all(), f"{kernel.name} wrote past the output"
-        yield kernel.name, output.read(dtype, case.output_shape)
+        for result in results:
+            result.poison()
+        launch(case, kernel.name, inputs, *results)
+        y, gate = (result.read(dtype, shape) for result, shape in zip(results, shapes, strict=True))
+        guards = [
+            result.read(np.uint8, GUARD_BYTES, at=size)
+            for result, size in zip(results, sizes, strict=True)
+        ]
+        for untouched in (*guards, y[..., case.filters :]):
+            assert set(untouched.tobytes()) <= {0xFF}, f"{kernel.name} wrote outside the output"
+        yield kernel.name, y[..., : case.filters], gate
 
 
 def wrong_elements(actual, expected, error=FLOAT32_ERROR):
@@ -62,14 +76,23 @@ def wrong_elements(actual, expected, error=FLOAT32_ERROR):
     return np.argwhere(~np.where(np.isfinite(expected), close, same))
 
 
-def check(case, operands=None):
+def epsilon(case):
+    return float(ml_dtypes.finfo(TYPES[case.type]).eps)
+
+
+def check(case, operands=None, error=FLOAT32_ERROR):
     operands = operands or make_operands(case)
     expected = reference(case, operands)
     faults, accepted = [], None
-    for name, actual in outputs(case, operands):
+    for name, actual, gate in outputs(case, operands):
+        # The mean and the hidden layer may each round the other way.
+        if case.squeeze and len(
+            wrong_elements(gate, reference_gate(case, operands, expected), 2 * epsilon(case))
+        ):
+            faults.append(f"{name}: the gate is wrong")
         if actual.tobytes() == accepted:  # sums are exact, so most kernels agree to the bit
             continue
-        wrong = wrong_elements(actual, expected)
+        wrong = wrong_elements(actual, expected, error)
         if len(wrong) == 0:
             accepted = actual.tobytes()
         else:
@@ -82,6 +105,19 @@ def check(case, operands=None):
 @pytest.mark.parametrize("index", range(len(AWKWARD)))
 def test_awkward_shapes(index, element_type):
     check(AWKWARD[index].but(type=element_type))
+
+
+@pytest.mark.parametrize("element_type", ["f16", "bf16", "tf32"])
+@pytest.mark.parametrize("index", range(len(BLOCKS)))
+def test_blocks(index, element_type):
+    check(BLOCKS[index].but(type=element_type))
+
+
+@pytest.mark.parametrize("activation", ["Silu", "HardSwish", "Gelu"])
+def test_an_expansion_whose_activation_is_not_exact(activation):
+    """An expanded value may round the other way, which moves a sum by at most its last place."""
+    case = Case(2, (9, 10), 72, 72, 3, pad=1, groups=72, expand=24, expand_activation=activation)
+    check(case, error=2 * epsilon(case))
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -117,8 +153,18 @@ def test_grid_of_strides_pads_and_dilations(x, w, element_type):
         Case(1, (9, 10), 24, 24, 3, pad=1, groups=6),
         Case(1, (9, 10), 32, 32, 3, pad=1, groups=2),
         Case(1, (9, 10), 3, 24, 3, 2, 1, channels_first=True),
+        Case(1, (19, 20), 3, 24, **STEM, pool_pad=1),
+        Case(1, (9, 10), 24, 24, 3, pad=1, groups=24, expand=8, expand_activation="Relu"),
     ],
-    ids=["dense", "depthwise", "groups_of_4", "groups_of_16", "stem"],
+    ids=[
+        "dense",
+        "depthwise",
+        "groups_of_4",
+        "groups_of_16",
+        "stem",
+        "stem_with_pool",
+        "expansion",
+    ],
 )
 def test_nan_and_infinity_reach_only_the_outputs_that_read_them(case, activation):
     case = case.but(activation=activation)
@@ -137,7 +183,7 @@ def test_float32_keeps_the_precision_asked_for(channels, element_type, bound):
     for name in "xw":
         operands[name] = rng.standard_normal(operands[name].shape, np.float32).astype(np.float64)
     expected = reference(case, operands)
-    for name, actual in outputs(case, operands):
+    for name, actual, _ in outputs(case, operands):
         assert np.linalg.norm(actual - expected) < bound * np.linalg.norm(expected), name
 
 
@@ -158,7 +204,7 @@ def test_the_far_end_of_a_huge_tensor(sample, batch):
     x, y = Buffer(batch * operands["x"].size * 2), Buffer(batch * expected.size * 2)
     x.poison()
     x.write(operands["x"].astype(np.float16), at=x.size // batch * (batch - 1))
-    buffers = [x, *upload(sample, operands)[1:], y]
+    inputs = [x, *upload(sample, operands)[1:]]
     best_of_each_family = {}
     for kernel in native.kernels(case.text):
         best_of_each_family.setdefault(kernel.name.partition("_f16")[0], kernel.name)
@@ -166,6 +212,6 @@ def test_the_far_end_of_a_huge_tensor(sample, batch):
     assert best_of_each_family
     for name in best_of_each_family.values():
         y.poison()
-        native.launch(case.text, name, [b and b.address for b in buffers])
+        launch(case, name, inputs, y)
         actual = y.read(np.float16, sample.output_shape, at=y.size // batch * (batch - 1))
         assert len(wrong_elements(actual, expected)) == 0, name

@@ -1,0 +1,71 @@
+// The parameters and tiles of the tensor-core depthwise kernel.
+#pragma once
+
+#include "conv/kernel.hpp"
+#include "kernels/epilogue.cuh"
+#include "kernels/pairs.cuh"
+#include "kernels/sm90_primitives.cuh"
+
+namespace onnxfuse::sm90_depthwise {
+
+enum class Form {
+  kPlain,     // up to 8 channels in a group
+  kWide,      // 16
+  kExpanded,  // as kPlain, and the input is made on the spot by a 1x1 convolution
+};
+
+// The 1x1 convolution's input and weights lie in chunks of channels, one after the other.
+struct Expand {
+  CUtensorMap weights;
+  const float* bias;
+  Activation activation;
+  Clamp clamp;
+  int row_bytes, chunks, products;
+  int input_chunk_bytes, weight_chunk_bytes, weights_offset;
+  int height, width;
+  Divisor box_width, box_height;
+};
+
+// A tile is two strips of 8 columns by kRows rows: side by side, or from two samples.
+struct Params {
+  CUtensorMap input, output;
+  Expand expand;
+  OutputStage out;
+  const void* weights;
+  float* sums;  // null, or each tile's sum of results by [sample, tile, channel]
+  int constant_weights, group_channels, batch, pad_top, pad_left;
+  int row_bytes;  // of a pixel in shared memory: 16 for each warp
+  int stacked;    // the strips are from two samples
+  int box_width, box_height, box_pixels;
+  Divisor slabs, tiles_x, tiles_y;
+  int tiles, tile_step;  // of one slab of channels, and between those of one block
+  int backwards;
+  int stages, stage_bytes, copy_bytes, staging_bytes;
+  int stages_offset, staging_offset, barriers_offset;
+};
+
+struct Origin {
+  int x, y, sample;
+  int index;  // among the sample's tiles
+
+  __device__ __forceinline__ Origin(const Params& p, int tile, int rows) {
+    if (p.backwards) tile = p.tiles - 1 - tile;
+    const int column = p.tiles_x.peel(tile), row = p.tiles_y.peel(tile);
+    x = column * (16 >> p.stacked), y = row * rows, sample = tile << p.stacked;
+    index = row * p.tiles_x.value() + column;
+  }
+};
+
+struct Instance {
+  DataType type;
+  Form form;
+  int size, stride, rows;
+};
+
+// What registers allow, in blocks of 256 threads.
+constexpr int blocks_per_sm(int size) { return size == 3 ? 3 : 2; }
+
+// Adds every variant of one compiled kernel to the table.
+void add_variants(KernelTable& table, const Instance& instance, void (*kernel)(Params));
+
+}  // namespace onnxfuse::sm90_depthwise

@@ -1,0 +1,42 @@
+// Operands that are a range of a wider tensor's channels, which make Concat and Split free.
+#pragma once
+
+#include <optional>
+
+#include "ort/call.hpp"
+#include "ort/node.hpp"
+
+namespace onnxfuse::ort {
+
+// The channels that lie between one pixel's and the next are the `gap`.
+template <class Data> struct Range {
+  Data* data;
+  int64_t gap = 0;
+};
+
+// An attribute that counts channels, if the node has it.
+std::optional<int64_t> read_channel(const Node& node, const char* name);
+
+// With a `start`, cuts `tensor` down to `channels` from there. Returns the gap.
+int64_t narrow(Tensor& tensor, std::optional<int64_t> start, int64_t channels);
+
+// Copies a tensor of `shape`, which may be empty.
+void copy_range(Call& call, const Shape& shape, DataType type, Range<const void> from,
+                Range<void> to);
+
+// Where a node's result goes: the whole of output 0, or the range that its attributes name.
+class Destination {
+ public:
+  // `input` is the optional tensor that gives the output's other channels.
+  Destination(const Node& node, size_t input);
+
+  bool is_range() const { return start_.has_value(); }
+  // Makes the output. The data is null when there is nothing to write.
+  Range<void> open(Call& call, const Shape& result, DataType type) const;
+
+ private:
+  size_t input_;
+  std::optional<int64_t> start_, channels_;
+};
+
+}  // namespace onnxfuse::ort
