@@ -1,5 +1,6 @@
 """Seeded random graphs of the ops that the optimizer rewrites."""
 
+import itertools
 import math
 import random
 from dataclasses import dataclass
@@ -24,14 +25,19 @@ class RandomGraph:
         self.opset = self.random.choice([7, 9, 10, 11, 12, 13, 17, 18, 20, 22, 24])
         self.axes = self.random.choice([1, 2, 2, 2, 3])
         self.nodes, self.weights, self.inputs, self.feeds = [], [], [], {}
+        self.serial = itertools.count()
         spatial = self.random.sample(range(3, 10 if self.axes < 3 else 7), self.axes)
         shape = (self.random.choice([1, 2]), self.random.choice([1, 3, 4, 6]), *spatial)
         self.values = [self.conv(self.input(shape))]
+        self.grow(self.random.randint(3, 18))
+
+    def grow(self, count):
         steps = [self.conv] * 5 + [self.activation] * 5 + [self.affine, self.binary] * 3
         steps += [self.batch_norm, self.conv_transpose, self.pool, self.squeeze_excite, self.concat]
         steps += [self.split, self.slice, self.pad, self.resize, self.shuffle, self.depth_to_space]
         steps += [self.linear, self.reduce, self.no_rule, self.no_op, self.flatten_and_back]
-        for _ in range(self.random.randint(3, 18)):
+        steps += [self.head, self.split_and_join, self.control_flow]
+        for _ in range(count):
             x = self.values[-1] if self.chance(0.75) else self.random.choice(self.values)
             result = self.random.choice(steps)(x)
             if result is not None:
@@ -79,7 +85,7 @@ class RandomGraph:
 
     def op(self, op, *inputs, **attrs):
         names = [getattr(value, "name", value) for value in inputs]
-        self.nodes.append(helper.make_node(op, names, [f"t{len(self.nodes)}"], **attrs))
+        self.nodes.append(helper.make_node(op, names, [f"t{next(self.serial)}"], **attrs))
         return self.nodes[-1].output[0]
 
     def either_way(self, op, a, b):
@@ -184,7 +190,10 @@ class RandomGraph:
         if self.chance(0.25):
             other = self.input(self.random.choice([x.shape, self.broadcast_shape(x.shape)]))
         op = self.random.choice(["Add", "Add", "Mul", "Sub", *["Sum", "Max"] * (self.opset > 7)])
-        return Value(self.either_way(op, x, other), np.broadcast_shapes(x.shape, other.shape))
+        shape = np.broadcast_shapes(x.shape, other.shape)
+        if op == "Sum" and self.chance(0.5):
+            return Value(self.op(op, x, other, x), shape)
+        return Value(self.either_way(op, x, other), shape)
 
     def pool(self, x):
         kernel, strides = self.each_axis([2, 3]), self.each_axis([1, 2])
@@ -213,7 +222,51 @@ class RandomGraph:
             mean = self.with_axes("Unsqueeze", flat, spatial, 13)
         pooled = Value(mean, (*x.shape[:2], *[1] * self.axes))
         gate = self.op("Sigmoid", self.conv(pooled, x.shape[1], [1] * self.axes))
-        return Value(self.either_way("Mul", x, gate), x.shape)
+        if self.opset >= 8 and self.chance(0.3):
+            gate = self.op("Expand", gate, self.op("Shape", x))
+        gated = self.either_way("Mul", x, gate)
+        return Value(self.either_way("Add", x, gated) if self.chance(0.3) else gated, x.shape)
+
+    def head(self, x):
+        size, filters = math.prod(x.shape[1:]), self.random.choice([3, 4])
+        weight = self.normal((filters, size), size**-0.5)
+        y = self.op("Gemm", self.op("Flatten", x), weight, self.normal(filters), transB=1)
+        y = self.with_axes("Unsqueeze", y, list(range(2, len(x.shape))), 13)
+        return Value(y, (x.shape[0], filters, *[1] * self.axes))
+
+    def split_and_join(self, x):
+        other = self.activation(x)
+        joined = Value(self.op("Concat", x, other, axis=1), resized(x, 1, 2 * x.shape[1]))
+        first = self.split(joined, 1, self.random.choice([1, x.shape[1]]))
+        parts = [first, self.values.pop()][:: self.random.choice([1, 1, -1])]
+        if self.chance(0.5) or x.shape[1] > 8:
+            return parts[0]
+        return Value(self.op("Concat", other, *parts, axis=1), resized(x, 1, 3 * x.shape[1]))
+
+    def body(self, x, inputs=()):
+        """A subgraph that reads outer tensors, and gives one with the shape of x."""
+        outer, self.nodes, self.values = (self.nodes, self.values), [], [*self.values, x]
+        self.grow(self.random.randint(1, 3))
+        y = next(value for value in reversed(self.values) if value.shape == x.shape)
+        results = [self.op("Identity", value.name) for value in (*inputs[1:2], y)]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in results]
+        graph = helper.make_graph(self.nodes, "body", inputs, outputs)
+        self.nodes, self.values = outer
+        return graph
+
+    def control_flow(self, x):
+        if self.opset < 11:
+            return None
+        if self.chance(0.6):
+            threshold = self.constant(self.random.choice([-1e30, 1e30]))
+            flag = self.op("Greater", self.op("ReduceMax", x, keepdims=0), threshold)
+            y = self.op("If", flag, then_branch=self.body(x), else_branch=self.body(x))
+            return Value(y, x.shape)
+        kinds = ((onnx.TensorProto.INT64, []), (onnx.TensorProto.BOOL, []), (1, x.shape))
+        inputs = [helper.make_tensor_value_info(f"t{next(self.serial)}", *kind) for kind in kinds]
+        body = self.body(Value(inputs[-1].name, x.shape), inputs)
+        always = self.constant(True, bool)
+        return Value(self.op("Loop", self.ints(2), always, x, body=body), x.shape)
 
     def reduce(self, x):
         axes = self.random.sample(range(len(x.shape)), self.random.randint(1, 2))
@@ -238,11 +291,11 @@ class RandomGraph:
             else Value(self.op("Concat", *parts, axis=axis), resized(x, axis, size))
         )
 
-    def split(self, x):
-        axis = self.any_axis()
+    def split(self, x, axis=None, first=None):
+        axis = axis or self.any_axis()
         if x.shape[axis] < 2:
             return None
-        first = self.random.randrange(1, x.shape[axis])
+        first = first or self.random.randrange(1, x.shape[axis])
         sizes = [first, x.shape[axis] - first]
         if self.opset >= 13:
             y = self.op("Split", x, self.ints(sizes), axis=axis)

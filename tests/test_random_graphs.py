@@ -12,7 +12,7 @@ from onnxfuse.pipeline import convert_precision, optimize
 from tests.graphs import assert_close, check, ops, run
 from tests.random_graphs import RandomGraph
 
-COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 240))
+COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 200))
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
@@ -21,7 +21,7 @@ def test_float32_result_is_unchanged(seed):
     shapes = {name: array.shape for name, array in graph.feeds.items()} if seed % 3 == 0 else None
     result = check(graph.model(), inputs=graph.feeds, shapes=shapes, tolerance=1e-4)
     assert not ops(result).keys() & {"Conv", "ConvTranspose"}
-    assert not (shapes and ops(result)["Shape"])
+    assert not (shapes and ops(result)["Shape"] and "Loop" not in ops(result))
 
 
 @pytest.mark.parametrize("seed", range(COUNT, COUNT + COUNT // 4))

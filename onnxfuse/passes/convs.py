@@ -12,6 +12,7 @@ from onnxfuse.report import Refusal
 
 FUSED_OP = {"Conv": schema.FUSED_CONV, "ConvTranspose": schema.FUSED_CONV_TRANSPOSE}
 QUANTIZED_CONVS = ("ConvInteger", "QLinearConv")
+_STEM_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ def match_conv(node: Node) -> ConvForm | Refusal:
     if bias is not None and bias.shape != (filters,):
         return Refusal(f"its bias has shape {list(bias.shape)}, not [{filters}]")
     return ConvForm(weight, bias, attrs)
+
+
+def regroups_input(fused: Node) -> bool:
+    """Whether a fused conv copies its input into another arrangement before it multiplies."""
+    weight = fused.inputs[schema.Input.W].shape
+    assert weight is not None
+    is_stem = int(weight[-1]) * fused.attrs["group"] <= _STEM_CHANNELS
+    return is_stem or "input_layout" in fused.attrs
 
 
 def channels_last_weight(op: str, weight: Array, group: int) -> Array:

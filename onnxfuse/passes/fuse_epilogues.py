@@ -21,7 +21,7 @@ def fuse_epilogues(graph: Graph) -> None:
     chains: dict[Node, Chain] = {}
     # Where two convs meet at an Add, the one at the end of the longer path takes it.
     for node in reversed(sorted(anchors, key=depth.__getitem__)):  # noqa: C413
-        chains[node] = _match(node, claimed)
+        chains[node] = _match(node, claimed, graph.context.target_type)
         claimed.update(chains[node].nodes)
     for node in anchors:
         blocked = chains[node].blocked
@@ -32,19 +32,29 @@ def fuse_epilogues(graph: Graph) -> None:
     graph.tidy()
 
 
-def _match(node: Node, claimed: set[Node]) -> Chain:
+def _match(node: Node, claimed: set[Node], target_type: int) -> Chain:
     weight, bias = node.inputs[Input.W], node.constant(Input.B)
     assert isinstance(weight, Constant)
     filters = weight.shape[0]
     start = Affine(np.ones(filters), np.zeros(filters) if bias is None else bias.astype(np.float64))
     filter_peaks = functools.cache(lambda: peaks(weight.array))
 
-    def can_scale(scale: Array) -> bool:
+    def fits(dtype: int, scale: Array) -> bool:
         """A scale that takes the weights out of range is applied to the result instead."""
         with np.errstate(all="ignore"):
-            return bool((scale == 1).all()) or in_range(filter_peaks() * scale, weight.dtype)
+            return bool((scale == 1).all()) or in_range(filter_peaks() * scale, dtype)
 
-    return match_chain(Chain(node.outputs[0], start), claimed, can_scale=can_scale)
+    def match(dtype: int) -> Chain:
+        can_scale = functools.partial(fits, dtype)
+        return match_chain(Chain(node.outputs[0], start), claimed, can_scale=can_scale)
+
+    chain = match(weight.dtype)
+    # A tiny scale on a residual branch, such as ConvNeXt's, is no reason to keep the conv wide.
+    is_branch = chain.residual is not None and chain.residual.op == "Add"
+    shrinks = is_branch and np.abs(chain.before.scale).max() < 1
+    if shrinks and target_type and not fits(target_type, chain.before.scale):
+        return match(target_type)
+    return chain
 
 
 def _rewrite(graph: Graph, node: Node, chain: Chain) -> None:

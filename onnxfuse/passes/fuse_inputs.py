@@ -1,12 +1,10 @@
-"""Move work that comes before a conv into it: a pre-activation, a gate, or a layout change."""
+"""Move work that comes before a conv into it: a pre-activation, a gate, a Transpose or a Cast."""
 
 from onnxfuse import schema
-from onnxfuse.ir.graph import Graph, Node
+from onnxfuse.ir.graph import FLOAT, Graph, Node
+from onnxfuse.passes.convs import regroups_input
 from onnxfuse.passes.views import channels_last
 from onnxfuse.schema import Input
-
-# A conv with so few channels regroups its input anyway, so it gains nothing from a shared copy.
-STEM_CHANNELS = 4
 
 
 def fuse_inputs(graph: Graph) -> None:
@@ -17,6 +15,7 @@ def fuse_inputs(graph: Graph) -> None:
             _absorb(graph, conv, before)
     for conv in convs:
         _read_channels_first(conv)
+        _read_float32(conv)
     graph.tidy()
 
 
@@ -63,8 +62,18 @@ def _read_channels_first(conv: Node) -> None:
         return
     if tuple(transpose.attrs.get("perm", ())) != channels_last(len(x.shape)):
         return
-    is_stem = isinstance(x.shape[-1], int) and x.shape[-1] <= STEM_CHANNELS
     is_free = set(x.shape[1:-1]) == {1}
-    if not is_free and (is_stem or x.sole_reader):
+    # A stem regroups its input anyway, so it gains nothing from a shared copy.
+    if not is_free and (regroups_input(conv) or x.sole_reader):
         conv.inputs[Input.X] = transpose.inputs[0]
         conv.attrs["input_layout"] = "channels_first"
+
+
+def _read_float32(conv: Node) -> None:
+    """A conv that regroups its input rounds it on the way."""
+    cast = conv.inputs[Input.X].producer
+    if cast is None or cast.kind != "Cast" or not regroups_input(conv):
+        return
+    source = cast.inputs[0]
+    if source.dtype == FLOAT and source.shape == conv.inputs[Input.X].shape:
+        conv.inputs[Input.X] = source

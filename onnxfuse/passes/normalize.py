@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from onnxfuse.ir.graph import Array, Constant, Graph, Node, Tensor, Variable
-from onnxfuse.ir.shapes import infer, positional_proto, volume
+from onnxfuse.ir.shapes import infer, positional_proto, sizes_of, volume
 from onnxfuse.passes.runtime_ops import expand_runtime_op
 from onnxfuse.validate import PLAIN_TYPES
 
@@ -18,11 +18,14 @@ MAX_FOLDED_TOTAL_BYTES = 4 << 30
 # Deterministic ops that exporters leave on constants. DequantizeLinear is left out on purpose:
 # it marks a quantized conv.
 _FOLDABLE = frozenset(
-    """Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape Div Equal Exp Expand Flatten
-    Floor Gather Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg Not Or Pad Pow Range
-    Reciprocal ReduceL2 ReduceMean ReduceProd ReduceSum Reshape Slice Split Sqrt Squeeze Sub Tile
-    Transpose Unsqueeze Where""".split()  # noqa: SIM905
+    """Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat ConstantOfShape Div Equal Exp
+    Expand Flatten Floor Gather Greater GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg
+    Not Or Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    Relu Reshape Sigmoid Slice Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze
+    Where""".split()  # noqa: SIM905
 )
+# ONNX's evaluator takes an older BatchNormalization with a momentum to be in training mode.
+_FIRST_FOLDABLE_OPSET = {"BatchNormalization": 14}
 _CONSTANT_TYPES = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -58,6 +61,8 @@ def normalize(graph: Graph) -> None:
 
 
 def _simplify(graph: Graph, node: Node, is_weight: bool) -> None:
+    if node.op in ("Add", "Sub", "Mul", "Div") and len(node.inputs) == 2:
+        _skip_expands(node)
     infer(graph, node)
     if node.opaque or node.graphs:
         return
@@ -73,6 +78,19 @@ def _simplify(graph: Graph, node: Node, is_weight: bool) -> None:
             graph.redirect(output, graph.own(Constant(output.name, value)))
 
 
+def _skip_expands(node: Node) -> None:
+    """Drop an operand's Expand where the other operand makes it broadcast that far anyway."""
+    for index in range(2):
+        expand, other = node.inputs[index].producer, node.inputs[1 - index].shape
+        if expand is None or expand.kind != "Expand" or other is None:
+            continue
+        target = sizes_of(expand.inputs[1])
+        if target is not None and len(target) <= len(other):
+            pairs = zip(reversed(target), reversed(other), strict=False)
+            if all(size in (1, given) for size, given in pairs):
+                node.inputs[index] = expand.inputs[0]
+
+
 def _is_no_op(node: Node) -> bool:
     if not node.inputs or any(t.readers or t.is_output for t in node.outputs[1:]):
         return False
@@ -84,7 +102,9 @@ def _is_no_op(node: Node) -> bool:
         return len(node.inputs) == 1
     if node.op == "Cast":
         return source.dtype == result.dtype
-    if node.op in ("Reshape", "Expand"):
+    if node.op == "Slice" and set(node.ints("steps", 4, [1]) or ()) != {1}:
+        return False
+    if node.op in ("Reshape", "Expand", "Slice"):
         return source.shape is not None and source.shape == result.shape
     if node.op == "Pad":
         pads = node.ints("pads", 1)
@@ -130,6 +150,8 @@ def _evaluate(graph: Graph, node: Node, is_weight: bool) -> list[Array]:
     """The node's outputs if it can be folded within the limits, or else nothing."""
     if node.op not in _FOLDABLE or any(t.name and isinstance(t, Variable) for t in node.inputs):
         return []
+    if graph.version < _FIRST_FOLDABLE_OPSET.get(node.op, 0):
+        return []
     size = 0
     for output in node.outputs:
         elements, symbols = volume(output.shape or ())
@@ -174,7 +196,8 @@ def _weight_expressions(graph: Graph) -> set[Node]:
 def _bind(subgraph: Graph, outer: list[Tensor]) -> None:
     """Tell a subgraph what is known of the tensors that it captures, and of its inputs."""
     for index, (inner, tensor) in enumerate(zip(subgraph.captured, outer, strict=True)):
-        assert isinstance(inner, Variable)
+        if isinstance(inner, Constant):  # An earlier sweep bound it.
+            continue
         inner.dtype, inner.shape = tensor.dtype, tensor.shape
         if isinstance(tensor, Variable):
             inner.sizes, inner.container = tensor.sizes, tensor.container

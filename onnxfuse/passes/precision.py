@@ -9,6 +9,7 @@ import numpy as np
 from onnxfuse import schema
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT_TYPES, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ir.shapes import op_schema
+from onnxfuse.passes.convs import regroups_input
 from onnxfuse.passes.numerics import in_range, numpy_type, type_name
 from onnxfuse.report import Leftover
 from onnxfuse.schema import Input, TensorOrigin
@@ -61,7 +62,7 @@ class _Converter:
         data = [node.inputs[index] for index in positions]
         converts = bool(data) and self._converts(node, data)
         # A conv that regroups its input rounds it on the way, so no Cast is needed.
-        reads_any = "input_layout" in node.attrs and node.kind in schema.CONV_OPS
+        reads_any = node.kind in schema.CONV_OPS and regroups_input(node)
         emulated = converts and not self._has_kernel(node)
         for index, tensor in enumerate(node.inputs):
             if converts and index in positions:

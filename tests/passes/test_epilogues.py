@@ -208,6 +208,22 @@ def test_squeeze_excite_gate_joins_the_next_conv(declared):
     assert not reasons(result)
 
 
+@pytest.mark.parametrize("declared", [X, "float[n,4,h,w] x"])
+def test_squeeze_excite_with_linear_layers_and_expand(declared):
+    body = """c = Conv(x, w) m = GlobalAveragePool(c) f = Flatten(m) e = Gemm(f, u) g = Sigmoid(e)
+        r = Reshape(g, column) s = Shape(c) wide = Expand(r, s) p = Mul(c, wide) y = Conv(p, v)"""
+    model = build(body, declared, w=W, v=(6, 6, 1, 1), u=(6, 6), column=[-1, 6, 1, 1])
+    result = check(model, sizes={"n": 2, "h": 5, "w": 7})
+    assert result.report.fusions == {"Conv": 1, "Gemm+Sigmoid": 1, "Gate+Conv": 1}
+    assert not reasons(result)
+
+
+def test_expand_that_enlarges_the_result_stays():
+    body = "c = Conv(x, w) e = Expand(z, shape) y = Add(c, e)"
+    model = build(body, "float[1,4,5,7] x, float[6,1,1] z", w=W, shape=[3, 1, 1, 1])
+    assert ops(check(model))["Expand"] == 1
+
+
 def test_gate_stays_out_of_a_conv_that_would_repeat_it():
     result = check(build(f"{SQUEEZE} y = Conv(p, u)", w=W, v=(6, 6, 1, 1), u=(6, 6, 3, 3)))
     assert attributes(nodes(result, "Pointwise")[0])["residual"] == "Mul"

@@ -123,6 +123,15 @@ def test_op_without_a_rule_ends_the_region(body, reason):
     assert reason in result.report.transposes[0].reason
 
 
+@pytest.mark.parametrize("opset", [10, 18, 19, 22])
+@pytest.mark.parametrize("op", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1,"])
+@pytest.mark.parametrize("kernel", [2, 3])
+def test_pool_with_ceil_mode(op, kernel, opset):
+    window = f"kernel_shape=[{kernel},{kernel}], strides=[2,3], pads=[1,1,0,1], ceil_mode=1"
+    model = build(f"a = Conv(x, w) y = {op} {window}>(a)", opset=opset, w=(8, 4, 1, 1))
+    assert "Pool" in ops(check(model))
+
+
 @pytest.mark.parametrize("shape", ["Shape(a)", "Shape<start=1, end=-1>(a)"])
 def test_shape_reports_the_original_order(shape):
     body = f"a = Conv(x, w) y = {shape}"

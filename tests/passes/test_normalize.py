@@ -23,11 +23,25 @@ CHAIN = "c = Conv(x, w) n = BatchNormalization(c, gamma, beta, mean, var) y = Re
         "c = Conv(x, w) r = Reshape(b, shape) a = Add(r, c) d = Dropout(a) y = Relu(d)",
         "c = Conv(x, w) u = Unsqueeze(b, axes) m = Mul(c, u) a = Sum(m, u) y = Relu(a)",
         "t = Transpose<perm=[0,1,3,2]>(w) s = Mul(t, t) c = Conv(x, s) y = Relu(c)",
+        "c = Conv(x, w) s = Slice(c, zeros, ends, axes) y = Relu(s)",
+        """f = Reshape(w, rows) s = Shape(w)
+        n, m, v = BatchNormalization<training_mode=1>(f, gamma, beta, mean, var)
+        k = Reshape(n, s) c = Conv(x, k) y = Relu(c)""",
         "h = Cast<to=10>(w) f = CastLike(h, x) c = Conv(x, f) r = Relu(c) y = Identity(r)",
     ],
 )
 def test_spelling_is_seen_through(body):
-    assert ops(check(build(body, w=W, b=(6,), shape=[1, 6, 1, 1], axes=[1, 2]))) == ONE_CHAIN
+    integers = {"shape": [1, 6, 1, 1], "axes": [1, 2], "rows": [1, 6, -1], "ends": [6, 99]}
+    assert (
+        ops(check(build(body, w=W, b=(6,), zeros=[0, 0], **integers, **batch_norm(6)))) == ONE_CHAIN
+    )
+
+
+def test_reversing_slice_is_not_a_no_op():
+    model = build(
+        "c = Conv(x, w) y = Slice(c, back, end, axis, back)", w=W, back=[-1], end=[-99], axis=[1]
+    )
+    assert ops(check(model))["Slice"] == 1
 
 
 def test_sum_of_three_is_two_residuals():

@@ -127,6 +127,24 @@ def test_scale_that_would_overflow_float16_weights_is_applied_to_the_result():
     assert nodes(result, "FusedConv")[0].input[Input.SCALE]
 
 
+def test_tiny_layer_scale_does_not_keep_the_conv_wide():
+    body = "a = Conv(x, w) c = Conv(a, v) m = Mul(c, s) y = Add(a, m)"
+    result = check(build(body, w=W, v=V, s=1e-6), precision="fp16")
+    assert weight_types(result) == ["float16"] * 2
+
+
+def test_stem_takes_the_input_cast_of_a_converted_model():
+    body = "h = Cast<to=10>(x) c = Conv(h, w) y = Cast<to=1>(c)"
+    result = check(build(body, w=W, dtype=np.float16), tolerance=2**-9)
+    assert nodes(result, "FusedConv")[0].input[Input.X] == "x"
+
+
+def test_channels_last_stem_reads_float32():
+    body = "t = Transpose<perm=[0,3,1,2]>(x) y = Conv(t, w)"
+    result = check(build(body, "float[2,5,7,3] x", w=(8, 3, 3, 3)), precision="fp16")
+    assert nodes(result, "FusedConv")[0].input[Input.X] == "x"
+
+
 @pytest.mark.parametrize("pattern", ["c", "n", "[rq]"])
 def test_keep_fp32_names_any_node_of_a_chain(pattern):
     result = check(build(CHAIN, w=W, v=V, **batch_norm(8)), precision="fp16", keep_fp32=[pattern])
