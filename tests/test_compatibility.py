@@ -27,4 +27,5 @@ def test_a_saved_model_gives_its_outputs(path, with_library):
         options.register_custom_ops_library(onnxfuse.get_library_path())
     session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     launches = assert_gives_saved_outputs(session, path)
-    assert len(launches) == (len(fused_nodes(path)) if with_library else 0)
+    expected = {node.name for node in fused_nodes(path)} if with_library else set()
+    assert {launch.node for launch in launches} == expected

@@ -90,9 +90,7 @@ def test_the_library_registers_once_and_traces_what_it_runs(fused, expected):
     with native.trace() as launches:
         np.testing.assert_allclose(with_library.run(None, FEED), expected, atol=1e-5)
     nodes = [n for n in onnx.load_from_string(fused).graph.node if n.domain == schema.DOMAIN]
-    assert sorted((run.node, run.op) for run in launches) == sorted(
-        (n.name, n.op_type) for n in nodes
-    )
+    assert {(run.node, run.op) for run in launches} == {(n.name, n.op_type) for n in nodes}
     assert {run.provider for run in launches} == {"cpu"}
     first = launches[0]
     assert first.flops == 2 * 16 * 32 * 16 * 27

@@ -115,7 +115,8 @@ def _judge(
         reason=reason,
         outputs=tuple(outputs),
         kernels=dict(Counter(run.kernel for run in launches if run.provider == "cuda")),
-        cpu_nodes=tuple(run.node for run in launches if run.provider != "cuda"),
+        gpu_nodes=tuple(dict.fromkeys(run.node for run in launches if run.provider == "cuda")),
+        cpu_nodes=tuple(dict.fromkeys(run.node for run in launches if run.provider != "cuda")),
     )
 
 

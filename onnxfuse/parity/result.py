@@ -45,6 +45,8 @@ class Verification:
     outputs: tuple[Comparison, ...] = ()
     #: How often each of the library's CUDA kernels ran. Empty if only the graph was checked.
     kernels: dict[str, int] = field(default_factory=dict)
+    #: Fused nodes that ran on the GPU, each named once however many kernels it launched.
+    gpu_nodes: tuple[str, ...] = ()
     #: Fused nodes that ONNX Runtime gave to the library's CPU kernels in a CUDA session.
     cpu_nodes: tuple[str, ...] = ()
     gpu: str | None = None

@@ -29,8 +29,8 @@ PUBLISHED = {
 def assert_passes_on_the_gpu(result, fused):
     assert result.passed, f"{result}\nkernels: {result.kernels}"
     assert result.cpu_nodes == ()
-    fused_nodes = sum(node.domain == schema.DOMAIN for node in fused.graph.node)
-    assert sum(result.kernels.values()) == fused_nodes > 0, result.kernels
+    fused_nodes = [node.name for node in fused.graph.node if node.domain == schema.DOMAIN]
+    assert sorted(result.gpu_nodes) == sorted(fused_nodes) != []
 
 
 @pytest.fixture(scope="module")

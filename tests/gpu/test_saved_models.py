@@ -12,4 +12,5 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("path", MODELS, ids=label)
 def test_a_saved_model_gives_its_outputs(path):
     launches = assert_gives_saved_outputs(onnxfuse.InferenceSession(path, providers=[CUDA]), path)
-    assert [launch.provider for launch in launches] == ["cuda"] * len(fused_nodes(path))
+    ran = {(launch.node, launch.provider) for launch in launches}
+    assert ran == {(node.name, "cuda") for node in fused_nodes(path)}
