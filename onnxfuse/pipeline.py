@@ -25,6 +25,7 @@ from onnxfuse.passes.pad_channels import pad_channels
 from onnxfuse.passes.precision import convert
 from onnxfuse.passes.raise_opset import obstacle, raise_opset
 from onnxfuse.passes.regroup_sums import regroup_sums
+from onnxfuse.passes.respell_activations import respell_activations
 from onnxfuse.passes.simplify_joins import simplify_joins
 from onnxfuse.passes.simplify_moves import simplify_moves
 from onnxfuse.protos import all_graphs, all_nodes
@@ -37,6 +38,7 @@ _FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (
     assign_layout,
     lower_gemms,
     regroup_sums,
+    respell_activations,
     # A chain is cheapest in its producer's epilogue, so that has the first pick.
     fuse_epilogues,
     fuse_pointwise,

@@ -1,12 +1,16 @@
 """Walk and copy ONNX messages without duplicating their weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import onnx
 
 _Message = TypeVar("_Message", bound=Any)
 _LENGTH_DELIMITED = 2
+
+
+def standard_as_empty(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -16,13 +20,19 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from attribute.graphs
 
 
-def all_nodes(model: onnx.ModelProto, functions: bool = True) -> Iterator[onnx.NodeProto]:
-    """Every node of the main graph, the local functions and their subgraphs."""
-    pending = [*(function.node for function in model.functions if functions), model.graph.node]
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, then those of their subgraphs at any depth."""
+    pending = [nodes]
     while pending:
         for node in pending.pop():
             yield node
             pending.extend(graph.node for graph in subgraphs(node))
+
+
+def all_nodes(model: onnx.ModelProto, functions: bool = True) -> Iterator[onnx.NodeProto]:
+    """Every node of the main graph, the local functions and their subgraphs."""
+    for holder in (model.graph, *(model.functions if functions else ())):
+        yield from nested_nodes(holder.node)
 
 
 def all_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:

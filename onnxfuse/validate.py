@@ -10,7 +10,7 @@ import math
 import onnx
 
 from onnxfuse.errors import InputError
-from onnxfuse.protos import all_graphs, all_nodes, all_tensors, subgraphs
+from onnxfuse.protos import all_graphs, all_nodes, all_tensors, nested_nodes, subgraphs
 
 MAX_NODES = 1_000_000
 MAX_SUBGRAPH_DEPTH = 24
@@ -38,11 +38,23 @@ def check_structure(model: onnx.ModelProto) -> None:
         raise InputError("it has no IR version, outputs or opset, so it is truncated or not ONNX")
     _check_names(model)
     _check_size(model)
-    undefined = _check_graph(model.graph, depth=0)
-    if undefined:
-        raise InputError(f"tensor {min(undefined)!r} is read, but nothing defines it")
+    for graph in (model.graph, *map(_as_graph, model.functions)):
+        if undefined := _check_graph(graph, depth=0):
+            raise InputError(f"tensor {min(undefined)!r} is read, but nothing defines it")
     for tensor in all_tensors(model):
         _check_tensor(tensor)
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_SUBGRAPH_DEPTH:
+        raise InputError(
+            f"the model's subgraphs nest deeper than the limit of {MAX_SUBGRAPH_DEPTH}"
+        )
+
+
+def _as_graph(function: onnx.FunctionProto) -> onnx.GraphProto:
+    inputs, outputs = ([{"name": n} for n in names] for names in (function.input, function.output))
+    return onnx.GraphProto(node=function.node, input=inputs, output=outputs)
 
 
 def _check_names(model: onnx.ModelProto) -> None:
@@ -51,6 +63,8 @@ def _check_names(model: onnx.ModelProto) -> None:
     for node in all_nodes(model):
         names += (node.name, node.op_type, node.domain, *node.input, *node.output)
         names += (attribute.name for attribute in node.attribute)
+    for function in model.functions:
+        names += (function.name, *function.input, *function.output)
     for graph in all_graphs(model):
         names += (value.name for value in (*graph.input, *graph.output))
     for tensor in all_tensors(model):
@@ -63,10 +77,7 @@ def _check_names(model: onnx.ModelProto) -> None:
 def _check_size(model: onnx.ModelProto) -> None:
     """Count nodes as they will be once the local functions are inlined."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    bodies = {key: list(function.node) for key, function in functions.items()}
-    for body in bodies.values():
-        for node in body:  # The list grows as subgraphs are found.
-            body.extend(inner for graph in subgraphs(node) for inner in graph.node)
+    bodies = {key: nested_nodes(function.node) for key, function in functions.items()}
     calls = {key: [(n.domain, n.op_type, n.overload) for n in body] for key, body in bodies.items()}
     sizes: dict[tuple[str, str, str], int] = {}
     try:
@@ -83,8 +94,9 @@ def _check_size(model: onnx.ModelProto) -> None:
 
 def _check_graph(graph: onnx.GraphProto, depth: int) -> set[str]:
     """Check one graph, and return the names that it reads from enclosing graphs."""
-    if depth > MAX_SUBGRAPH_DEPTH:
-        raise InputError(f"its subgraphs nest deeper than the limit of {MAX_SUBGRAPH_DEPTH}")
+    check_depth(depth)
+    if not all(value.name for value in (*graph.input, *graph.output, *graph.initializer)):
+        raise InputError("it has an input, output or initializer with no name")
     given = {value.name for value in graph.input}
     given.update(tensor.name for tensor in graph.initializer)
     given.update(tensor.values.name for tensor in graph.sparse_initializer)

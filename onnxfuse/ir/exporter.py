@@ -9,8 +9,8 @@ import onnx
 from onnxfuse import schema
 from onnxfuse.functions import Call, Functions
 from onnxfuse.ir.graph import Constant, Graph, Node, Shape, Tensor, Variable
-from onnxfuse.ir.importer import decode_attribute, standard_as_empty
-from onnxfuse.protos import copy_without
+from onnxfuse.ir.importer import decode_attribute
+from onnxfuse.protos import copy_without, standard_as_empty
 
 # IR 4 lets an initializer be something other than an input, and IR 10 has function overloads.
 _IR_WITH_CONSTANTS = 4

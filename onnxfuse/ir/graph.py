@@ -15,7 +15,6 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
-from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from onnxfuse import schema
 from onnxfuse.report import Report
@@ -136,7 +135,8 @@ class Constant(_Edge, gs.Constant):  # type: ignore[misc]
     def __init__(self, name: str, values: Array | onnx.TensorProto, dtype: int = 0) -> None:
         self.source = values if isinstance(values, onnx.TensorProto) else None
         if isinstance(values, onnx.TensorProto):
-            super().__init__(name, LazyValues(values))
+            # graphsurgeon's own lazy values print a warning for bfloat16.
+            super().__init__(name, np.empty(0))
             self._dtype = values.data_type
         else:
             super().__init__(name, values)
@@ -157,6 +157,8 @@ class Constant(_Edge, gs.Constant):  # type: ignore[misc]
         if self.source is not None:
             return onnx.numpy_helper.to_array(self.source)
         return np.asarray(self._values)
+
+    values = array
 
     def alias(self, name: str) -> Constant:
         return Constant(name, self.array if self.source is None else self.source, self.dtype)

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
-import onnx.inliner
 
 from onnxfuse.errors import InputError
 from onnxfuse.ir.graph import Constant, Context, Graph, Node, Tensor, Variable
-from onnxfuse.protos import all_graphs, all_nodes, copy_of, copy_without
+from onnxfuse.ir.inliner import inline_functions
+from onnxfuse.protos import all_graphs, all_nodes, copy_of, copy_without, standard_as_empty
 from onnxfuse.validate import PLAIN_TYPES
 
 _Attribute = onnx.AttributeProto
@@ -19,21 +19,17 @@ def import_model(model: onnx.ModelProto, context: Context) -> tuple[onnx.ModelPr
     """Return the model without its graph, and the graph with local functions inlined."""
     light = copy_without(model, "graph")
     light.graph.CopyFrom(copy_without(model.graph, "initializer"))
-    if light.functions:
-        light = _inline(light, [tensor.name for tensor in model.graph.initializer], context)
     for opset in light.opset_import:
         context.opsets[standard_as_empty(opset.domain)] = opset.version
     importer = _Importer(context)
     importer.reserve_names(light, model.graph.initializer)
+    if light.functions:
+        inline_functions(light, context)
     graph, _ = importer.read_graph(light.graph, model.graph.initializer, outer=None)
     importer.check_patterns()
     _settle_defaults(graph, light.ir_version)
     graph.tidy()
     return copy_without(light, "graph"), graph
-
-
-def standard_as_empty(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
 
 
 def decode_attribute(attribute: onnx.AttributeProto) -> Any:
@@ -53,29 +49,13 @@ def read_type(variable: Variable, declared: onnx.TypeProto) -> None:
         variable.container = declared
 
 
-def _inline(light: onnx.ModelProto, weights: list[str], context: Context) -> onnx.ModelProto:
-    # Empty stand-ins stop the inliner from giving a new tensor the name of a weight.
-    light.graph.initializer.extend(onnx.TensorProto(name=name) for name in weights)
-    try:
-        inlined = onnx.inliner.inline_local_functions(light)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        context.report.notes.append(f"local functions were left as they are: {error}")
-        return light
-    return inlined
-
-
 def _settle_defaults(graph: Graph, ir_version: int) -> None:
     """Decide whether the initializers that are listed as inputs are weights or defaults.
 
     IR 3 had to list them all, and some exporters still do, which shows in a listed conv weight.
     """
     listed = [v for v in graph.inputs if isinstance(v.stored, onnx.TensorProto)]
-    weights = any(
-        node.op in ("Conv", "ConvTranspose") and node.input(1) is tensor
-        for tensor in listed
-        for node in tensor.readers
-    )
-    if not listed or (ir_version >= 4 and not weights):
+    if not listed or (ir_version >= 4 and not _has_conv_weight(listed)):
         return
     for variable in listed:
         stored = variable.stored
@@ -90,6 +70,19 @@ def _settle_defaults(graph: Graph, ir_version: int) -> None:
     graph.context.report.notes.append(
         f"{len(listed)} initializers that were also listed as inputs are now constants"
     )
+
+
+def _has_conv_weight(tensors: Sequence[Tensor]) -> bool:
+    found = list(tensors)
+    for tensor in found:  # The list grows as it is read.
+        for node in dict.fromkeys(tensor.readers):
+            if node.op in ("Conv", "ConvTranspose") and tensor in node.inputs[1:]:
+                return True
+            if node.op in ("Identity", "Cast", "Transpose", "Reshape") and node.inputs[0] is tensor:
+                found += node.outputs
+            for graph, outer in node.captures():
+                found += (i for i, o in zip(graph.captured, outer, strict=True) if o is tensor)
+    return False
 
 
 class _Scope:

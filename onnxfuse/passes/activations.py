@@ -7,6 +7,7 @@ nodes do not matter. That form is then compared with each known activation's.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,7 +27,6 @@ _TOLERANCE = {FLOAT: 2e-6, FLOAT16: 2**-10, BFLOAT16: 2**-7}
 
 # Ops that are an activation of the same name, with the defaults of their parameters.
 _SINGLE_OPS: dict[str, dict[str, float]] = {
-    "Relu": {},
     "Sigmoid": {},
     "Tanh": {},
     "HardSwish": {},
@@ -44,6 +44,8 @@ class Activation:
     nodes: tuple[Node, ...]
     params: tuple[float, ...] = ()
     slope: Array | None = None
+    #: A factor on the result, as where an exporter rounds HardSwish's 1/6 to 0.16667.
+    gain: float = 1.0
 
 
 @dataclass(frozen=True, order=True)
@@ -106,12 +108,22 @@ def channel_vector(tensor: Tensor, x: Tensor) -> Array | None:
     return np.broadcast_to(tensor.array.astype(np.float64).ravel(), x.shape[-1])
 
 
-def _match_single(x: Tensor, node: Node) -> Activation | None:
+def clamp_bounds(x: Tensor, node: Node) -> tuple[float, float] | None:
+    """The constant bounds that a node holds `x` within, if that is all it does."""
     if node.kind in ("Max", "Min") and len(node.inputs) == 2:
         bound = scalar(node.inputs[node.inputs[0] is x], len(x.shape or ()))
         if bound is None or math.isnan(bound):
             return None
-        return _clip(node, *((bound, math.inf) if node.op == "Max" else (-math.inf, bound)))
+        return (bound, math.inf) if node.op == "Max" else (-math.inf, bound)
+    if node.kind not in ("Relu", "Clip") or node.inputs[0] is not x:
+        return None
+    return _clip_bounds(node) if node.op == "Clip" else (0.0, math.inf)
+
+
+def _match_single(x: Tensor, node: Node) -> Activation | None:
+    if bounds := clamp_bounds(x, node):
+        is_relu = bounds == (0, math.inf)
+        return Activation("Relu", (node,)) if is_relu else Activation("Clip", (node,), bounds)
     if node.inputs[0] is not x:
         return None
     if node.kind in _SINGLE_OPS:
@@ -122,8 +134,6 @@ def _match_single(x: Tensor, node: Node) -> Activation | None:
     if node.kind == "Gelu":
         name = {"none": "Gelu", "tanh": "GeluTanh"}.get(node.attrs.get("approximate", "none"))
         return None if name is None else Activation(name, (node,))
-    if node.kind == "Clip" and (bounds := _clip_bounds(node)):
-        return _clip(node, *bounds)
     if node.kind == "PRelu":
         slope = scalar(node.inputs[1], len(x.shape or ()))
         if slope is not None:
@@ -131,12 +141,6 @@ def _match_single(x: Tensor, node: Node) -> Activation | None:
         slopes = channel_vector(node.inputs[1], x)
         return None if slopes is None else Activation("PRelu", (node,), slope=slopes)
     return None
-
-
-def _clip(node: Node, low: float, high: float) -> Activation:
-    if (low, high) == (0, math.inf):
-        return Activation("Relu", (node,))
-    return Activation("Clip", (node,), (low, high))
 
 
 def _clip_bounds(node: Node) -> tuple[float, float] | None:
@@ -160,12 +164,17 @@ def _match_spelled(x: Tensor, first: Node) -> Activation | None:
             pending += node.outputs[0].readers[:MAX_READERS]
     if all(node.op in _ARITHMETIC for node in nodes):
         return None
-    for last in reversed(nodes[1:]):
-        known = _identify(forms[last.outputs[0]], _TOLERANCE[x.dtype])
+    for allow_gain, last in itertools.product((False, True), reversed(nodes[1:])):
+        form, gain = forms[last.outputs[0]], 1.0
+        if allow_gain:
+            if len(form.terms) != 1 or len(form.terms[0][0]) != 2 or not form.terms[0][1]:
+                continue
+            gain = form.terms[0][1]
+        known = _identify(form * (1 / gain), _TOLERANCE[x.dtype])
         used = _needed_by(last, nodes) if known else []
         private = all(node.outputs[0].may_disappear_into(used) for node in used[:-1])
         if known and first in used and len(used) > 1 and private:
-            return Activation(known[0], tuple(used), known[1])
+            return Activation(known[0], tuple(used), known[1], gain=gain)
     return None
 
 

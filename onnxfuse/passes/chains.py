@@ -206,6 +206,11 @@ def _extend(chain: Chain, step: Step, can_scale: Callable[[Array], bool]) -> Cha
         return None
     if isinstance(step, Residual):
         return None if chain.residual else replace(chain, residual=step)
+    if step.gain != 1:
+        channels = chain.output.shape[-1] if chain.output.shape else None
+        if not isinstance(channels, int) or not in_range(np.array([step.gain]), FLOAT):
+            return None
+        chain = replace(chain, after=Affine(np.full(channels, step.gain), np.zeros(channels)))
     if chain.activation or chain.residual:
         return replace(chain, activation2=step)
     return replace(chain, activation=step)

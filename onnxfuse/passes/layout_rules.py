@@ -107,7 +107,8 @@ def _elementwise(layout: Layout, node: Node) -> Refusal | None:
         return NOT_WANTED
     for index, tensor in operands.items():
         is_scalar = set(tensor.shape or ()) <= {1} and len(tensor.shape or ()) < rank
-        if is_scalar and tensor not in layout.views:
+        is_residual = node.op in ("Add", "Mul") and not isinstance(tensor, Constant)
+        if is_scalar and not is_residual and tensor not in layout.views:
             continue
         node.inputs[index] = layout.ordered(_with_rank(layout, tensor, rank), order, node)
     layout.move(node, order)

@@ -107,7 +107,9 @@ def test_constant_along_another_axis_is_not_a_bias():
 
 
 @pytest.mark.parametrize("op", ["Add", "Mul"])
-@pytest.mark.parametrize("shape", ["1,6,1,1", "2,6,1,1", "2,1,5,7", "2,1,1,1", "6,1,1", "5,7", "7"])
+@pytest.mark.parametrize(
+    "shape", ["1,6,1,1", "2,6,1,1", "2,1,5,7", "2,1,1,1", "6,1,1", "5,7", "7", "1"]
+)
 def test_residual_that_broadcasts(shape, op):
     body = f"c = Conv(x, w) a = {op}(z, c) y = Relu(a)"
     result = check(build(body, f"{X}, float[{shape}] z", w=W))

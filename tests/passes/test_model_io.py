@@ -107,6 +107,11 @@ def test_function_that_calls_itself():
         load_model(build("y = local.F0(x)", functions=functions("y = local.F0(x)")))
 
 
+def test_function_that_reads_an_undefined_tensor():
+    with pytest.raises(InputError, match="'nowhere' is read"):
+        load_model(build("y = local.F0(x)", functions=functions("y = Relu(nowhere)")))
+
+
 def test_node_limit_counts_inlined_functions():
     doubling = [f"t = local.F{i + 1}(x) y = local.F{i + 1}(t)" for i in range(40)]
     model = build("y = local.F0(x)", functions=functions(*doubling, "y = Relu(x)"))

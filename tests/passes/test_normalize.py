@@ -9,7 +9,19 @@ import pytest
 from onnxfuse.errors import InputError
 from onnxfuse.passes import normalize
 from onnxfuse.pipeline import optimize
-from tests.graphs import X, Y, assert_close, batch_norm, build, check, feeds, ops, run
+from tests.graphs import (
+    X,
+    Y,
+    assert_close,
+    attributes,
+    batch_norm,
+    build,
+    check,
+    feeds,
+    nodes,
+    ops,
+    run,
+)
 
 W = (6, 4, 3, 3)
 ONE_CHAIN = {"FusedConv": 1, "Transpose": 1}
@@ -123,6 +135,45 @@ def test_local_functions_with_overloads():
     assert check(model).report.fusions == {"Conv+Relu": 1, "Conv+Tanh": 1}
 
 
+def function(text, opsets='"": 18, "local": 1'):
+    return f'<domain: "local", opset_import: [{opsets}]> {text}'
+
+
+def test_function_attributes_and_their_defaults():
+    functions = function(
+        """Inner <steps, slope: float = 0.3> (x, w, b) => (y) {
+        c = Conv<strides: ints = @steps>(x, w, b) y = LeakyRelu<alpha: float = @slope>(c) }"""
+    ) + function("Outer <a> (x, w) => (y) { y = local.Inner<slope: float = @a>(x, w) }")
+    body = "p = local.Inner<steps=[2,1]>(x, w) q = local.Outer<a=0.5>(p, w) y = local.Inner(q, w)"
+    result = check(build(body, functions=functions, w=(4, 4, 1, 1)))
+    slopes = [attributes(conv)["activation_params"][0] for conv in nodes(result, "FusedConv")]
+    assert slopes == pytest.approx([0.3, 0.5, 0.3])
+    assert {f.domain for f in result.model.functions} == {"ai.onnxfuse"}
+
+
+def test_function_with_a_subgraph_is_called_twice():
+    text = f"Block (x, flag, w) => (y) {{ {SUBGRAPHS['If']} }}"
+    body = "c = local.Block(x, flag, w) y = local.Block(c, flag, p)"
+    model = build(body, f"{X}, bool flag", functions=function(text), w=(4, 4, 1, 1), p=W)
+    assert check(model).report.fusions.total() == 4
+
+
+def test_domain_that_only_a_function_imports():
+    text = "Block (x, w) => (y) { c = Conv(x, w) y = com.microsoft.FastGelu(c) }"
+    functions = function(text, '"": 18, "com.microsoft": 1')
+    assert ops(check(build("y = local.Block(x, w)", functions=functions, w=W)))["FusedConv"] == 1
+
+
+def test_function_of_another_opset_is_inlined_only_if_its_ops_are_the_same():
+    functions = function("Same (x, w) => (y) { y = Conv(x, w) }", '"": 11')
+    functions += function("Other (x) => (y) { y = Softmax(x) }", '"": 11')
+    model = build("c = local.Same(x, w) y = local.Other(c)", functions=functions, w=W)
+    result = optimize(model)
+    assert ops(result) == {"Other": 1, **ONE_CHAIN}
+    assert result.model.functions[0] == model.functions[1]
+    assert result.report.notes == ["local function 'Other' needs another opset"]
+
+
 def test_unknown_rank_comes_from_the_weights():
     model = build("s = Squeeze(x) c = Conv(s, w) y = Relu(c)", "float[a,b,c,d,e] x", w=W)
     result = check(model, sizes=dict(zip("abcde", (2, 4, 1, 5, 7), strict=True)))
@@ -151,6 +202,12 @@ def test_conv_inside_a_subgraph(op, precision):
         assert ops(result)[op] == 1
         assert "Conv" not in ops(result)
         assert result.report.fusions.total() == (2 if op == "If" else 1)
+
+
+@pytest.mark.parametrize("body", [SUBGRAPHS["If"], "i = Identity(w) y = Conv(x, i)"])
+def test_listed_weight_that_reaches_its_conv_indirectly(body):
+    model = build(body, f"{X}, bool flag, float[6,4,3,3] w", w=W)
+    assert "Conv" not in ops(check(model))
 
 
 def test_subgraph_initializer_that_shadows_an_outer_one():

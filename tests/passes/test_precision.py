@@ -1,5 +1,6 @@
 """Precision conversion keeps the interface, and keeps wide what would not survive narrowing."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -63,6 +64,14 @@ def test_widening_does_not_round_the_folded_weights():
     folded = initializer(result.model, nodes(result, "FusedConv")[0].input[Input.W])
     exact = w.reshape(8, 4) * (gamma / np.sqrt(var + 1e-5))[:, None]
     np.testing.assert_allclose(folded.reshape(8, 4), exact, rtol=2**-23)
+
+
+def test_bfloat16_model_is_optimized_quietly(capfd):
+    inputs, outputs = "bfloat16[2,4,5,7] x", "bfloat16[?,?,?,?] y"
+    weights = {"w": W, "v": V, **batch_norm(8)}
+    result = optimize(build(CHAIN, inputs, outputs, 22, dtype=ml_dtypes.bfloat16, **weights))
+    assert weight_types(result) == ["bfloat16"] * 2
+    assert capfd.readouterr() == ("", "")
 
 
 def test_only_the_output_needs_a_cast():
