@@ -124,7 +124,7 @@ BAD_NODES = [
 HALF = np.float16
 # ONNX Runtime refuses these itself, from the signatures that the library declares.
 BAD_SIGNATURES = {
-    "an input from a later revision": edit(CONV, {11: ones(8)}),
+    "an input from a later revision": edit(CONV, {40: ones(8)}),
     "a prologue on a Gemm": edit(GEMM, {8: ones(6)}),
     "narrow X, wide W": edit(CONV, {0: X.astype(HALF)}),
     "wide X in a narrow Gemm": edit(GEMM, {1: ones(8, 6, dtype=HALF)}),
