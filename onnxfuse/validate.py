@@ -36,8 +36,8 @@ def check_structure(model: onnx.ModelProto) -> None:
     """Raise InputError if the model is incomplete, cyclic or past a limit."""
     if not (model.ir_version and model.graph.output and model.opset_import):
         raise InputError("it has no IR version, outputs or opset, so it is truncated or not ONNX")
-    _check_names(model)
     _check_size(model)
+    _check_names(model)
     for graph in (model.graph, *map(_as_graph, model.functions)):
         if undefined := _check_graph(graph, depth=0):
             raise InputError(f"tensor {min(undefined)!r} is read, but nothing defines it")
@@ -85,11 +85,9 @@ def _check_size(model: onnx.ModelProto) -> None:
             sizes[key] = sum(sizes[callee] for callee in calls[key]) if key in calls else 1
     except graphlib.CycleError as error:
         raise InputError(f"local function {error.args[1][0][1]!r} calls itself") from None
-    count = 0
-    for node in all_nodes(model):
-        count += sizes.get((node.domain, node.op_type, node.overload), 1)
-        if count > MAX_NODES:
-            raise InputError(f"it has more than {MAX_NODES:,} nodes, which is the limit")
+    counts = (sizes.get((n.domain, n.op_type, n.overload), 1) for n in all_nodes(model))
+    if len(model.graph.node) > MAX_NODES or sum(counts) > MAX_NODES:
+        raise InputError(f"it has more than {MAX_NODES:,} nodes, which is the limit")
 
 
 def _check_graph(graph: onnx.GraphProto, depth: int) -> set[str]:

@@ -112,6 +112,12 @@ def test_function_that_reads_an_undefined_tensor():
         load_model(build("y = local.F0(x)", functions=functions("y = Relu(nowhere)")))
 
 
+def test_node_limit(monkeypatch):
+    monkeypatch.setattr(validate, "MAX_NODES", 1)
+    with pytest.raises(InputError, match="more than 1 nodes"):
+        load_model(conv_model())
+
+
 def test_node_limit_counts_inlined_functions():
     doubling = [f"t = local.F{i + 1}(x) y = local.F{i + 1}(t)" for i in range(40)]
     model = build("y = local.F0(x)", functions=functions(*doubling, "y = Relu(x)"))
