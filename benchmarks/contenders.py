@@ -62,10 +62,10 @@ def replayed(model: onnx.ModelProto, feeds: dict[str, Any]) -> Run:
 
 def compiled(case: Case, quiet_gpu: AbstractContextManager[Any]) -> Run:
     """torch.compile with freezing and channels-last, replayed as a CUDA graph."""
-    import torch._inductor.config
+    from torch._inductor import config
 
-    torch._inductor.config.freezing = True
-    torch._inductor.config.compile_threads = 1
+    config.freezing = True
+    config.compile_threads = 1
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = True
     torch.set_grad_enabled(False)

@@ -82,9 +82,11 @@ def torch_job(case: Case, _: argparse.Namespace, quiet: Lock) -> Iterator[dict[s
 def work(job: Job, case: Case, options: argparse.Namespace, quiet: Lock, pipe: Connection) -> None:
     torch.set_num_threads(2)
     try:
-        for message in job(case, options, quiet):
-            pipe.send(message)
-            pipe.recv()
+        messages = job(case, options, quiet)
+        pipe.send(next(messages))
+        pipe.recv()
+        pipe.send(next(messages))
+        pipe.poll(None)  # freeing the GPU's memory now would disturb the next one's turn
     except Exception:
         print(f"{case}: {traceback.format_exc()}", file=sys.stderr)
 

@@ -40,6 +40,17 @@ class Call:
     #: The rank of X.
     rank: int
     attrs: Mapping[str, Any]
+    #: The shape of W, or of X for an op with no weights.
+    operand_shape: tuple[Any, ...] = ()
+
+    @property
+    def widths(self) -> tuple[int, int] | None:
+        """The channels read and written, if the node names a range of either."""
+        if not self.attrs.keys() & {"input_start", "residual_start", "output_start"}:
+            return None
+        if self.op == schema.CHANNEL_INSERT:
+            return self.operand_shape[-1], self.operand_shape[-1]
+        return self.operand_shape[-1] * self.attrs.get("group", 1), self.operand_shape[0]
 
 
 class Functions:
@@ -55,7 +66,7 @@ class Functions:
             for name, value in sorted(call.attrs.items())
             if name not in ("math", "tuning")
         }
-        key = repr((call.op, call.input_types, call.output_type, call.rank, settings))
+        key = repr((call.op, call.input_types, call.output_type, call.rank, settings, call.widths))
         if key not in self._functions:
             overload = hashlib.sha256(key.encode()).hexdigest()[:12]
             self._functions[key] = _build(call, self._opset, overload)
@@ -126,8 +137,34 @@ class _Body:
         return index < len(self.call.input_types) and bool(self.call.input_types[index])
 
     def load(self, index: int) -> str:
-        narrow = self.call.input_types[index] != _FLOAT
-        return self.op("Cast", f"i{index}", to=_FLOAT) if narrow else f"i{index}"
+        x = f"i{index}"
+        if (widths := self.call.widths) and index in (Input.X, Input.Z):
+            name, width = ("input", widths[0]) if index == Input.X else ("residual", widths[1])
+            if (start := self.attrs.get(f"{name}_start")) is not None:
+                x = self.slice(x, start, start + width, self.call.rank - 1)
+        return self.op("Cast", x, to=_FLOAT) if self.call.input_types[index] != _FLOAT else x
+
+    def place(self, y: str, destination: int) -> str:
+        """Store y as the whole output, or as the range of it that the node names."""
+        if self.call.widths is None or "output_start" not in self.attrs:
+            return self.store(y)
+        start, total, last = (
+            self.attrs["output_start"],
+            self.attrs["output_channels"],
+            self.call.rank - 1,
+        )
+        end = start + self.call.widths[1]
+        if self.has(destination):
+            before = [self.slice(f"i{destination}", 0, start, last)] if start else []
+            after = [self.slice(f"i{destination}", end, total, last)] if end < total else []
+            return self.op("Concat", *before, self.store(y), *after, axis=last)
+        pads = [*[0] * last, start, *[0] * last, total - end]
+        return self.store(
+            self.op("Pad", y, pads=pads) if self.opset < 11 else self.op("Pad", y, self.ints(pads))
+        )
+
+    def dense(self, x: str, weights: int) -> str:
+        return self.op("MatMul", x, self.op("Transpose", self.load(weights), perm=[1, 0]))
 
     def store(self, x: str) -> str:
         narrow = self.call.output_type != _FLOAT
@@ -202,8 +239,16 @@ _SPELLED_ACTIVATIONS: dict[str, Callable[..., str]] = {
 def _epilogue(body: _Body, x: str) -> list[str]:
     x = body.activate(body.apply("Add", x, Input.B), "activation", Input.SLOPE)
     x = body.apply(body.attrs.get("residual", "Add"), x, Input.Z)
+    if body.has(Input.SHORTCUT):
+        operands = (body.channels_first(body.load(i)) for i in (Input.SHORTCUT, Input.SHORTCUT_W))
+        shortcut = body.op("Conv", *operands, strides=body.attrs.get("shortcut_strides"))
+        x = body.op("Add", x, body.channels_last(shortcut))
     x = body.activate(x, "activation2", Input.SLOPE2)
-    return [body.store(body.apply("Add", body.apply("Mul", x, Input.SCALE), Input.SHIFT))]
+    x = body.apply("Add", body.apply("Mul", x, Input.SCALE), Input.SHIFT)
+    window = {name: body.attrs.get(f"pool_{name}") for name in schema.POOL_WINDOW}
+    if window["kernel_shape"]:
+        x = body.channels_last(body.op("MaxPool", body.channels_first(x), **window))
+    return [body.place(x, Input.DESTINATION)]
 
 
 def _conv_input(body: _Body) -> str:
@@ -212,7 +257,8 @@ def _conv_input(body: _Body) -> str:
     if body.call.input_types[Input.X] != body.call.output_type:
         x = body.round(x)
     channels_first = body.attrs.get("input_layout") == "channels_first"
-    if len(body.call.input_types) <= Input.INPUT_SCALE and "input_activation" not in body.attrs:
+    prologue = (*schema.INPUT_VECTORS, Input.INPUT_GATE)
+    if not any(map(body.has, prologue)) and "input_activation" not in body.attrs:
         return x if channels_first else body.channels_first(x)
     x = body.channels_last(x) if channels_first else x
     x = body.apply("Add", body.apply("Mul", x, Input.INPUT_SCALE), Input.INPUT_SHIFT)
@@ -243,8 +289,26 @@ def _fused_conv_transpose(body: _Body) -> list[str]:
 
 
 def _fused_gemm(body: _Body) -> list[str]:
-    weight = body.op("Transpose", body.load(Input.W), perm=[1, 0])
-    return _epilogue(body, body.op("MatMul", body.load(Input.X), weight))
+    return _epilogue(body, body.dense(body.load(Input.X), Input.W))
+
+
+def _mobile_conv(body: _Body) -> list[str]:
+    def layer(x: str, name: str) -> str:
+        index = schema.MOBILE_LAYERS[name]
+        return body.activate(
+            body.apply("Add", body.dense(x, index), index + 1), f"{name}_activation"
+        )
+
+    x = body.load(Input.X)
+    if body.has(schema.MOBILE_LAYERS["expand"]):
+        x = body.round(layer(x, "expand"))
+    y = body.windowed("Conv", body.channels_first(x), body.channels_first(body.load(Input.W)))
+    y = body.activate(body.apply("Add", body.channels_last(y), Input.B), "activation")
+    if not body.has(schema.MOBILE_LAYERS["squeeze"]):
+        return [body.store(y)]
+    mean = body.channels_last(body.op("GlobalAveragePool", body.channels_first(y)))
+    hidden = body.round(layer(body.round(mean), "squeeze"))
+    return [body.store(y), body.store(layer(hidden, "excite"))]
 
 
 def _pointwise(body: _Body) -> list[str]:
@@ -264,6 +328,10 @@ def _global_pool(body: _Body) -> list[str]:
 def _channel_concat(body: _Body) -> list[str]:
     inputs = (f"i{index}" for index in range(len(body.call.input_types)))
     return [body.op("Concat", *inputs, axis=body.call.rank - 1)]
+
+
+def _channel_insert(body: _Body) -> list[str]:
+    return [body.place(body.load(0), 1)]
 
 
 def _channel_split(body: _Body) -> list[str]:
@@ -295,10 +363,12 @@ _BODIES: dict[str, Callable[[_Body], list[str]]] = {
     schema.FUSED_CONV: _fused_conv,
     schema.FUSED_CONV_TRANSPOSE: _fused_conv_transpose,
     schema.FUSED_GEMM: _fused_gemm,
+    schema.MOBILE_CONV: _mobile_conv,
     schema.POINTWISE: _pointwise,
     schema.POOL: _pool,
     schema.GLOBAL_POOL: _global_pool,
     schema.CHANNEL_CONCAT: _channel_concat,
+    schema.CHANNEL_INSERT: _channel_insert,
     schema.CHANNEL_SPLIT: _channel_split,
     schema.SPATIAL_RESIZE: _spatial_resize,
 }

@@ -15,6 +15,7 @@ from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
 from onnxfuse.model_io import ModelSource, borrow_model, load_model, save_model
 from onnxfuse.passes.fold_pads import fold_pads
+from onnxfuse.passes.fuse_blocks import fuse_blocks
 from onnxfuse.passes.fuse_epilogues import fuse_epilogues
 from onnxfuse.passes.fuse_inputs import fuse_inputs
 from onnxfuse.passes.fuse_pointwise import fuse_pointwise
@@ -26,6 +27,7 @@ from onnxfuse.passes.precision import convert
 from onnxfuse.passes.raise_opset import obstacle, raise_opset
 from onnxfuse.passes.regroup_sums import regroup_sums
 from onnxfuse.passes.respell_activations import respell_activations
+from onnxfuse.passes.share_channels import share_channels
 from onnxfuse.passes.simplify_joins import simplify_joins
 from onnxfuse.passes.simplify_moves import simplify_moves
 from onnxfuse.protos import all_graphs, all_nodes
@@ -70,11 +72,13 @@ def optimize(
     precision: str = "keep",
     shapes: Mapping[str, Sequence[int]] | None = None,
     keep_fp32: Iterable[str] = (),
+    block_fusion: bool = True,
 ) -> OptimizeResult:
     """Fuse a model's conv chains. The argument is never changed, and the result is not verified.
 
     `shapes` freezes the named inputs. `keep_fp32` holds glob patterns for the names of nodes, or
-    of their outputs, that fp16 and bf16 conversion must leave alone.
+    of their outputs, that fp16 and bf16 conversion must leave alone. Without `block_fusion`, each
+    convolution stays a node of its own and each Concat and Split a copy.
     """
     precision, sizes = _checked_precision(precision), _checked_shapes(shapes)
     patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
@@ -89,7 +93,7 @@ def optimize(
     header, graph = import_model(original, context)
     del original  # A model that was read from a file is freed here.
     if _prepare(graph, precision, sizes):
-        converted = _run_passes(graph, precision)
+        converted = _run_passes(graph, precision, block_fusion)
         if sizes or report.fusions or converted:
             return _finish(export_model(header, graph, frozen=bool(sizes)), report)
     report.transposes.clear()
@@ -132,7 +136,7 @@ def _prepare(graph: Graph, precision: str, sizes: Mapping[str, Sequence[int]]) -
     return True
 
 
-def _run_passes(graph: Graph, precision: str) -> bool:
+def _run_passes(graph: Graph, precision: str, block_fusion: bool) -> bool:
     """Run the passes on every graph, innermost first. Return whether any type was converted."""
     converted = False
     for inner in list(graph.walk()):
@@ -144,6 +148,9 @@ def _run_passes(graph: Graph, precision: str) -> bool:
             converted |= convert(inner, _ELEMENT_TYPES[precision])
         # The multiple to pad to depends on the type.
         pad_channels(inner)
+        if block_fusion:
+            fuse_blocks(inner)
+            share_channels(inner)
         _record(inner, precision)
     return converted
 
@@ -151,7 +158,7 @@ def _run_passes(graph: Graph, precision: str) -> bool:
 def _record(graph: Graph, precision: str) -> None:
     report = graph.context.report
     for node in graph.nodes:
-        if node.kind in schema.WEIGHTED_OPS:
+        if node.kind in schema.TUNABLE_OPS:
             report.fusions["+".join(node.pattern)] += 1
             if precision == "fp32":
                 node.attrs["math"] = "fp32"
@@ -200,7 +207,7 @@ def _check_already_optimized(
     types = {t.name: t.data_type for graph in all_graphs(model) for t in graph.initializer}
     found = {"keep"}
     for node in all_nodes(model, functions=False):
-        if node.domain == schema.DOMAIN and node.op_type in schema.WEIGHTED_OPS:
+        if node.domain == schema.DOMAIN and node.op_type in schema.TUNABLE_OPS:
             exact = any(a.name == "math" and a.s == b"fp32" for a in node.attribute)
             dtype = types.get("".join(node.input[1:2]), FLOAT)
             found.add({FLOAT16: "fp16", BFLOAT16: "bf16"}.get(dtype, "fp32" if exact else "tf32"))

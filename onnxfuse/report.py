@@ -32,6 +32,8 @@ class Report:
     nodes_after: int = 0
     #: Fused convs and Gemms, by the chain that each replaces, such as "Conv+Add+Relu".
     fusions: Counter[str] = field(default_factory=Counter)
+    #: Fusions that reach past one convolution, by kind.
+    blocks: Counter[str] = field(default_factory=Counter)
     #: Nodes of the optimized model, by op. Constant nodes are not counted.
     ops: Counter[str] = field(default_factory=Counter)
     unfused_convs: list[Leftover] = field(default_factory=list)
@@ -48,6 +50,7 @@ class Report:
             "nodes_before": self.nodes_before,
             "nodes_after": self.nodes_after,
             "fusions": dict(self.fusions.most_common()),
+            "blocks": dict(self.blocks.most_common()),
             "ops": dict(self.ops.most_common()),
             "unfused_convs": [asdict(item) for item in self.unfused_convs],
             "shortened_chains": [asdict(item) for item in self.shortened_chains],
@@ -60,6 +63,9 @@ class Report:
         lines = [f"Nodes: {self.nodes_before} -> {self.nodes_after} (precision: {self.precision})"]
         lines.append(f"Fused chains: {self.fusions.total()}")
         lines += [f"  {count:5}  {pattern}" for pattern, count in self.fusions.most_common()]
+        if self.blocks:
+            lines.append(f"Block fusions: {self.blocks.total()}")
+            lines += [f"  {count:5}  {kind}" for kind, count in self.blocks.most_common()]
         if self.fusions:
             lines.append("Ops: " + ", ".join(f"{n} {op}" for op, n in self.ops.most_common()))
         for title, items in (

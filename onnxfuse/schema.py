@@ -19,16 +19,20 @@ PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16")
 FUSED_CONV = "FusedConv"
 FUSED_CONV_TRANSPOSE = "FusedConvTranspose"
 FUSED_GEMM = "FusedGemm"
+MOBILE_CONV = "MobileConv"
 POINTWISE = "Pointwise"
 POOL = "Pool"
 GLOBAL_POOL = "GlobalPool"
 CHANNEL_CONCAT = "ChannelConcat"
+CHANNEL_INSERT = "ChannelInsert"
 CHANNEL_SPLIT = "ChannelSplit"
 SPATIAL_RESIZE = "SpatialResize"
 
 CONV_OPS = (FUSED_CONV, FUSED_CONV_TRANSPOSE)
 WEIGHTED_OPS = (*CONV_OPS, FUSED_GEMM)
 EPILOGUE_OPS = (*WEIGHTED_OPS, POINTWISE)
+# The ops that run convolution kernels, and so take `math` and `tuning`.
+TUNABLE_OPS = (*WEIGHTED_OPS, MOBILE_CONV)
 
 
 class Input(IntEnum):
@@ -45,6 +49,13 @@ class Input(IntEnum):
     INPUT_SCALE = 8
     INPUT_SHIFT = 9
     INPUT_GATE = 10
+    DESTINATION = 11
+    SHORTCUT = 12
+    SHORTCUT_W = 13
+
+
+# MobileConv's dense layers, with the position of each one's weights. Its bias comes next.
+MOBILE_LAYERS = {"expand": 3, "squeeze": 5, "excite": 7}
 
 
 # The float32 vectors with one element per output channel, and per input channel.
@@ -73,17 +84,32 @@ ACTIVATIONS: dict[str, tuple[str, ...]] = {
 _EPILOGUE = ("activation", "activation_params", "activation2", "activation2_params", "residual")
 _GEMM = (*_EPILOGUE, "math", "tuning")
 _WINDOW = ("strides", "dilations", "pads")
-_CONV = (*_WINDOW, "group", "input_activation", "input_activation_params", "input_layout", *_GEMM)
+POOL_WINDOW = ("kernel_shape", *_WINDOW, "auto_pad", "ceil_mode")
+_OUTPUT_RANGE = ("output_start", "output_channels")
+_CONV = (
+    *_WINDOW,
+    *("group", "input_activation", "input_activation_params", "input_layout"),
+    *("input_start", "residual_start", *_OUTPUT_RANGE, "shortcut_strides"),
+    *(f"pool_{name}" for name in POOL_WINDOW),
+    *_GEMM,
+)
+_MOBILE_ACTIVATIONS = (
+    f"{layer}activation{suffix}"
+    for layer in ("", *(f"{name}_" for name in MOBILE_LAYERS))
+    for suffix in ("", "_params")
+)
 
 # Every attribute that a node of each op may carry, besides `revision`.
 ATTRIBUTES: dict[str, tuple[str, ...]] = {
     FUSED_CONV: (*_CONV, "auto_pad"),
     FUSED_CONV_TRANSPOSE: (*_CONV, "output_padding"),
     FUSED_GEMM: _GEMM,
+    MOBILE_CONV: (*_WINDOW, "auto_pad", "group", *_MOBILE_ACTIVATIONS, "math", "tuning"),
     POINTWISE: _EPILOGUE,
-    POOL: ("mode", "kernel_shape", *_WINDOW, "auto_pad", "ceil_mode", "count_include_pad"),
+    POOL: ("mode", *POOL_WINDOW, "count_include_pad"),
     GLOBAL_POOL: ("mode",),
     CHANNEL_CONCAT: (),
+    CHANNEL_INSERT: _OUTPUT_RANGE,
     CHANNEL_SPLIT: ("starts", "ends"),
     SPATIAL_RESIZE: ("scales", "mode", "coordinate_transformation_mode", "nearest_mode"),
 }

@@ -61,7 +61,7 @@ def tune(
     nodes = [
         node
         for node in all_nodes(model)
-        if node.domain == schema.DOMAIN and node.op_type in schema.WEIGHTED_OPS
+        if node.domain == schema.DOMAIN and node.op_type in schema.TUNABLE_OPS
     ]
     if not nodes:
         raise InputError("the model has no fused nodes to tune; run `onnxfuse optimize` first")

@@ -37,7 +37,7 @@ INPUT_ACTIVATIONS = ["Identity", "Relu", "LeakyRelu:0.5", "Clip:-0.5:1.5"]  # ex
 # The fields of a Case that a problem's text spells in another way, or not at all.
 NOT_IN_TEXT = {
     *("size", "kernel", "stride", "pad", "end_pad", "dilation", "shortcut_stride", "pool_pad"),
-    *("type", "float_input", "bias", "affine"),
+    *("type", "float_input", "bias"),
 }
 
 

@@ -76,10 +76,10 @@ AWKWARD = [
             **epilogue,
         )
         for kernel, stride, wide, epilogue in [
-            (3, 1, True, RESNET),
+            (3, 1, True, {"activation": "LeakyRelu:0.5"}),
             (3, 2, False, {"activation": "Silu"}),
             (6, 2, True, {}),
-            (7, 2, False, {"affine": True}),
+            (7, 2, False, {"activation2": "Relu"}),
         ]
     ),
     Case(2, (33, 35), 4, 16, (3, 2), (2, 3), (0, 2), dilation=(1, 2), bias=False, constant=False),
@@ -99,7 +99,7 @@ GATE = {"squeeze_activation": "Silu", "excite_activation": "Sigmoid"}
 # Blocks that Hopper runs whole, in the 16-bit types at least.
 BLOCKS = [
     Case(2, (37, 45), 3, 64, **STEM, float_input=True, activation="Relu", pool_pad=1),
-    Case(13, (120, 130), 3, 72, **STEM, activation="PRelu", affine=True, pool_pad=1),
+    Case(13, (120, 130), 3, 72, **STEM, activation="Clip:-0.5:1.5", pool_pad=1),
     Case(1, (30, 63), 1, 16, **STEM, pool_pad=0),
     Case(3, (9, 11), 72, 136, shortcut=200, shortcut_stride=2, activation2="Relu"),
     Case(3, (8, 7), 264, 136, 3, pad=1, shortcut=72, shortcut_stride=2, activation2="Relu"),
@@ -107,7 +107,7 @@ BLOCKS = [
     Case(9, (61, 60), 64, 64, 3, pad=1, shortcut=24, shortcut_stride=3, constant=False),
     Case(1, (14, 14), 64, 64, 3, 2, 1, shortcut=520),
     *(
-        Case(batch, size, 72, 72, kernel, stride, kernel // 2, groups=72, **stages)
+        Case(batch, size, 136, 136, kernel, stride, kernel // 2, groups=136, **stages)
         for kernel, stride in [(3, 1), (3, 2), (5, 1), (5, 2)]
         for batch, size, stages in [
             (

@@ -198,6 +198,8 @@ class Trial {
     buffers_.input_shift = floats(p.prologue.affine, p.channels);
     if (p.prologue.gate) buffers_.input_gate = random(p.type, p.batch * p.channels);
     buffers_.epilogue.bias = floats(true, p.filters);
+    buffers_.epilogue.scale = floats(p.epilogue.affine, p.filters);
+    buffers_.epilogue.shift = floats(p.epilogue.affine, p.filters);
     buffers_.epilogue.slope = floats(p.epilogue.first.kind == ActivationKind::kPRelu, p.filters);
     buffers_.epilogue.slope2 = floats(p.epilogue.second.kind == ActivationKind::kPRelu, p.filters);
     if (p.epilogue.residual != Residual::kNone)

@@ -33,6 +33,7 @@ template <class Problem, class Visit> void for_each_field(Problem& problem, Visi
   visit("residual", problem.epilogue.residual);
   visit("broadcast", problem.residual_broadcast);
   visit("activation2", problem.epilogue.second);
+  visit("affine", problem.epilogue.affine);
   visit("input_gap", problem.input_gap);
   visit("residual_gap", problem.residual_gap);
   visit("output_gap", problem.output_gap);

@@ -105,6 +105,8 @@ ONNXFUSE_PORTABLE float saturate(float x) {
 #endif
 }
 
+ONNXFUSE_PORTABLE float hard_swish(float x) { return x * saturate(x * (1.f / 6) + 0.5f); }
+
 // tanh(log(1 + e)) = n / (n + 2) with n = e * (e + 2). It is 1 in float32 from x = 20 on.
 ONNXFUSE_PORTABLE float tanh_softplus(float x) {
   const float e = exponential(fminf(x, 20.f)), n = e * (e + 2);
@@ -143,7 +145,7 @@ ONNXFUSE_PORTABLE void activate(const Activation& activation, float (&values)[N]
     case kHardSigmoid:
       return map(values, [=](float x) { return clip(alpha * x + beta, 0, 1); });
     case kHardSwish:
-      return map(values, [](float x) { return x * saturate(x * (1.f / 6) + 0.5f); });
+      return map(values, [](float x) { return hard_swish(x); });
     case kGatedHardSigmoid:
       return map(values, [=](float x) { return x * clip(alpha * x + beta, 0, 1); });
     case kSilu:

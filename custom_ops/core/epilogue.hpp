@@ -12,6 +12,7 @@ enum class Residual : int { kNone, kAdd, kMul };
 struct Epilogue {
   Activation first, second;
   Residual residual = Residual::kNone;
+  bool affine = false;  // a scale, a shift or both
   bool operator==(const Epilogue&) const = default;
 };
 

@@ -29,8 +29,13 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
     return filter % kRun / 2 * (kChunks * 8) + filter / kRun * 2 + filter % 2;
   }
 
+  // Where element i of a run lies among all the sums.
+  static __device__ __forceinline__ int index_of(int row, int chunk, int i) {
+    return row / 2 * (kColumns / 2) + (i / 2 * kChunks + chunk) * 4 + row % 2 * 2 + i % 2;
+  }
+
   __device__ __forceinline__ float& at(int row, int chunk, int i) {
-    return sums[row / 2][(i / 2 * kChunks + chunk) * 4 + row % 2 * 2 + i % 2];
+    return sums[row / 2][index_of(row % 2, chunk, i)];
   }
 
   // Starts a tile of the filters from `begin` up to `end`, from `bias` if that is not null.
@@ -66,6 +71,38 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
           __pipeline_memcpy_async(slots + (chunk * kRows + row) * 32, from + chunk * kChunk, 16);
     }
     __pipeline_commit();
+  }
+
+  // store() for an aligned output and a common epilogue, with its residual prefetched.
+  __device__ __forceinline__ void store_common(const OutputStage& stage, const Run* prefetched) {
+    auto& values = reinterpret_cast<float (&)[kTilesM * kColumns / 2]>(sums);
+    stage.common.activate<T>(values);
+    if (prefetched) {
+      __pipeline_wait_prior(0);
+#pragma unroll
+      for (int run = 0; run < kChunks * kRows; ++run) {
+        const Run z = prefetched[run * 32];
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) at(run % kRows, run / kRows, i) += z[i];
+      }
+    }
+    uint32_t words[sizeof(values) / sizeof(float) * sizeof(T) / 4];
+    stage.common.round<T>(values, words);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      T* const to = stage.output_at<T>(pixels[row], first_filter);
+      const int count = pixels[row] < 0 ? 0 : end_filter - first_filter;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        if (chunk * kChunk < count)
+          *reinterpret_cast<uint4*>(to + chunk * kChunk) = run_of(words, row, chunk);
+    }
+  }
+
+  // One run, from words that hold the sums in their own order.
+  static __device__ __forceinline__ uint4 run_of(const uint32_t* words, int row, int chunk) {
+    const auto word = [&](int i) { return words[index_of(row, chunk, i * kRun / 4) * 4 / kRun]; };
+    return {word(0), word(1), word(2), word(3)};
   }
 
   // Runs the epilogue and stores, kBatch values at a time. The loop stays rolled, because a copy

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "conv/problem.hpp"
+#include "kernels/common_epilogue.cuh"
 #include "kernels/fast_divide.cuh"
 #include "kernels/vector.cuh"
 
@@ -16,6 +17,7 @@ template <class Word> __device__ __forceinline__ Word opaque(Word value) {
 
 // Everything after the sum, as one kernel parameter. Kernels start their sums from the bias.
 struct OutputStage {
+  CommonEpilogue common;
   void* output;
   const void* residual;
   const float *bias, *scale, *shift, *slopes[2];
@@ -28,7 +30,8 @@ struct OutputStage {
 
   OutputStage() = default;
   OutputStage(const ConvProblem& problem, const ConvBuffers& buffers)
-      : output(buffers.output),
+      : common(problem.epilogue),
+        output(buffers.output),
         residual(buffers.epilogue.residual),
         bias(buffers.epilogue.bias),
         scale(buffers.epilogue.scale),

@@ -21,6 +21,10 @@ template <class T> __device__ __forceinline__ uint32_t max_of_pairs(uint32_t a, 
   return on_pairs<T>(a, b, [](auto x, auto y) { return __hmax2_nan(x, y); });
 }
 
+template <class T> __device__ __forceinline__ uint32_t min_of_pairs(uint32_t a, uint32_t b) {
+  return on_pairs<T>(a, b, [](auto x, auto y) { return __hmin2_nan(x, y); });
+}
+
 // Relu comes free with the rounding, and keeps NaN.
 template <class T> __device__ __forceinline__ uint32_t pack_relu_pair(float low, float high) {
   uint32_t pair;
@@ -44,8 +48,8 @@ struct Clamp {
   __device__ __forceinline__ bool is_relu() const { return low == 0 && high == INFINITY; }
 
   template <class T> __device__ __forceinline__ uint32_t pack(float x, float y) const {
-    return on_pairs<T>(max_of_pairs<T>(pack_pair<T>(x, y), pack_pair<T>(low, low)),
-                       pack_pair<T>(high, high), [](auto a, auto b) { return __hmin2_nan(a, b); });
+    return min_of_pairs<T>(max_of_pairs<T>(pack_pair<T>(x, y), pack_pair<T>(low, low)),
+                           pack_pair<T>(high, high));
   }
 };
 

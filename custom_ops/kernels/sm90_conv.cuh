@@ -121,7 +121,10 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
 
     if constexpr (kSums <= 64)
       if (p.split_shift && !exchange_sums(p, shared, share.rank, warp, accumulator.sums)) return;
-    accumulator.template store<kBatch>(p.out, slots);
+    if (p.out.common.applies() && !p.out.broadcast)
+      accumulator.store_common(p.out, slots);
+    else
+      accumulator.template store<kBatch>(p.out, slots);
   }
 }
 

@@ -1,9 +1,8 @@
-// The parameters and tiles of the tensor-core depthwise kernel.
+// The parameters and tiles of the tensor-core depthwise kernels.
 #pragma once
 
 #include "conv/kernel.hpp"
 #include "kernels/epilogue.cuh"
-#include "kernels/pairs.cuh"
 #include "kernels/sm90_primitives.cuh"
 
 namespace onnxfuse::sm90_depthwise {
@@ -18,12 +17,12 @@ enum class Form {
 struct Expand {
   CUtensorMap weights;
   const float* bias;
-  Activation activation;
-  Clamp clamp;
+  CommonEpilogue epilogue;
   int row_bytes, chunks, products;
-  int input_chunk_bytes, weight_chunk_bytes, weights_offset;
-  int height, width;
-  Divisor box_width, box_height;
+  int input_chunk_bytes, weight_chunk_bytes;
+  int input_chunk_step, weight_chunk_step;  // of a descriptor, from one chunk's end to the next
+  int weights_offset, planes_offset, bias_offset;
+  int height, width, padded_height, padded_width;  // with the trailing padding only
 };
 
 // A tile is two strips of 8 columns by kRows rows: side by side, or from two samples.
@@ -41,7 +40,7 @@ struct Params {
   int tiles, tile_step;  // of one slab of channels, and between those of one block
   int backwards;
   int stages, stage_bytes, copy_bytes, staging_bytes;
-  int stages_offset, staging_offset, barriers_offset;
+  int staging_offset, barriers_offset;
 };
 
 struct Origin {
@@ -60,10 +59,14 @@ struct Instance {
   DataType type;
   Form form;
   int size, stride, rows;
+  bool stacked;  // fixed for kExpanded only
 };
 
-// What registers allow, in blocks of 256 threads.
-constexpr int blocks_per_sm(int size) { return size == 3 ? 3 : 2; }
+// The inputs that a line of outputs reads.
+constexpr int reach(int outputs, int size, int stride) { return (outputs - 1) * stride + size; }
+
+// What registers allow.
+constexpr int warpgroups_per_sm(int size) { return size == 3 ? 6 : 4; }
 
 // Adds every variant of one compiled kernel to the table.
 void add_variants(KernelTable& table, const Instance& instance, void (*kernel)(Params));

@@ -31,33 +31,26 @@ struct Params {
   int cluster_shift, samples;   // of one cluster
   int lane_shift;               // the lanes that share the tiles of four channels
   Divisor quads, hidden_pairs;  // in a slice, and in `depth`
+  Divisor squeeze_runs, excite_runs;  // in a row of each matrix
   int excite_offset, means_offset, hidden_offset, parts_offset, bias_offset, shared_bytes;
 };
 
-// Copies a matrix to `rows` by `columns` of shared memory, with zeros past its own size.
-template <class T>
-__device__ __forceinline__ void load_matrix(T* to, int rows, int columns, const T* from, int pitch,
-                                            int present_rows, int present_columns) {
-  const auto copy = [&]<int kRun>() {
-    const int runs = columns / kRun;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < rows * runs; i += kThreads) {
-      const int row = i / runs, column = i % runs * kRun;
-      T* target = to + row * (columns + kSkew) + column;
-      if (row >= present_rows || column >= present_columns)
-        Vector<T, kRun>{}.store(target);
-      else if constexpr (kRun == 1)
-        *target = from[row * pitch + column];
-      else
-        __pipeline_memcpy_async(target, from + row * pitch + column, kRun * sizeof(T));
-    }
-  };
-  if (pitch % 8 == 0)
-    copy.template operator()<8>();
-  else if (pitch % 2 == 0)
-    copy.template operator()<2>();
-  else
-    copy.template operator()<1>();
+// Copies a matrix to `rows` by `runs` pieces of shared memory, with zeros past its own size.
+template <class T, int kRun>
+__device__ __forceinline__ void load_matrix(T* to, int rows, const Divisor& runs, const T* from,
+                                            int pitch, int present_rows, int present_columns) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < rows * runs.value(); i += kThreads) {
+    int row = i;
+    const int column = runs.peel(row) * kRun;
+    T* target = to + i * kRun + row * kSkew;
+    if (row >= present_rows || column >= present_columns)
+      Vector<T, kRun>{}.store(target);
+    else if constexpr (kRun == 1)
+      *target = from[row * pitch + column];
+    else
+      __pipeline_memcpy_async(target, from + row * pitch + column, kRun * sizeof(T));
+  }
 }
 
 // Sixteen rows of a matrix times the eight samples' vectors. Sum i is for row lane / 4 + 8 * (i /
@@ -136,7 +129,8 @@ __device__ __forceinline__ void finish_hidden(const Params& p, const float* part
   }
 }
 
-template <class T>
+// kRun elements of the second layer's weights move at once.
+template <class T, int kRun>
 __global__ __launch_bounds__(kThreads) void excite(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) char memory[];
   const auto at = [&](int offset) { return reinterpret_cast<T*>(memory + offset); };
@@ -149,11 +143,13 @@ __global__ __launch_bounds__(kThreads) void excite(const __grid_constant__ Param
   const int samples = min(p.samples, p.batch - first_sample), channels = p.channels - first_channel;
   release_next_kernel();
   if (!p.constant_weights) wait_for_inputs();
-  load_matrix(at(0), p.depth, p.slice, static_cast<const T*>(p.squeeze.weights) + first_channel,
-              p.channels, p.hidden, channels);
-  load_matrix(at(p.excite_offset), p.slice, p.depth,
-              static_cast<const T*>(p.excite.weights) + first_channel * p.hidden, p.hidden,
-              channels, p.hidden);
+  load_matrix<T, 8>(at(0), p.depth, p.squeeze_runs,
+                    static_cast<const T*>(p.squeeze.weights) + first_channel, p.channels, p.hidden,
+                    channels);
+  load_matrix<T, kRun>(at(p.excite_offset), p.slice, p.excite_runs,
+                       static_cast<const T*>(p.excite.weights) + first_channel * p.hidden, p.hidden,
+                       channels, p.hidden);
+#pragma unroll 1
   for (int i = threadIdx.x; i < p.depth + p.slice; i += kThreads) {
     const bool first = i < p.depth;
     const float* from = first ? p.squeeze.bias : p.excite.bias;
@@ -164,6 +160,7 @@ __global__ __launch_bounds__(kThreads) void excite(const __grid_constant__ Param
       bias[i] = 0;
   }
   __pipeline_commit();
+#pragma unroll 1
   for (int i = p.means_offset + threadIdx.x * 16; i < p.parts_offset; i += kThreads * 16)
     *reinterpret_cast<uint4*>(memory + i) = {};
   __syncthreads();
@@ -203,6 +200,12 @@ __global__ __launch_bounds__(kThreads) void excite(const __grid_constant__ Param
   if (p.cluster_shift) cute::cluster_wait();  // no block leaves while another may read its parts
 }
 
+int run_of(const Params& p) { return p.hidden % 8 == 0 ? 8 : p.hidden % 2 == 0 ? 2 : 1; }
+
+template <class T> auto kernel_for(int run) {
+  return run == 8 ? excite<T, 8> : run == 2 ? excite<T, 2> : excite<T, 1>;
+}
+
 std::optional<Params> schedule(const ConvProblem& problem, int tiles, const Device& device) {
   const auto& [hidden, first, second] = problem.excitation;
   if (problem.filters > 1 << 14 || hidden > 1 << 12 || first.kind == ActivationKind::kPRelu ||
@@ -229,6 +232,7 @@ std::optional<Params> schedule(const ConvProblem& problem, int tiles, const Devi
   while (p.lane_shift < 5 && 4 << p.lane_shift < tiles &&
          p.samples * p.slice / 2 << p.lane_shift <= kThreads)
     ++p.lane_shift;
+  p.squeeze_runs = Divisor(p.slice / 8), p.excite_runs = Divisor(p.depth / run_of(p));
   p.excite_offset = p.depth * (p.slice + kSkew) * 2;
   p.means_offset = p.excite_offset + p.slice * (p.depth + kSkew) * 2;
   p.hidden_offset = p.means_offset + kSamples * (p.slice + kSkew) * 2;
@@ -257,7 +261,8 @@ void run_excitation(const ConvProblem& problem, const ConvBuffers& buffers, int 
   Params p = schedule(problem, tiles, device).value();
   p.sums = static_cast<const float*>(buffers.workspace), p.gate = buffers.gate_output;
   p.squeeze = buffers.squeeze, p.excite = buffers.excite;
-  launch(problem.type == DataType::kFloat16 ? excite<__half> : excite<__nv_bfloat16>,
+  launch(problem.type == DataType::kFloat16 ? kernel_for<__half>(run_of(p))
+                                            : kernel_for<__nv_bfloat16>(run_of(p)),
          {dim3(blocks(p)), dim3(kThreads), p.shared_bytes, 1 << p.cluster_shift,
           last_launch_went_backwards},
          device, stream, p);

@@ -27,16 +27,19 @@ struct Schedule {
 bool pool_fits(const ConvProblem& problem) {
   for (const Axis& axis : {problem.pool[1], problem.pool[2]})
     if (axis.kernel != 3 || axis.stride != 2 || axis.dilation != 1 || axis.pad > 1) return false;
-  return problem.pool[0] == Axis{} && problem.epilogue.residual == Residual::kNone;
+  return problem.pool[0] == Axis{} && CommonEpilogue(problem.epilogue).only_clamps();
 }
 
 bool accepts(const Variant& variant, const ConvProblem& problem) {
   const auto& [depth, height, width] = problem.axes;
-  return problem.type == variant.type && !problem.prologue.any() && !problem.transposed &&
+  const CommonEpilogue epilogue(problem.epilogue);
+  return epilogue.applies() && !epilogue.adds() && problem.type == variant.type &&
+         !problem.prologue.any() && !problem.transposed &&
          (problem.type != DataType::kFloat32 || problem.allow_tf32) && problem.aligned &&
-         problem.has_32_bit_indices() && problem.input_area() * problem.input_pitch() < 1 << 29 &&
-         problem.groups == 1 && depth == Axis{} && height.kernel == variant.height &&
-         height.stride == variant.stride && height.dilation == 1 && width.stride <= 1 << 16 &&
+         problem.has_32_bit_indices() &&
+         problem.input_pixels() * problem.input_pitch() <= UINT32_MAX && problem.groups == 1 &&
+         depth == Axis{} && height.kernel == variant.height && height.stride == variant.stride &&
+         height.dilation == 1 && width.stride <= 1 << 16 &&
          width.kernel * problem.channels <= 4 * variant.slots &&
          problem.filters * size_of(problem.type) % 16 == 0 && problem.filters <= 4096 &&
          (variant.columns == 32 || problem.filters > 32 || variant.pools) &&
@@ -49,13 +52,12 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& prob
   Schedule plan{};
   Params& p = plan.params;
   const auto& [depth, height, width] = problem.axes;
-  const int size = size_of(problem.input_type);
   p.float_input = problem.input_type == DataType::kFloat32, p.channels = int(problem.channels);
   p.constant_weights = problem.constant_weights;
-  p.sample_bytes = problem.input_area() * problem.input_pitch() * size;
-  p.channel_bytes = (problem.channels_first_input ? problem.input_area() : 1) * size;
-  p.pixel_bytes = (problem.channels_first_input ? 1 : problem.input_pitch()) * size;
-  p.row_bytes = p.pixel_bytes * width.input;
+  p.sample_stride = problem.input_area() * problem.input_pitch();
+  p.channel_stride = problem.channels_first_input ? problem.input_area() : 1;
+  p.pixel_stride = problem.channels_first_input ? 1 : problem.input_pitch();
+  p.row_stride = p.pixel_stride * width.input;
   p.height = int(height.input), p.width = int(width.input);
   p.pad_top = int(height.pad), p.pad_left = int(width.pad);
   p.stride_x = int(width.stride), p.dilation_x = int(width.dilation);
@@ -109,7 +111,7 @@ class Kernel final : public ConvKernel {
     Schedule plan = schedule(variant_, problem, device).value();
     Params& p = plan.params;
     p.out = OutputStage(problem, buffers);
-    p.input = static_cast<const char*>(buffers.input), p.weights = buffers.weights;
+    p.input = buffers.input, p.weights = buffers.weights;
     launch(function_, {plan.grid, dim3(kThreads)}, device, stream, p);
   }
 
@@ -120,7 +122,8 @@ class Kernel final : public ConvKernel {
 
 template <class T, int kHeight, int kStride, int kSlots, int kColumns, bool kPools = false>
 void add_filter(KernelTable& table) {
-  for (const int blocks : {blocks_per_sm(sizeof(T), kHeight, kColumns), 1})
+  for (const int blocks :
+       {blocks_per_sm(sizeof(T), kHeight, kColumns), sizeof(T) == 4 && kHeight > 3 ? 1 : 2})
     table.push_back(std::make_unique<Kernel>(
         Variant{kDataTypeOf<T>, kHeight, kStride, kSlots, kColumns, kPools, blocks},
         conv<T, kHeight, kStride, kSlots, kColumns, kPools>));

@@ -15,7 +15,8 @@ __host__ __device__ constexpr uint64_t tile_descriptor(int row_bytes) {
   return mode << 62 | uint64_t(8 * row_bytes / 16) << 32;
 }
 
-// sums += a (64 rows of 32 bytes) times b (kColumns rows of 32 bytes), transposed.
+// sums += a (64 rows of 32 bytes) times b (kColumns rows of 32 bytes), transposed. Without
+// `adds`, the product replaces the sums.
 template <class T, int kColumns> class Wgmma {
   using Element = std::conditional_t<
       std::is_same_v<T, float>, cutlass::tfloat32_t,
@@ -25,20 +26,22 @@ template <class T, int kColumns> class Wgmma {
 
   template <class Atom, size_t... kIndex, class... Operands>
   static __device__ __forceinline__ void issue(Sums& sums, std::index_sequence<kIndex...>,
-                                               const Operands&... operands) {
-    Atom::fma(operands..., sums[kIndex]...);
+                                               bool adds, const Operands&... operands) {
+    using cute::SM90::GMMA::ScaleOut;
+    Atom::fma(operands..., sums[kIndex]..., adds ? ScaleOut::One : ScaleOut::Zero);
   }
 
  public:
-  static __device__ __forceinline__ void from_shared(Sums& sums, uint64_t a, uint64_t b) {
+  static __device__ __forceinline__ void from_shared(Sums& sums, uint64_t a, uint64_t b,
+                                                     bool adds = true) {
     using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Tile>());
-    issue<Atom>(sums, std::make_index_sequence<kColumns / 2>{}, a, b);
+    issue<Atom>(sums, std::make_index_sequence<kColumns / 2>{}, adds, a, b);
   }
 
   static __device__ __forceinline__ void from_registers(Sums& sums, const uint32_t (&a)[4],
-                                                        uint64_t b) {
+                                                        uint64_t b, bool adds = true) {
     using Atom = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Tile>());
-    issue<Atom>(sums, std::make_index_sequence<kColumns / 2>{}, a[0], a[1], a[2], a[3], b);
+    issue<Atom>(sums, std::make_index_sequence<kColumns / 2>{}, adds, a[0], a[1], a[2], a[3], b);
   }
 };
 

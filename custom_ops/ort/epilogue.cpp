@@ -80,6 +80,7 @@ Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, Da
   step.slope2 = channel_values(call, kSlope2, "slope2", channels, widened);
   step.scale = channel_values(call, kScale, "scale", channels, widened);
   step.shift = channel_values(call, kShift, "shift", channels, widened);
+  step.epilogue.affine = step.scale.values || step.shift.values;
   require_slope(epilogue.first, "activation", step.slope, "slope");
   require_slope(epilogue.second, "activation2", step.slope2, "slope2");
   return step;

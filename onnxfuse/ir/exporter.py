@@ -115,7 +115,8 @@ def _write_node(node: Node, proto: onnx.NodeProto, functions: Functions) -> None
     if ours:
         types = tuple(tensor.dtype for tensor in node.inputs)
         rank = len(node.inputs[0].shape or ())
-        call = Call(node.op, types, node.outputs[0].dtype, rank, node.attrs)
+        operand = node.inputs[schema.Input.W if node.op in schema.WEIGHTED_OPS else 0]
+        call = Call(node.op, types, node.outputs[0].dtype, rank, node.attrs, operand.shape or ())
         proto.domain, proto.overload = schema.DOMAIN, functions.overload_for(call)
         proto.attribute.append(onnx.helper.make_attribute("revision", schema.REVISION))
     origins = {

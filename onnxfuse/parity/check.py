@@ -137,7 +137,7 @@ def precision_of(optimized: onnx.ModelProto, device: str) -> str:
     wants_fp32 = [
         any(attribute.name == "math" and attribute.s == b"fp32" for attribute in node.attribute)
         for node in all_nodes(optimized)
-        if node.domain == schema.DOMAIN and node.op_type in schema.WEIGHTED_OPS
+        if node.domain == schema.DOMAIN and node.op_type in schema.TUNABLE_OPS
     ]
     return "fp32" if device == "cpu" or (wants_fp32 and all(wants_fp32)) else "tf32"
 

@@ -12,8 +12,9 @@ from typing import Any
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime.library import get_library_path
 
-# FusedConv's eleven inputs, then its output.
-LAUNCH_BUFFER_COUNT = 12
+# FusedConv's first eleven inputs, its output, the shortcut and its weights, MobileConv's last six
+# inputs, and its gate.
+LAUNCH_BUFFER_COUNT = 21
 
 # The library keeps one trace for the whole process.
 _trace_lock = threading.Lock()

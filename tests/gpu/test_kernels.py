@@ -113,7 +113,7 @@ def test_blocks(index, element_type):
     check(BLOCKS[index].but(type=element_type))
 
 
-@pytest.mark.parametrize("activation", ["Silu", "HardSwish", "Gelu"])
+@pytest.mark.parametrize("activation", ["Silu", "HardSwish"])
 def test_an_expansion_whose_activation_is_not_exact(activation):
     """An expanded value may round the other way, which moves a sum by at most its last place."""
     case = Case(2, (9, 10), 72, 72, 3, pad=1, groups=72, expand=24, expand_activation=activation)

@@ -10,6 +10,7 @@ import itertools
 import numpy as np
 
 from tests.native import reference
+from tests.native.block_cases import block_cases, range_cases
 from tests.native.harness import Case
 from tests.native.reference import ACTIVATIONS, channels_first, standard, wide
 
@@ -340,6 +341,8 @@ GROUPS = {
     "conv_geometry": conv_geometry,
     "conv_optional_inputs": conv_optional_inputs,
     "conv_broadcasts": conv_broadcasts,
+    "ranges": range_cases,
+    "blocks": block_cases,
     "pointwise": pointwise_cases,
     "pool": pool_cases,
     "global_pool": global_pool_cases,

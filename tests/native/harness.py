@@ -33,7 +33,8 @@ class Case:
     # The inputs that are initializers.
     constant: tuple[int, ...] = ()
     gpu_kernel: str | None = None
-    launches: int = 1
+    # None for any number.
+    launches: int | None = 1
 
     @property
     def dtype(self):
@@ -158,7 +159,7 @@ def check_cases(cases, device, offset=0, session=None):
     failures = []
     for case, (outputs, launches) in zip(cases, results, strict=True):
         ran = [(launch.op, launch.provider) for launch in launches]
-        assert ran == [(case.op, device)] * case.launches, (case, launches)
+        assert ran == [(case.op, device)] * (case.launches or max(len(ran), 1)), (case, launches)
         try:
             for actual, expected in zip(outputs, case.expected, strict=True):
                 assert_matches(case, actual, expected)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
+from onnxfuse import schema
 from onnxfuse.functions import Call, Functions
 from tests.native.cases import GROUPS, RESIZE_MODES, Values, make_cases
 from tests.native.harness import (
@@ -25,7 +26,10 @@ def with_bodies(cases):
     for node, case in zip(model.graph.node, cases, strict=True):
         types = tuple(0 if x is None else onnx_type(x.dtype) for x in case.inputs)
         attributes = {name: value for name, value in case.attributes.items() if value is not None}
-        call = Call(case.op, types, onnx_type(case.dtype), case.inputs[0].ndim, attributes)
+        operand = case.inputs[1 if case.op in schema.WEIGHTED_OPS else 0]
+        call = Call(
+            case.op, types, onnx_type(case.dtype), case.inputs[0].ndim, attributes, operand.shape
+        )
         node.overload = functions.overload_for(call)
     model.functions.extend(functions.to_protos())
     return model, feeds

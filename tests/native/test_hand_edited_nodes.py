@@ -23,7 +23,10 @@ GLOBAL = Case("GlobalPool", [X], {"mode": "max"})
 CONCAT = Case("ChannelConcat", [X, X])
 SPLIT = Case("ChannelSplit", [X], {"starts": [1], "ends": [4]})
 RESIZE = Case("SpatialResize", [X], {"scales": [2.0, 2.0]})
-VALID = [CONV, TRANSPOSE, GEMM, POINTWISE, POOL, GLOBAL, CONCAT, SPLIT, RESIZE]
+MOBILE = Case("MobileConv", [X, ones(8, 3, 3, 1), None, ones(8, 6)], {"group": 8})
+INSERT = Case("ChannelInsert", [X], {"output_start": 2, "output_channels": 8})
+SHORTCUT = {12: ones(2, 3, 2, 5), 13: ones(8, 1, 1, 5)}
+VALID = [CONV, TRANSPOSE, GEMM, MOBILE, POINTWISE, POOL, GLOBAL, CONCAT, INSERT, SPLIT, RESIZE]
 
 
 def edit(case, inputs=None, **attributes):
@@ -67,6 +70,29 @@ BAD_NODES = [
     (edit(CONV, activation="Elu", activation_params=[1]), "has 0 floats, but Elu takes 1"),
     (edit(CONV, activation="PRelu"), "input slope must be given"),
     (edit(CONV, {7: ones(8)}), "input slope2 must be given when, and only when"),
+    (edit(CONV, input_start=1), "does not hold 6 channels from 1 on"),
+    (edit(CONV, input_start=-1), "input_start is -1"),
+    (edit(CONV, input_start=0, input_layout="channels_first"), "needs a channels-last X"),
+    (edit(CONV, residual_start=0), "residual_start needs the input Z"),
+    (edit(CONV, {3: ones(2, 3, 2, 9)}, residual_start=2), "does not hold 8 channels from 2 on"),
+    (edit(CONV, output_start=0), "must be given together"),
+    (edit(CONV, output_start=1, output_channels=8), "does not fit in 8 channels from 1 on"),
+    (edit(CONV, {11: ones(2, 3, 2, 8)}), "destination needs the attribute output_start"),
+    (edit(CONV, {12: SHORTCUT[12]}), "(shortcut_W) is missing"),
+    (edit(CONV, SHORTCUT | {13: ones(8, 1, 1, 4)}), "shortcut_W has shape"),
+    (edit(CONV, SHORTCUT | {3: ones(2, 3, 2, 8)}), "a shortcut takes the place of Z"),
+    (edit(CONV, SHORTCUT, shortcut_strides=[2, 1]), "does not broadcast"),
+    (edit(CONV, SHORTCUT, pool_kernel_shape=[1, 1]), "takes no Z and no shortcut"),
+    (edit(CONV, pool_kernel_shape=[2, 2], pool_strides=[1]), "pool_strides has 1 values"),
+    (edit(CONV, pool_kernel_shape=[9, 1]), "too small for the pool"),
+    (edit(GEMM, input_start=0), "this op takes neither"),
+    (edit(MOBILE, {3: ones(8, 5)}), "must have 6 columns"),
+    (edit(MOBILE, {6: ones(2)}), "squeeze_B needs squeeze_W"),
+    (edit(MOBILE, {5: ones(2, 8), 7: ones(7, 2)}), "excite_W has 7 rows"),
+    (edit(MOBILE, {5: ones(2, 8), 7: ones(8, 2)}), "the output gate must be given"),
+    (edit(MOBILE, expand_activation="PRelu"), "expand_activation cannot be PRelu"),
+    (edit(INSERT, {1: ones(2, 5, 3, 8)}), "destination has shape"),
+    (edit(INSERT, output_start=None, output_channels=None), "output_start is missing"),
     (edit(CONV, input_activation="PRelu"), "input_activation cannot be PRelu"),
     (edit(CONV, residual="Sub"), 'residual is "Sub"'),
     (edit(CONV, input_layout="NCHW"), 'input_layout is "NCHW"'),
