@@ -7,7 +7,9 @@ from onnxfuse.protos import copy_of
 
 
 def _fused_convs(model):
-    return [node for node in model.graph.node if node.op_type == schema.FUSED_CONV]
+    return [
+        node for node in model.graph.node if node.op_type in (schema.FUSED_CONV, schema.MOBILE_CONV)
+    ]
 
 
 def _weight(model, name):

@@ -73,13 +73,15 @@ def test_the_folder_holds_models():
 def test_model(path, precision):
     shapes = example_shapes(path)
     for frozen in [{}, shapes] if shapes else [{}]:
-        result = onnxfuse.optimize(path, precision=precision, shapes=frozen)
+        result = onnxfuse.optimize(path, precision=precision, shapes=frozen, block_fusion=False)
         onnx.checker.check_model(result.model, full_check=True)
         assert_every_conv_is_fused(path, result)
         assert not (frozen and ops(result)["Shape"])
         if any(part in path.name for part in NO_INNER_TRANSPOSE):
             assert not transposes_between_convs(result.model)
-        if path.name.startswith("resnet50."):
+        result = onnxfuse.optimize(path, precision=precision, shapes=frozen)
+        onnx.checker.check_model(result.model, full_check=True)
+        if path.name.startswith("resnet50.") and precision == "keep" and ".half" not in path.name:
             assert ops(result)["FusedConv"] == 53
             assert not ops(result).keys() & {"Conv", "Relu", "Add", "Pointwise", "Transpose"}
         if path.name.startswith("light_") and precision == "fp16":

@@ -102,7 +102,7 @@ def test_the_librarys_errors_become_exceptions():
     with pytest.raises(onnxfuse.OnnxfuseError):
         native.kernels("not a problem")
     with pytest.raises(onnxfuse.OnnxfuseError):
-        native.launch("not a problem", "direct", [None] * 12)
+        native.launch("not a problem", "direct", [None] * native.LAUNCH_BUFFER_COUNT)
 
 
 def test_the_library_path_can_be_overridden(monkeypatch, tmp_path):

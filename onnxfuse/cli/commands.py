@@ -106,6 +106,9 @@ def optimize(
         list[str] | None,
         Option("--keep-fp32", metavar="PATTERN", help="Keep matching nodes float32. Repeatable."),
     ] = None,
+    no_block_fusion: Annotated[
+        bool, Option("--no-block-fusion", help="Keep each convolution a node of its own.")
+    ] = False,
     no_verify: NoVerify = False,
     layers: Layers = False,
     inputs: Inputs = None,
@@ -122,7 +125,11 @@ def optimize(
     sizes = parse_shapes(shapes or (), model)
     device = device if no_verify else resolve_device(device)
     result = onnxfuse.optimize(
-        model, precision=precision.lower(), shapes=sizes, keep_fp32=keep_fp32 or ()
+        model,
+        precision=precision.lower(),
+        shapes=sizes,
+        keep_fp32=keep_fp32 or (),
+        block_fusion=not no_block_fusion,
     )
     parity = None
     if not no_verify:

@@ -117,6 +117,8 @@ def _geometry(
             return Refusal("its output_padding is not smaller than its stride")
         attrs["output_padding"] = extra
     elif auto_pad.startswith("SAME"):
+        if any(map(_has_spare_input, attrs["strides"], extents, sizes)):
+            return Refusal("its SAME padding may be negative, which runtimes treat differently")
         totals = _same_padding(attrs["strides"], extents, sizes)
         if totals is None:
             del attrs["pads"]
@@ -127,6 +129,11 @@ def _geometry(
         smaller, larger = [t // 2 for t in totals], [t - t // 2 for t in totals]
         attrs["pads"] = smaller + larger if auto_pad == "SAME_UPPER" else larger + smaller
     return attrs
+
+
+def _has_spare_input(stride: int, extent: int, size: Dim) -> bool:
+    """Whether two or more inputs may lie past the last window. ONNX Runtime may shift it then."""
+    return (size % stride or stride if isinstance(size, int) else stride) - extent > 1
 
 
 def _same_padding(

@@ -198,11 +198,11 @@ def _join_in_place(graph: Graph, root: Node, position: dict[Node | None, int]) -
     for part in order:
         filled = y if part is order[-1] else graph.variable(f"{y.name}_filling", y.dtype, y.shape)
         place = {"output_start": starts[part], "output_channels": _width(y)}
-        if node := writers.get(part):
-            node.outputs[0] = filled
-            node.attrs |= place
+        if writer := writers.get(part):
+            writer.outputs[0] = filled
+            writer.attrs |= place
             if whole is not None:
-                node.set_input(Input.DESTINATION, whole)
+                writer.set_input(Input.DESTINATION, whole)
             views[part] = [part]
         else:
             node = graph.add(schema.CHANNEL_INSERT, [part, whole], [filled], place)

@@ -70,6 +70,25 @@ _BODY = """
     features = Flatten (peaks)
     scores = Gemm <transB = 1> (features, dense_w, dense_b)
     logits = Relu (scores)
+
+    entry = Conv <pads = [3, 3, 3, 3], strides = [2, 2]> (x, entry_w, b)
+    pooled = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (entry)
+    grown = Conv (pooled, w, b)
+    dense = Concat <axis = 1> (pooled, grown)
+    again = Conv (dense, again_w)
+    whole = Add (again, grown)
+    denser = Concat <axis = 1> (dense, whole)
+    narrow = Conv (denser, narrow_w)
+    expanded = Conv (narrow, expand_w)
+    clipped = Relu (expanded)
+    spatial = Conv <pads = [1, 1, 1, 1], group = 40> (clipped, spatial_w)
+    means = GlobalAveragePool (spatial)
+    hidden = Conv (means, squeeze_w, b)
+    weights = Conv (hidden, expand_w)
+    gates = Sigmoid (weights)
+    projected = Conv <strides = [2, 2]> (spatial, squeeze_w, b)
+    side = Conv <strides = [2, 2]> (narrow, w)
+    block = Add (projected, side)
 """
 
 
@@ -79,7 +98,7 @@ def original() -> onnx.ModelProto:
         for i, spelling in enumerate(_SPELLINGS)
     )
     activated = [f"a{i}" for i in range(len(_SPELLINGS))]
-    outputs = [f"float[?,?,?,?] {name}" for name in ("image", *activated)]
+    outputs = [f"float[?,?,?,?] {name}" for name in ("image", "gates", "block", *activated)]
     return graphs.build(
         _BODY + branches,
         inputs="float[2,3,9,5] x",
@@ -98,6 +117,12 @@ def original() -> onnx.ModelProto:
         head_w=(5, 24, 2, 2),
         dense_w=(5, 8),
         dense_b=(5,),
+        entry_w=(8, 3, 7, 7),
+        again_w=(8, 16, 1, 1),
+        narrow_w=(8, 24, 1, 1),
+        expand_w=(40, 8, 1, 1),
+        spatial_w=(40, 1, 3, 3),
+        squeeze_w=(8, 40, 1, 1),
         low=-0.5,
         high=0.75,
         parts=[8, 16],

@@ -1,4 +1,4 @@
-"""Models with block fusions on the CUDA provider: whole on Hopper, and apart without its kernels."""
+"""Models with block fusions on the CUDA provider: whole on Hopper, and otherwise apart."""
 
 import numpy as np
 import pytest

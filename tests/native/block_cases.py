@@ -29,8 +29,8 @@ def range_cases(v):
             yield Case(op, inputs, window | places, [expected], True, launches=launches)
 
     x, w, z, destination = (
-        v.grid(1, 1, 4, 8),
-        v.grid(8, 1, 1, 8),
+        v.grid(1, 1, 4, 8, steps=2),
+        v.grid(8, 1, 1, 8, steps=2),
         v.grid(2, 3, 4, 8),
         v.grid(2, 3, 4, 24),
     )

@@ -24,7 +24,7 @@ CONCAT = Case("ChannelConcat", [X, X])
 SPLIT = Case("ChannelSplit", [X], {"starts": [1], "ends": [4]})
 RESIZE = Case("SpatialResize", [X], {"scales": [2.0, 2.0]})
 MOBILE = Case("MobileConv", [X, ones(8, 3, 3, 1), None, ones(8, 6)], {"group": 8})
-INSERT = Case("ChannelInsert", [X], {"output_start": 2, "output_channels": 8})
+INSERT = Case("ChannelInsert", [X, ones(2, 5, 4, 8)], {"output_start": 2, "output_channels": 8})
 SHORTCUT = {12: ones(2, 3, 2, 5), 13: ones(8, 1, 1, 5)}
 VALID = [CONV, TRANSPOSE, GEMM, MOBILE, POINTWISE, POOL, GLOBAL, CONCAT, INSERT, SPLIT, RESIZE]
 

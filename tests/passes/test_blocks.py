@@ -122,13 +122,13 @@ def test_a_range_used_as_z_may_turn_out_to_broadcast():
         left, right = Split <axis = 1> (t, halves)
         c = Conv (other, w1)
         sum = Add (c, right)
-        d = Conv (left, w1)
+        d = Conv (other, w1)
         joined = Concat <axis = 1> (d, sum)
         y = Conv (joined, w2)
     """
     weights = {"w0": (16, 3, 1, 1), "w1": (8, 8, 1, 1), "w2": (8, 16, 1, 1), "halves": [8, 8]}
-    model = models.build(body, f"{IMAGE}, float[M,8,S,1] other", **weights)
-    result = check(model, {**SMALL, "M": 1, "S": 3})
+    model = models.build(body, f"{IMAGE}, float[M,8,S,T] other", **weights)
+    result = check(model, {**SMALL, "H": 1, "M": 2, "S": 3, "T": 5})
     assert any(
         {"residual_start", "output_start"} <= attributes(n).keys()
         for n in nodes(result, "FusedConv")

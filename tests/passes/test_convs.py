@@ -167,3 +167,10 @@ def test_quantized_conv_between_fused_ones_keeps_its_neighbours():
     assert ops(result)["FusedConv"] == 2
     kept = [node for node in model.graph.node if node.output[0] in ("f", "u", "b", "r", "j", "g")]
     assert all(node in result.model.graph.node for node in kept)
+
+
+@pytest.mark.parametrize("inputs", ["float[2,4,10,10] x", "float[2,4,h,w] x"])
+def test_same_padding_that_would_be_negative_is_left_alone(inputs):
+    model = build('y = Conv<auto_pad="SAME_UPPER", strides=[5,5]>(x, k)', inputs, k=(6, 4, 1, 1))
+    (left,) = check(model, {"h": 10, "w": 9}).report.unfused_convs
+    assert "may be negative" in left.reason

@@ -79,7 +79,7 @@ def between(body, channels=8, inputs=X, **weights):
     ],
 )
 def test_region_goes_through(body, channels, op, inputs):
-    result = check(between(body, channels, inputs), SIZES)
+    result = check(between(body, channels, inputs), SIZES, block_fusion=False)
     assert op in ops(result)
     assert not transposes_between_convs(result.model)
 
@@ -190,7 +190,7 @@ def test_matmul_outside_any_region_is_left():
 
 def test_slices_joined_in_order_are_read_in_place():
     body = "p, q = Split<axis=1>(a, parts) c = Conv(q, u) b = Concat<axis=1>(p, q, c)"
-    result = check(between(body, 12, u=(4, 5, 1, 1)))
+    result = check(between(body, 12, u=(4, 5, 1, 1)), block_fusion=False)
     assert len(nodes(result, "ChannelConcat")[0].input) == 2
     assert [attributes(split)["starts"] for split in nodes(result, "ChannelSplit")] == [[3]]
 
