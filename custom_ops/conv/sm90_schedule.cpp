@@ -8,7 +8,7 @@ namespace onnxfuse::sm90 {
 namespace {
 
 constexpr int kMaxInputStages = 12, kMaxWeightStages = 36;
-constexpr int kBarrierBytes = (2 * (kMaxInputStages + kMaxWeightStages) + 3) * 8;
+constexpr int kBarrierBytes = (2 * (kMaxInputStages + kMaxWeightStages) + 4) * 8;
 constexpr int kMaxGateRows = 8;
 
 // The register prologue takes either a gate, or a scale and shift with a clamp.

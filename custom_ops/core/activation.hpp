@@ -107,6 +107,21 @@ ONNXFUSE_PORTABLE float saturate(float x) {
 
 ONNXFUSE_PORTABLE float hard_swish(float x) { return x * saturate(x * (1.f / 6) + 0.5f); }
 
+// (1 + erf(x / sqrt(2))) / 2. On the GPU this is formula 26.2.17 of Abramowitz and Stegun, which is
+// within 7.5e-8 at half the cost of erff.
+ONNXFUSE_PORTABLE float normal_distribution(float x) {
+#ifdef __CUDA_ARCH__
+  const float t = reciprocal(1 + 0.2316419f * fabsf(x));
+  const float series =
+      0.319381530f +
+      t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+  const float tail = 0.3989422804f * t * series * exponential(-0.5f * x * x);
+  return x < 0 ? tail : 1 - tail;
+#else
+  return 0.5f * (1 + std::erf(x * 0.7071067812f));
+#endif
+}
+
 // tanh(log(1 + e)) = n / (n + 2) with n = e * (e + 2). It is 1 in float32 from x = 20 on.
 ONNXFUSE_PORTABLE float tanh_softplus(float x) {
   const float e = exponential(fminf(x, 20.f)), n = e * (e + 2);
@@ -151,7 +166,7 @@ ONNXFUSE_PORTABLE void activate(const Activation& activation, float (&values)[N]
     case kSilu:
       return map(values, [](float x) { return x * sigmoid(x); });
     case kGelu:
-      return map(values, [](float x) { return 0.5f * x * (1 + erff(x * 0.7071067812f)); });
+      return map(values, [](float x) { return x * normal_distribution(x); });
     case kGeluTanh:  // (1 + tanh(u)) / 2 = sigmoid(2u)
       return map(values,
                  [](float x) { return x * sigmoid(x * (1.5957691216f + 0.0713548163f * x * x)); });

@@ -6,7 +6,9 @@
 
 #include <cuda_runtime.h>
 
-#include "core/device.hpp"
+#include <type_traits>
+
+#include "kernels/launch.hpp"
 
 namespace onnxfuse {
 
@@ -25,41 +27,11 @@ __device__ __forceinline__ void wait_for_inputs() {
 #endif
 }
 
-struct LaunchShape {
-  dim3 grid, block;
-  int shared_bytes = 0;
-  int cluster = 1;         // blocks per cluster, along x
-  bool backwards = false;  // the kernel visits the last pixels first
-};
-
-// A kernel that starts where the one ahead of it ended finds that part of its input in L2. So the
-// kernels that can go either way choose the opposite of this. Results do not depend on it.
-inline thread_local bool last_launch_went_backwards = false;
-
-template <class... Parameters, class... Arguments>
+template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Device& device,
-            cudaStream_t stream, const Arguments&... arguments) {
-  last_launch_went_backwards = shape.backwards;
-  // Always the device's limit, so that threads launching with different sizes cannot undercut
-  // each other.
-  if (shape.shared_bytes > 48 * 1024)
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    device.shared_bytes_per_block),
-               "raising a kernel's shared memory limit");
-  cudaLaunchAttribute attributes[2] = {};
-  unsigned count = 0;
-  // Only Hopper has machine code with the wait in it; later GPUs run the sm_80 PTX.
-  if (device.capability == 90) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (shape.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
-  }
-  const cudaLaunchConfig_t config{shape.grid, shape.block, size_t(shape.shared_bytes),
-                                  stream,     attributes,  count};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+            cudaStream_t stream, const std::type_identity_t<Parameters>&... arguments) {
+  void* addresses[] = {const_cast<Parameters*>(&arguments)...};
+  enqueue(reinterpret_cast<const void*>(kernel), shape, device, stream, addresses);
 }
 
 }  // namespace onnxfuse

@@ -116,7 +116,6 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
       mainloop.transform_and_multiply(accumulator.sums, tile.first_row, pass_turn);
     else
       mainloop.multiply(accumulator.sums, pass_turn);
-    mainloop.weights_arrived = p.resident_weights;
     if (alternates) mainloop.skip_tile();
 
     if constexpr (kSums <= 64)
@@ -139,8 +138,7 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
   release_next_kernel();
 
   // A ring's barriers: one arrival fills a stage, and each warp that reads it arrives to empty it.
-  if (Barrier* barrier = shared.turn + threadIdx.x;
-      barrier < shared.weight_empty + p.weight_stages) {
+  if (Barrier* barrier = shared.turn + threadIdx.x; barrier <= shared.spare) {
     const bool empties = barrier >= shared.input_empty;
     barrier->init(empties ? 4 << p.paired : barrier < shared.exchanged ? 4 : 1);
     if (barrier == shared.exchanged && p.split_shift) {

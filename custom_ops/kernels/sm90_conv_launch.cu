@@ -73,6 +73,7 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
   }
 
   p.row_bytes = plan.row_bytes, p.chunk_channels = plan.row_bytes / size;
+  p.descriptor = tile_descriptor(plan.row_bytes) >> 32;
   p.last_chunk = (plan.chunks - 1) * p.copies_per_chunk.value();
   p.last_products = ceil_div((p.group_channels - (plan.chunks - 1) * p.chunk_channels) * size, 32);
   p.input_stages = plan.input_stages, p.input_stage_bytes = plan.input_stage_bytes;
@@ -123,10 +124,11 @@ class Kernel final : public ConvKernel {
     const Schedule plan = schedule(variant_, problem, device).value();
     // The largest tiles take registers from the producers, which must then be a whole warpgroup.
     const int threads = variant_.warpgroups() * 128 + (variant_.sums() > 64 ? 128 : 64);
+    const bool even = plan.blocks > device.multiprocessors * (variant_.blocks_per_sm - 1);
     const bool backwards = !last_launch_went_backwards;
     launch(function_,
-           {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant_.split, backwards}, device,
-           stream, make_params(variant_, plan, problem, buffers, backwards));
+           {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant_.split, backwards, even},
+           device, stream, make_params(variant_, plan, problem, buffers, backwards));
   }
 
  private:

@@ -16,7 +16,9 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
   const Share& share;
   const int row_offset;  // of this warpgroup in the tile
   RingPosition input, weight;
-  bool weights_arrived = false;  // resident weights are awaited for the first tile only
+  // The empty barriers of the stages that the products in flight read, or else the spare one.
+  Barrier *held_input = shared.spare, *held_weight = shared.spare;
+  bool input_ready = false, weight_ready = false;  // the next stages are known to be full
 
   // Steps over the tile that the other consumer takes.
   __device__ __forceinline__ void skip_tile() {
@@ -25,58 +27,86 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
 
   // Both operands come from shared memory. Calls `issued` once the last product is under way.
   template <class Issued> __device__ __forceinline__ void multiply(Sums& sums, Issued issued) {
-    const uint64_t layout = tile_descriptor(p.row_bytes);
-    const uint32_t inputs =
-        (cute::cast_smem_ptr_to_uint(shared.inputs) + row_offset * p.row_bytes) / 16;
-    const uint32_t weights = cute::cast_smem_ptr_to_uint(shared.weights) / 16;
-    const uint32_t block_step = 64 * p.row_bytes / 16;
-    const auto product = [&](uint32_t a, uint32_t b) {
-#pragma unroll
-      for (int m = 0; m < kTilesM; ++m)
-        Mma::from_shared(sums[m], layout | (a + m * block_step), layout | b);
-    };
-    int held_input = -1, held_weight = -1;  // the stages that the products in flight read
     pin_registers(sums);
-#pragma unroll 1
-    for (int copy = share.begin; copy < share.end; ++copy) {
-      const bool main = copy < p.main_copies;
-      const int products = main && copy >= p.last_chunk ? p.last_products : 4;
-      const int steps = main ? p.steps_per_copy : 1;
-      uint32_t a = inputs + input.stage * (p.input_stage_bytes >> 4);
-      shared.input_full[input.stage].wait(input.phase);
-#pragma unroll 1
-      for (int step = 0, column = 0; step < steps; ++step) {
-        const uint32_t b = weights + weight.stage * (p.weight_stage_bytes >> 4);
-        await_weights();
-        if (products == 4) {
-          cute::warpgroup_arrive();
-#pragma unroll
-          for (int k = 0; k < 4; ++k) product(a + 2 * k, b + 2 * k);
-          cute::warpgroup_commit_batch();
-        } else {
-#pragma unroll 1
-          for (int k = 0; k < products; ++k) {
-            cute::warpgroup_arrive();
-            product(a + 2 * k, b + 2 * k);
-            cute::warpgroup_commit_batch();
-          }
-        }
-        if (step == 0 || !p.resident_weights) {
-          cute::warpgroup_wait<1>();
-          release(held_input, held_weight);
-        }
-        held_input = -1, held_weight = weight.stage;
-        weight.advance(p.weight_stages);
-        a += p.tap_step;
-        if (++column == p.kernel[0].value()) column = 0, a += p.tap_row_step;
-      }
-      held_input = input.stage;
-      input.advance(p.input_stages);
+    const int whole_end = min(share.end, p.last_products < 4 ? p.last_chunk : p.main_copies);
+    const int main_end = min(share.end, p.main_copies);
+    int copy = share.begin;
+    const auto last_chunk = [&]<bool kHalo>() {
+      if (p.last_products == 1) multiply_copies<1, kHalo>(sums, copy, main_end);
+      if (p.last_products == 2) multiply_copies<2, kHalo>(sums, copy, main_end);
+      if (p.last_products == 3) multiply_copies<3, kHalo>(sums, copy, main_end);
+    };
+    if (p.halo) {
+      multiply_copies<4, true>(sums, copy, whole_end);
+      last_chunk.template operator()<true>();
+    } else if (p.last_products < 4) {
+      multiply_copies<4, false>(sums, copy, whole_end);
+      last_chunk.template operator()<false>();
     }
+    multiply_copies<4, false>(sums, copy, share.end);
     issued();
     cute::warpgroup_wait<0>();
     pin_registers(sums);
-    release(held_input, held_weight);
+    release_held();
+    held_input = held_weight = shared.spare, input_ready = weight_ready = false;
+  }
+
+  template <int kProducts, bool kHalo>
+  __device__ __forceinline__ void multiply_copies(Sums& sums, int& copy, int end) {
+    const uint32_t inputs =
+        (cute::cast_smem_ptr_to_uint(shared.inputs) + row_offset * p.row_bytes) / 16;
+    const auto next_input = [&] {
+      held_input = shared.input_empty + input.stage;
+      input.advance(p.input_stages);
+      input_ready = shared.input_full[input.stage].test_wait(input.phase);
+    };
+#pragma unroll 1
+    for (; copy < end; ++copy) {
+      uint32_t a = inputs + input.stage * (p.input_stage_bytes >> 4);
+      if (!input_ready) shared.input_full[input.stage].wait(input.phase);
+      if constexpr (kHalo) {
+#pragma unroll 1
+        for (int step = 0, column = 0; step < p.steps_per_copy; ++step)
+          multiply_step<kProducts>(sums, a, [&] {
+            held_input = shared.spare, a += p.tap_step;
+            if (++column == p.kernel[0].value()) column = 0, a += p.tap_row_step;
+          });
+        next_input();
+      } else {
+        multiply_step<kProducts>(sums, a, next_input);
+      }
+    }
+  }
+
+  // The tensor cores queue only a product or two. So the work between one step and the next is done
+  // in pieces, each in the shadow of one of this step's products, and the last piece is `advance`.
+  template <int kProducts, class Advance>
+  __device__ __forceinline__ void multiply_step(Sums& sums, uint32_t a, Advance advance) {
+    const uint64_t layout = uint64_t{p.descriptor} << 32;
+    const uint32_t b = cute::cast_smem_ptr_to_uint(shared.weights) / 16 +
+                       weight.stage * (p.weight_stage_bytes >> 4);
+    const auto product = [&](int k) {
+      if (k >= kProducts) return;
+#pragma unroll
+      for (int m = 0; m < kTilesM; ++m)
+        Mma::from_shared(sums[m], layout | (a + m * 4 * p.row_bytes + 2 * k), layout | (b + 2 * k));
+    };
+    if (!weight_ready) await_weights();
+    cute::warpgroup_arrive();
+    product(0);
+    Barrier* const used = shared.weight_empty + weight.stage;
+    weight.advance(p.weight_stages);
+    weight_ready = shared.weight_full[weight.stage].test_wait(weight_phase());
+    product(1);
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    release_held();
+    held_weight = used;
+    if (kProducts > 2) cute::warpgroup_arrive();
+    product(2);
+    advance();
+    product(3);
+    if (kProducts > 2) cute::warpgroup_commit_batch();
   }
 
   // The input passes through registers, where the prologue is applied. `first_row` is the tile's.
@@ -124,7 +154,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
         each_affine([&](float x, float y) { return p.input_clamp.pack<T>(x, y); });
       pin_registers(a);
       __syncwarp();
-      release(input.stage, -1);
+      release(shared.input_empty + input.stage);
       input.advance(p.input_stages);
     };
     // Starts the products of one copy, and transforms the next one while they run.
@@ -145,7 +175,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
         issued();
       cute::warpgroup_wait<0>();
       pin_registers(a);
-      release(-1, weight.stage);
+      release(shared.weight_empty + weight.stage);
       weight.advance(p.weight_stages);
       return more;
     };
@@ -157,16 +187,19 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
     pin_registers(sums);
   }
 
+  // Resident weights stay in their first phase, and releasing them has no effect.
+  __device__ __forceinline__ int weight_phase() const { return weight.phase & ~p.resident_weights; }
+
   __device__ __forceinline__ void await_weights() const {
-    if (!weights_arrived)
-      shared.weight_full[weight.stage].wait(p.resident_weights ? 0 : weight.phase);
+    shared.weight_full[weight.stage].wait(weight_phase());
   }
 
-  __device__ __forceinline__ void release(int input_stage, int weight_stage) const {
-    const bool leader = threadIdx.x % 32 == 0;
-    if (leader && input_stage >= 0) shared.input_empty[input_stage].arrive();
-    if (leader && weight_stage >= 0 && !p.resident_weights)
-      shared.weight_empty[weight_stage].arrive();
+  static __device__ __forceinline__ void release(Barrier* empty) {
+    if (threadIdx.x % 32 == 0) empty->arrive();
+  }
+
+  __device__ __forceinline__ void release_held() const {
+    release(held_input), release(held_weight);
   }
 };
 

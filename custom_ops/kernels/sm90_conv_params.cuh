@@ -32,6 +32,7 @@ struct Params {
   int shortcut_stride[2];
   int tap_step, tap_row_step;  // with a halo: to the next tap, and the extra at the end of its row
 
+  uint32_t descriptor;  // the upper half of tile_descriptor(row_bytes)
   int row_bytes, chunk_channels, last_chunk, last_products;
   int input_stages, input_stage_bytes, copy_bytes;
   int weight_stages, weight_stage_bytes, resident_weights;
@@ -52,6 +53,7 @@ struct Shared {
   char *inputs, *weights, *residuals;
   float4 *exchange, *affine;
   Barrier *turn, *exchanged, *input_full, *weight_full, *input_empty, *weight_empty;
+  Barrier* spare;  // takes arrivals that mean nothing, which is quicker than a test
 
   __device__ __forceinline__ Shared(char* base, const Params& p)
       : inputs(base),
@@ -64,7 +66,8 @@ struct Shared {
         input_full(exchanged + 1),
         weight_full(input_full + p.input_stages),
         input_empty(weight_full + p.weight_stages),
-        weight_empty(input_empty + p.input_stages) {}
+        weight_empty(input_empty + p.input_stages),
+        spare(weight_empty + p.weight_stages) {}
 };
 
 // This block's part of the work: every `clusters`th tile, and a range of each tile's copies.

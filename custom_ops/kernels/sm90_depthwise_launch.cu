@@ -83,9 +83,10 @@ class Kernel final : public ConvKernel {
     p.weights = buffers.weights, p.constant_weights = problem.constant_weights;
     p.sums = problem.excitation.hidden ? static_cast<float*>(buffers.workspace) : nullptr;
     p.backwards = !last_launch_went_backwards;
-    launch(function_,
-           {dim3(plan.blocks), dim3(plan.channels * 4), plan.shared_bytes, 1, p.backwards != 0},
-           device, stream, p);
+    launch(
+        function_,
+        {dim3(plan.blocks), dim3(plan.channels * 4), plan.shared_bytes, 1, p.backwards != 0, true},
+        device, stream, p);
     if (p.sums) run_excitation(problem, buffers, plan.tiles_per_sample(), device, stream);
   }
 

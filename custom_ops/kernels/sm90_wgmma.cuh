@@ -8,13 +8,6 @@
 
 namespace onnxfuse {
 
-// The descriptor of a swizzled K-major tile at shared address 0; add address / 16 to it. The
-// swizzle is a function of the address, so a tile may start at any row of a larger one.
-__host__ __device__ constexpr uint64_t tile_descriptor(int row_bytes) {
-  const uint64_t mode = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
-  return mode << 62 | uint64_t(8 * row_bytes / 16) << 32;
-}
-
 // sums += a (64 rows of 32 bytes) times b (kColumns rows of 32 bytes), transposed. Without
 // `adds`, the product replaces the sums.
 template <class T, int kColumns> class Wgmma {

@@ -49,7 +49,7 @@ def test_a_block_runs_whole_and_repeats_bit_for_bit(name):
     if native.info().device.capability != 90:
         pytest.skip("only Hopper's kernels run blocks whole")
     model = MODELS[name]()
-    inputs = feeds(model, {"N": 4, "H": 96, "W": 128})
+    inputs = feeds(model, {"N": 8, "H": 160, "W": 192})
     first, launches, session = run_on_gpu(onnxfuse.optimize(model, precision="fp16").model, inputs)
     assert any(MARKS[name] in (launch.problem or "") for launch in launches), launches
     assert not [

@@ -1,0 +1,53 @@
+#include "kernels/launch.hpp"
+
+#include <algorithm>
+
+#include "core/portable.hpp"
+
+namespace onnxfuse {
+namespace {
+
+constexpr int kReservedBytes = 1024;  // of shared memory, for each resident block
+
+// Shared memory that leaves no room for one block more than a multiprocessor's share.
+int bytes_for_even_share(const LaunchShape& shape, const Device& device) {
+  const int share = ceil_div<int>(shape.grid.x * shape.grid.y, device.multiprocessors);
+  return (device.shared_bytes_per_block + kReservedBytes) / (share + 1) - kReservedBytes + 128;
+}
+
+}  // namespace
+
+void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
+             cudaStream_t stream, void** arguments) {
+  last_launch_went_backwards = shape.backwards;
+  const int shared_bytes =
+      std::max(shape.shared_bytes, shape.even ? bytes_for_even_share(shape, device) : 0);
+  // Always the device's limit, so that threads launching with different sizes cannot undercut
+  // each other.
+  if (shared_bytes > 48 * 1024)
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    device.shared_bytes_per_block),
+               "raising a kernel's shared memory limit");
+  cudaLaunchAttribute attributes[3] = {};
+  unsigned count = 0;
+  // Only Hopper has machine code with the wait in it; later GPUs run the sm_80 PTX.
+  if (device.capability == 90) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  // Two kernels can share a multiprocessor only if they split its memory between L1 and shared
+  // memory alike.
+  if (device.capability == 90 && !shape.needs_cache) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  }
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{shape.grid, shape.block, size_t(shared_bytes),
+                                  stream,     attributes,  count};
+  check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+}  // namespace onnxfuse
