@@ -1,9 +1,8 @@
 """Times one layer of each kind beside cuDNN's fused call: `python -m benchmarks.layers`.
 
-A time is the median of the kernels' own durations, in fp16 and channels-last, with L2 emptied
-before each call. cuDNN runs through torch, which offers bias, residual and Relu in one call. So
-cuDNN always applies Relu, and its transposed convolution has neither bias nor activation. The copy
-is an elementwise kernel that moves as many bytes as the layer.
+A time is the median of the kernels' own microseconds, in fp16 and channels-last, with L2 emptied
+before each call. cuDNN runs through torch: "fused" is its one call for bias, residual and Relu, and
+"bare" the convolution alone. The copy is an elementwise kernel that moves as many bytes.
 """
 
 import math
@@ -125,18 +124,18 @@ def compare(layer: Layer) -> list[str]:
     tx, tw = for_torch(x), for_torch(w)
     if layer.transposed:
         tw = tw.transpose(0, 1).contiguous(memory_format=torch.channels_last)
-    plain = torch.convolution(
-        tx, tw, bias, stride, pad, dilation, layer.transposed, [0] * len(pad), layer.groups
-    )
-    z = torch.randn_like(plain) if layer.residual else None
 
-    def cudnn() -> Tensor:
-        if layer.transposed:
-            return functional.conv_transpose2d(tx, tw, None, stride)
+    def unfused(bias: Tensor | None = None) -> Tensor:
+        geometry = (stride, pad, dilation, layer.transposed, [0] * len(pad), layer.groups)
+        return torch.convolution(tx, tw, bias, *geometry)
+
+    def fused() -> Tensor:
         if z is None:
             return torch.cudnn_convolution_relu(tx, tw, bias, *window)
         return torch.cudnn_convolution_add_relu(tx, tw, z, 1, bias, *window)
 
+    plain = unfused(bias)
+    z = torch.randn_like(plain) if layer.residual else None
     expected = functional.leaky_relu(plain if z is None else plain + z, 0.1 * layer.leaky).movedim(
         1, -1
     )
@@ -155,20 +154,27 @@ def compare(layer: Layer) -> list[str]:
     source = torch.empty(size // 8 * 4, dtype=torch.uint8, device="cuda").view(torch.float)
     target = torch.empty_like(source)
     copy = microseconds(lambda: torch.neg(source, out=target))
-    theirs, floor = microseconds(cudnn), 1e3 * floor_ms(flops, size)
-    sizes = f"{'x'.join(map(str, layer.shape))} to {layer.filters}"
-    return [
-        layer.kind,
-        sizes,
-        *(f"{time:.1f}" for time in (theirs, ours, floor)),
-        f"{copy / ours:.0%}",
+    cudnn = [
+        "" if layer.transposed else f"{microseconds(fused):.1f}",
+        f"{microseconds(unfused):.1f}",
     ]
+    floor = 1e3 * floor_ms(flops, size)
+    sizes = f"{'x'.join(map(str, layer.shape))} to {layer.filters}"
+    return [layer.kind, sizes, *cudnn, f"{ours:.1f}", f"{floor:.1f}", f"{copy / ours:.0%}"]
 
 
 def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    header = ["Layer", "Sizes", "cuDNN, µs", "onnxfuse, µs", "Floor, µs", "Of copy bandwidth"]
+    header = [
+        "Layer",
+        "Sizes",
+        "cuDNN fused",
+        "cuDNN bare",
+        "onnxfuse",
+        "Floor",
+        "Of copy bandwidth",
+    ]
     print(torch.cuda.get_device_name(), "with cuDNN", torch.backends.cudnn.version())
     print(markdown(header, map(compare, LAYERS)))
 

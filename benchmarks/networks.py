@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
+import torch
+
+from benchmarks.torch_networks import build
+from onnxfuse.pipeline import convert_precision
 
 SUITE = (
     "resnet18",
@@ -45,17 +49,13 @@ class Case:
         return Path(self.model).stem if self.is_file else self.model
 
 
-def torch_network(case: Case):  # type: ignore[no-untyped-def]
-    from benchmarks.torch_networks import build
-
+def torch_network(case: Case) -> torch.nn.Module:
     network, _ = build(case.model)
     return network.half() if case.precision == "fp16" else network
 
 
 def unfused_model(case: Case) -> onnx.ModelProto:
     """What a user of plain ONNX Runtime would run: at the case's precision, its shape frozen."""
-    from onnxfuse.pipeline import convert_precision
-
     model = onnx.load(case.model) if case.is_file else _export(case)
     for dimension, size in zip(
         model.graph.input[0].type.tensor_type.shape.dim, case.shape, strict=True
@@ -65,8 +65,6 @@ def unfused_model(case: Case) -> onnx.ModelProto:
 
 
 def _export(case: Case) -> onnx.ModelProto:
-    import torch
-
     network, file = torch_network(case), io.BytesIO()
     example = torch.zeros(1, *case.shape[1:], dtype=next(network.parameters()).dtype)
     torch.onnx.export(

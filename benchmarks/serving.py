@@ -6,10 +6,9 @@ memory figures count every process.
 
 import argparse
 import json
-import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,29 +18,19 @@ import onnx
 import onnxruntime as ort
 
 import onnxfuse
+from benchmarks.turns import medians_ms
 from onnxfuse.model_io import load_model, save_model
 from onnxfuse.pipeline import convert_precision
 from onnxfuse.runtime import cuda, environment
 from onnxfuse.runtime.environment import CUDA_PROVIDER
-from onnxfuse.runtime.timing import Job, sample_ms, start_cuda, time_in_subprocess
+from onnxfuse.runtime.timing import Job, start_cuda, time_in_subprocess
 
-ROUNDS = 5
-SECONDS_PER_ROUND = 0.1
 SIZES = (224, 256, 192)
 MIB = 1 << 20
 
 
 def image(size: int = 224) -> np.ndarray:
     return np.random.default_rng(size).standard_normal((1, 3, size, size), np.float32)
-
-
-def medians_ms(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Takes turns, so that a drift in clocks or load falls on every contender alike."""
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(ROUNDS):
-        for name, run in runs.items():
-            samples[name] += sample_ms(run, SECONDS_PER_ROUND)
-    return {name: statistics.median(values) for name, values in samples.items()}
 
 
 def start_up(path: Path, name: str, cuda_graph: bool) -> tuple[Any, dict[str, float]]:
@@ -103,7 +92,7 @@ def call_overhead(path: Path, name: str, session: Any) -> dict[str, float]:
         runs["torch_by_hand_ms"] = by_hand_torch
         runs["torch_run_ms"] = lambda: from_dlpack(session.run(None, {name: source})[0])
 
-    result = medians_ms(runs)
+    result = medians_ms(runs, rounds=8)
     for kind in ("numpy", "torch"):
         if f"{kind}_run_ms" in result:
             result[f"{kind}_ratio"] = result[f"{kind}_run_ms"] / result[f"{kind}_by_hand_ms"]
@@ -117,7 +106,7 @@ def alternating_sizes(session: Any, name: str) -> dict[str, float]:
         str(size): partial(session.run, None, feed) for size, feed in zip(SIZES, feeds, strict=True)
     }
     runs["alternating"] = lambda: [session.run(None, feed) for feed in feeds]
-    result = medians_ms(runs)
+    result = medians_ms(runs, rounds=8)
     alternating = result.pop("alternating")
     staying = sum(result.values())
     return {"staying_ms": staying, "alternating_ms": alternating, "ratio": alternating / staying}

@@ -10,7 +10,6 @@ time, so each case builds in processes of its own, and then they take turns on a
 import argparse
 import json
 import multiprocessing
-import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,25 +19,27 @@ from multiprocessing.synchronize import Lock
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnxruntime as ort
 import torch
 
 import onnxfuse
 from benchmarks import contenders, tables
 from benchmarks.networks import SUITE, Case, unfused_model
-from benchmarks.timeline import timeline
+from benchmarks.timeline import shares, timeline
+from benchmarks.turns import medians_ms
 from onnxfuse.runtime import native
 from onnxfuse.runtime.runner import Runner
-from onnxfuse.runtime.timing import sample_ms
-
-_SECONDS = 0.15  # of timed runs, for each contender
 
 # A job builds, yields once, and then yields what it measures.
 Job = Callable[[Case, argparse.Namespace, Lock], Iterator[dict[str, Any]]]
 
 
-def median_ms(run: contenders.Run) -> float:
-    return statistics.median(sample_ms(run, _SECONDS))
+def traced(model: onnx.ModelProto, feeds: dict[str, Any]) -> list[native.Launch]:
+    runner = Runner(model, "cuda")
+    with native.trace() as launches:
+        runner.run(feeds)
+    return launches
 
 
 def onnx_job(case: Case, options: argparse.Namespace, _: Lock) -> Iterator[dict[str, Any]]:
@@ -46,37 +47,42 @@ def onnx_job(case: Case, options: argparse.Namespace, _: Lock) -> Iterator[dict[
     feeds = contenders.input_of(model, case)
     shapes = dict.fromkeys(feeds, case.shape)
     fused = onnxfuse.optimize(model, shapes=shapes).model
-    facts: dict[str, Any] = {"failures": {}}
+    apart = onnxfuse.optimize(model, shapes=shapes, block_fusion=False).model
+    launches = traced(fused, feeds)
+    convs = [launch for launch in traced(apart, feeds) if launch.problem]
+    facts: dict[str, Any] = {
+        "failures": {},
+        "floor": sum(tables.floor_ms(conv.flops, conv.bytes, case.precision) for conv in convs),
+        "general_kernel_launches": sum(launch.kernel == "direct" for launch in launches),
+    }
     if options.parity:
         verification = onnxfuse.verify(model, fused, device="cuda")
         facts["parity"] = verification.status
         if not verification.passed:
             facts["failures"]["parity"] = verification.reason
-    runner = Runner(fused, "cuda")
-    with native.trace() as launches:
-        runner.run(feeds)
-    del runner
-    facts["launches"] = [asdict(launch) for launch in launches]
-    runs = {"onnxfuse": contenders.replayed(fused, feeds)}
+    runs = {
+        "onnxfuse": contenders.replayed(fused, feeds),
+        "onnxfuse_apart": contenders.replayed(apart, feeds),
+    }
     for name, settings in contenders.ORT_SETTINGS.items() if options.peers else ():
         try:
             runs[name] = contenders.bound_session(model, feeds, settings)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             facts["failures"][name] = str(error)[:300]
     yield {}
-    times = {name: median_ms(run) for name, run in runs.items()}
     if options.tune:
         tuned = onnxfuse.tune(fused, inputs=feeds).model
-        times["onnxfuse_tuned"] = median_ms(contenders.replayed(tuned, feeds))
+        runs["onnxfuse_tuned"] = contenders.replayed(tuned, feeds)
+    times = medians_ms(runs)
     if options.profile:
-        facts["timeline"] = [asdict(step) for step in timeline(runs["onnxfuse"])]
+        facts["shares"] = shares(timeline(runs["onnxfuse"]))
     yield {**facts, **times}
 
 
 def torch_job(case: Case, _: argparse.Namespace, quiet: Lock) -> Iterator[dict[str, Any]]:
     run = contenders.compiled(case, quiet)
     yield {}
-    yield {"torch_compile": median_ms(run)}
+    yield medians_ms({"torch_compile": run})
 
 
 def work(job: Job, case: Case, options: argparse.Namespace, quiet: Lock, pipe: Connection) -> None:
@@ -93,7 +99,7 @@ def work(job: Job, case: Case, options: argparse.Namespace, quiet: Lock, pipe: C
 
 def measure(cases: list[Case], options: argparse.Namespace) -> list[dict[str, Any]]:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "benchmarks.torch_networks"])
+    context.set_forkserver_preload(["benchmarks.suite"])
     quiet = context.Lock()
     jobs: list[tuple[Job, Case]] = [
         (torch_job, case) for case in cases if options.peers and case.model in SUITE
@@ -129,7 +135,7 @@ def main() -> None:
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time ours alone")
     parser.add_argument("--no-parity", dest="parity", action="store_false")
     parser.add_argument("--tune", action="store_true", help="also time each model once tuned")
-    parser.add_argument("--profile", action="store_true", help="save each kernel's time too")
+    parser.add_argument("--profile", action="store_true", help="save the time by kind of kernel")
     options = parser.parse_args()
     suite = [f"{name}:{batch}" for batch in (1, 32) for name in SUITE]
     texts = [text for given in options.cases for text in (suite if given == "suite" else [given])]

@@ -13,6 +13,16 @@ Row = dict[str, Any]
 _FLOPS = {"fp16": 798e9, "tf32": 399e9}
 _BYTES = 3.0e9
 
+_COLUMNS = {
+    "ort_default": "ORT default",
+    "ort_best": "ORT best",
+    "torch_compile": "torch.compile",
+    "onnxfuse": "onnxfuse",
+    "onnxfuse_tuned": "Tuned",
+    "onnxfuse_apart": "No blocks",
+    "floor": "Floor",
+}
+
 
 def floor_ms(flops: float, size: float, precision: str = "fp16") -> float:
     return max(flops / _FLOPS[precision], size / _BYTES)
@@ -36,29 +46,32 @@ def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines))
 
 
+def geometric_mean(values: Iterable[float]) -> float:
+    return math.exp(statistics.fmean(map(math.log, values)))
+
+
 def comparison(rows: Sequence[Row]) -> str:
     """Milliseconds by case, with a geometric mean for each batch at which the suite is whole."""
-    header = ["Model", "Batch", "ORT default", "ORT best", "torch.compile", "onnxfuse", "Tuned"]
     lines = []
     for row in rows:
         name = row["model"] + ("" if row["precision"] == "fp16" else f", {row['precision']}")
-        lines.append(_line(name, row["shape"][0], _times(row)))
+        lines.append((name, row["shape"][0], [_time(row, key) for key in _COLUMNS]))
     for batch in sorted({row["shape"][0] for row in rows}):
         if len(suite := in_suite(rows, batch)) == len(SUITE):
-            columns = zip(*map(_times, suite), strict=True)
-            means = [math.exp(statistics.fmean(map(math.log, column))) for column in columns]
-            lines.append(_line("**Suite, geometric mean**", batch, means))
-    return markdown([*header, "Floor", "Against ORT best"], lines)
+            means = [geometric_mean(_time(row, key) for row in suite) for key in _COLUMNS]
+            lines.append(("**Suite, geometric mean**", batch, means))
+    table = [["Model", "Batch", *_COLUMNS.values(), "Speedup"]]
+    for name, batch, times in lines:
+        named = dict(zip(_COLUMNS, times, strict=True))
+        cells = [
+            *(f"{time:.3f}" for time in times),
+            f"{named['ort_best'] / named['onnxfuse']:.2f}x",
+        ]
+        table.append([name, str(batch), *("" if "nan" in cell else cell for cell in cells)])
+    columns = (column for column in zip(*table, strict=True) if any(column[1:]))
+    header, *body = zip(*columns, strict=True)
+    return markdown(header, body)
 
 
-def _times(row: Row) -> list[float]:
-    convs = [launch for launch in row.get("launches", ()) if launch["problem"]]
-    floor = sum(floor_ms(conv["flops"], conv["bytes"], row["precision"]) for conv in convs)
-    later = [row.get(name, math.nan) for name in ("torch_compile", "onnxfuse", "onnxfuse_tuned")]
-    return [row.get("ort_default", math.nan), ort_best(row), *later, floor or math.nan]
-
-
-def _line(name: str, batch: int, times: Sequence[float]) -> list[str]:
-    ratio = times[1] / times[3]
-    cells = ["" if math.isnan(time) else f"{time:.3f}" for time in times]
-    return [name, str(batch), *cells, "" if math.isnan(ratio) else f"{ratio:.2f}x"]
+def _time(row: Row, key: str) -> float:
+    return ort_best(row) if key == "ort_best" else row.get(key, math.nan)

@@ -32,3 +32,24 @@ def timeline(run: Callable[[], object], replays: int = 9) -> list[Step]:
         Step(events[i].name, statistics.median(map(share, range(i, count * replays, count))))
         for i in range(count)
     ]
+
+
+# By a part of the kernel's symbol. The first match counts.
+_KINDS = {
+    "sm90_image": "stem",
+    "sm90_stem": "stem",
+    "expand_conv": "expansion with depthwise",
+    "depthwise": "depthwise and grouped",
+    "excite": "gate",
+    "::conv<": "dense",
+    "::dot<": "dense",
+}
+
+
+def shares(steps: list[Step]) -> dict[str, float]:
+    """Microseconds by kind of kernel, and the number of launches."""
+    totals = dict.fromkeys([*_KINDS.values(), "other"], 0.0)
+    for step in steps:
+        kind = next((kind for part, kind in _KINDS.items() if part in step.kernel), "other")
+        totals[kind] += step.microseconds
+    return {"launches": len(steps), **{kind: round(time, 1) for kind, time in totals.items()}}

@@ -57,6 +57,8 @@ AWKWARD = [
     Case(5, (1, 1), 1152, 48, activation="Silu"),
     Case(5, (1, 1), 10, 240, activation="Sigmoid", residual="Mul"),
     Case(2, (5, 7), 64, 40, 2, 2, transposed=True, activation="Relu", residual="Add"),
+    Case(9, (37, 41), 136, 72, (3, 2), (3, 2), transposed=True, residual="Mul", broadcast=0b00100),
+    Case(2, (3, 2, 5), 264, 24, 2, 2, transposed=True),
     Case(2, (5, 7), 24, 1, 4, 2, 1, transposed=True),
     Case(2, (5, 6), 18, 12, 3, (3, 2), (2, 1), (0, -1), groups=2, transposed=True),
     Case(1, (23,), 32, 16, 20, 10, 5, transposed=True, input_activation="LeakyRelu:0.5"),

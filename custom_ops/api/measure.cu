@@ -146,6 +146,7 @@ class Trial {
     cudaGraphExec_t handle;
     check_cuda(cudaGraphInstantiate(&handle, graph.get()), "instantiating a graph");
     const Owned<cudaGraphExec_t, cudaGraphExecDestroy> replay(handle);
+    check_cuda(cudaGraphLaunch(handle, stream), "replaying a graph");  // the first is slow
     double best = INFINITY;
     for (int round = 0; round < 3 && (round == 0 || best < give_up); ++round) {
       // An untimed launch ahead keeps the GPU busy while the host submits the graph.

@@ -127,6 +127,14 @@ struct ConvProblem {
         return false;
     return true;
   }
+  // A transposed convolution whose windows tile the output: a 1x1 convolution for each tap.
+  bool scatters() const {
+    for (const Axis& axis : axes)
+      if (axis.kernel != axis.stride || axis.dilation != 1 || axis.pad != 0 ||
+          axis.output != axis.input * axis.kernel)
+        return false;
+    return transposed;
+  }
   // The tuned kernels count pixels, taps and positions in 32 bits, and addresses in 64.
   bool has_32_bit_indices() const;
 

@@ -22,8 +22,11 @@ bool prologue_fits(const ConvProblem& problem) {
 
 bool accepts(const Variant& variant, const ConvProblem& problem) {
   if (problem.type != variant.type || problem.input_type != variant.type ||
-      problem.channels_first_input || problem.transposed || !problem.aligned ||
+      problem.channels_first_input || !problem.aligned ||
       (problem.type == DataType::kFloat32 && !problem.allow_tf32) || !problem.has_32_bit_indices())
+    return false;
+  if (problem.transposed && (!problem.scatters() || problem.groups != 1 || variant.halo ||
+                             variant.prologue || problem.stages()))
     return false;
   if (variant.prologue != problem.prologue.any() || (variant.prologue && !prologue_fits(problem)))
     return false;
@@ -139,12 +142,15 @@ std::vector<Variant> variants_of(const Instance& instance) {
   return variants;
 }
 
-std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& problem,
+std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& given,
                                  const Device& device) {
-  if (!accepts(variant, problem)) return {};
+  if (!accepts(variant, given)) return {};
+  ConvProblem problem = given;
+  if (given.transposed)
+    for (Axis& axis : problem.axes) axis = {axis.input, axis.input};
   Schedule plan{};
   plan.tiles_per_group = ceil_div(int(problem.group_filters()), variant.columns);
-  plan.tiles_n = plan.tiles_per_group * int(problem.groups);
+  plan.tiles_n = plan.tiles_per_group * int(given.transposed ? given.taps() : given.groups);
   if (!plan_walk(variant, problem, plan)) return {};
 
   const int64_t channel_bytes = problem.group_channels() * size_of(problem.type);

@@ -28,18 +28,12 @@ void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     device.shared_bytes_per_block),
                "raising a kernel's shared memory limit");
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   // Only Hopper has machine code with the wait in it; later GPUs run the sm_80 PTX.
   if (device.capability == 90) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  // Two kernels can share a multiprocessor only if they split its memory between L1 and shared
-  // memory alike.
-  if (device.capability == 90 && !shape.needs_cache) {
-    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
   if (shape.cluster > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;

@@ -13,7 +13,6 @@ struct LaunchShape {
   // A kernel that starts early finds room on only some multiprocessors, and would crowd onto those.
   // This keeps any one of them from taking more than its share of the blocks.
   bool even = false;
-  bool needs_cache = false;  // the kernel counts on a large L1
 };
 
 // A kernel that starts where the one ahead of it ended finds that part of its input in L2. So the

@@ -12,6 +12,17 @@
 
 namespace onnxfuse::sm90 {
 
+// The output pixel that one tap of a transposed convolution makes of an input pixel.
+__device__ __forceinline__ int scattered(const Params& p, int row, int tap) {
+  int pixel = 0, pitch = 1;
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    pixel += (p.walked[i].peel(row) * p.stride[i] + p.kernel[i].peel(tap)) * pitch;
+    pitch *= p.out.extents[2 - i].value();
+  }
+  return pixel + row * pitch;
+}
+
 // The output pixel of a position in the walk, or -1.
 __device__ __forceinline__ int pixel_at(const Params& p, int row) {
   if (!p.halo) return row < p.pixels ? row : -1;
@@ -104,6 +115,10 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
 #pragma unroll
     for (int i = 0; i < 2 * kTilesM; ++i)
       accumulator.pixels[i] = pixel_at(p, row + i / 2 * 64 + i % 2 * 8);
+    if (!kPrologue && p.scatters) {
+#pragma unroll
+      for (int& pixel : accumulator.pixels) pixel = pixel < 0 ? -1 : scattered(p, pixel, tile.tap);
+    }
     if (turn == 0) wait_for_inputs();
     if (slots && share.rank == (warp & ((1 << p.split_shift) - 1)))
       accumulator.prefetch_residual(p.out, slots);

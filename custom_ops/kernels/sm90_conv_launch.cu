@@ -56,7 +56,9 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
   p.row_origin = backwards ? (plan.tiles / plan.tiles_n - 1) * p.tile_rows : 0;
   p.row_step = backwards ? -p.tile_rows : p.tile_rows;
   p.group_channels = int(problem.group_channels()), p.group_filters = int(problem.group_filters());
-  p.pixels = int(problem.output_pixels()), p.batch = int(problem.batch);
+  p.scatters = problem.transposed;
+  p.pixels = int(p.scatters ? problem.input_pixels() : problem.output_pixels()),
+  p.batch = int(problem.batch);
 
   p.rank = plan.rank;
   for (int i = 0; i < 3; ++i) {
@@ -124,11 +126,10 @@ class Kernel final : public ConvKernel {
     const Schedule plan = schedule(variant_, problem, device).value();
     // The largest tiles take registers from the producers, which must then be a whole warpgroup.
     const int threads = variant_.warpgroups() * 128 + (variant_.sums() > 64 ? 128 : 64);
-    const bool even = plan.blocks > device.multiprocessors * (variant_.blocks_per_sm - 1);
     const bool backwards = !last_launch_went_backwards;
     launch(function_,
-           {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant_.split, backwards, even},
-           device, stream, make_params(variant_, plan, problem, buffers, backwards));
+           {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant_.split, backwards}, device,
+           stream, make_params(variant_, plan, problem, buffers, backwards));
   }
 
  private:

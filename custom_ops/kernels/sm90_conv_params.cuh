@@ -19,7 +19,7 @@ struct Params {
   CUtensorMap side_input, side_weights;  // the gate, or the shortcut and its weights
   OutputStage out;
 
-  int warpgroups, paired, halo, split_shift, tile_rows;
+  int warpgroups, paired, halo, scatters, split_shift, tile_rows;
   int tiles, clusters, copies, steps_per_copy;
   int main_copies;           // those after them are the shortcut's
   int row_origin, row_step;  // where the first row of tiles starts, and the way to the next
@@ -83,10 +83,12 @@ struct Share {
 
 struct Tile {
   int first_row, group, first_filter;
+  int tap = 0;  // of a transposed convolution, whose taps take the place of groups
 
   __device__ __forceinline__ Tile(const Params& p, int index, int columns) {
     group = p.tiles_n.peel(index);
     first_filter = p.tiles_per_group.peel(group) * columns;
+    if (p.scatters) tap = group, group = 0;
     first_filter += group * p.group_filters;
     first_row = p.row_origin + index * p.row_step;
   }

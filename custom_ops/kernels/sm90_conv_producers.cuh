@@ -56,7 +56,7 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
       if (kPrologue && p.gated)
         cute::SM90_TMA_LOAD_2D::copy(&p.side_input, full, kEvictNormal, to + p.tile_rows * 128,
                                      channel, sample);
-      if (!p.halo) {
+      if (p.copies_per_chunk.value() > 1) {
         if (++s < p.kernel[0].value()) continue;
         s = 0;
         if (++r < p.kernel[1].value()) continue;
@@ -88,7 +88,8 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
 
   RingPosition ring{0, 1};
   for (int index = share.first_tile; index < p.tiles; index += p.clusters) {
-    const int first_run = Tile(p, index, columns).first_filter / run;
+    const Tile tile(p, index, columns);
+    const int first_run = tile.first_filter / run;
     const auto load = [&](const CUtensorMap& map, int channel, int tap) {
       shared.weight_empty[ring.stage].wait(ring.phase);
       shared.weight_full[ring.stage].arrive_and_expect_tx(p.weight_stage_bytes);
@@ -100,7 +101,7 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
     int channel = first_chunk * p.chunk_channels, tap = first_tap;
 #pragma unroll 1
     for (int step = 0; step < main_steps; ++step) {
-      load(p.weights, channel, tap);
+      load(p.weights, channel, tap + tile.tap);
       if (++tap == taps) tap = 0, channel += p.chunk_channels;
     }
 #pragma unroll 1

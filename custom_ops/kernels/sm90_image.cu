@@ -112,8 +112,7 @@ class Kernel final : public ConvKernel {
     Params& p = plan.params;
     p.out = OutputStage(problem, buffers);
     p.input = buffers.input, p.weights = buffers.weights;
-    launch(function_, {.grid = plan.grid, .block = dim3(kThreads), .needs_cache = true}, device,
-           stream, p);
+    launch(function_, {plan.grid, dim3(kThreads)}, device, stream, p);
   }
 
  private:

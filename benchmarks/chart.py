@@ -1,0 +1,51 @@
+"""Draws the README's chart from saved results. Needs matplotlib.
+
+python -m benchmarks.chart benchmarks/results.json docs/speed.svg
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from benchmarks.tables import geometric_mean, in_suite, ort_best
+
+_BARS = {"onnxfuse": ("onnxfuse", "#1f6fb5"), "torch_compile": ("torch.compile", "#b0b7bf")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("picture", type=Path)
+    options = parser.parse_args()
+    results = json.loads(options.results.read_text())
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "onnxfuse", "font.size": 10})
+    figure, panels = plt.subplots(
+        1, 2, figsize=(9, 4.8), sharex=True, sharey=True, layout="constrained"
+    )
+    for panel, batch in zip(panels, (1, 32), strict=True):
+        rows = in_suite(results["cases"], batch)
+        places = np.arange(len(rows) + 1)
+        for offset, (key, (label, colour)) in zip((-0.2, 0.2), _BARS.items(), strict=True):
+            ratios = [ort_best(row) / row[key] for row in rows]
+            bars = panel.barh(
+                places + offset, [*ratios, geometric_mean(ratios)], 0.4, color=colour, label=label
+            )
+            panel.bar_label(bars, fmt="%.1fx", padding=2, fontsize=8)
+        panel.axvline(1, color="#333333", linewidth=0.8, linestyle="--")
+        panel.set_yticks(places, [*(row["model"] for row in rows), "geometric mean"])
+        panel.set_title(f"Batch {batch}")
+        panel.margins(x=0.1)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
+    )
+    figure.supxlabel(f"Speedup over ONNX Runtime's best settings, fp16, {results['gpu']}", size=10)
+    figure.savefig(options.picture, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
