@@ -77,6 +77,7 @@ def compiled(case: Case, quiet_gpu: AbstractContextManager[Any]) -> Run:
     with quiet_gpu:  # cuDNN times its algorithms here, and remembers the winners
         network(x.contiguous(memory_format=layout))
         torch.cuda.synchronize()
+    torch.cuda.empty_cache()
     function = torch.compile(lambda x: network(x.contiguous(memory_format=layout)))
     for _ in range(3):
         function(x)

@@ -9,6 +9,7 @@ time, so each case builds in processes of its own, and then they take turns on a
 
 import argparse
 import json
+import math
 import multiprocessing
 import sys
 import traceback
@@ -33,6 +34,7 @@ from onnxfuse.runtime.runner import Runner
 
 # A job builds, yields once, and then yields what it measures.
 Job = Callable[[Case, argparse.Namespace, Lock], Iterator[dict[str, Any]]]
+Task = tuple[Job, Case]
 
 
 def traced(model: onnx.ModelProto, feeds: dict[str, Any]) -> list[native.Launch]:
@@ -97,24 +99,46 @@ def work(job: Job, case: Case, options: argparse.Namespace, quiet: Lock, pipe: C
         print(f"{case}: {traceback.format_exc()}", file=sys.stderr)
 
 
+def waves(tasks: list[Task]) -> Iterator[list[Task]]:
+    """Groups of tasks whose processes fit in the GPU's memory together, by a rough estimate."""
+    room = 0.8 * torch.cuda.get_device_properties().total_memory
+    wave: list[Task] = []
+    used = 0.0
+    for job, case in tasks:
+        size = 1.5e9 + math.prod(case.shape) * (100 if job is torch_job else 700)
+        if wave and used + size > room:
+            yield wave
+            wave, used = [], 0.0
+        wave.append((job, case))
+        used += size
+    yield wave
+
+
 def measure(cases: list[Case], options: argparse.Namespace) -> list[dict[str, Any]]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.suite"])
     quiet = context.Lock()
-    jobs: list[tuple[Job, Case]] = [
+    rows = {case: {**asdict(case), "model": case.name} for case in cases}
+    tasks: list[Task] = [
         (torch_job, case) for case in cases if options.peers and case.model in SUITE
     ]
-    pipes = []
-    for job, case in [*jobs, *((onnx_job, case) for case in cases)]:
-        ours, theirs = context.Pipe()
-        context.Process(target=work, args=(job, case, options, quiet, theirs), daemon=True).start()
-        theirs.close()
-        pipes.append((case, ours))
-    rows = {case: {**asdict(case), "model": case.name} for case in cases}
-    built = [(case, pipe) for case, pipe in pipes if receive(pipe) is not None]
-    for case, pipe in built:
-        pipe.send("measure")
-        rows[case].update(receive(pipe) or {})
+    tasks += [(onnx_job, case) for case in sorted(cases, key=lambda case: math.prod(case.shape))]
+    for wave in waves(tasks):
+        workers = []
+        for job, case in wave:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=work, args=(job, case, options, quiet, theirs))
+            process.start()
+            theirs.close()
+            workers.append((case, ours, process))
+        for case, pipe in [(case, pipe) for case, pipe, _ in workers if receive(pipe) is not None]:
+            pipe.send("measure")
+            rows[case].update(receive(pipe) or {})
+        for _, _, process in workers:
+            process.kill()
+        for _, _, process in workers:
+            process.join()
+        print(f"measured {len(wave)} of {len(tasks)} jobs", file=sys.stderr)
     return list(rows.values())
 
 

@@ -1,4 +1,8 @@
 // Terms that the kernels' cost models share. Times are microseconds on an H100.
+//
+// Each model's form follows its kernel, and its constants are a least-squares fit to the measured
+// times of some 1,300 layers. So they rank kernels well, and need not be the hardware's own
+// figures.
 #pragma once
 
 #include <cmath>
@@ -10,8 +14,10 @@ namespace onnxfuse::cost {
 
 inline constexpr double kClocksPerMicrosecond = 1755;
 
-// The time of two activities that overlap, but not perfectly.
-inline double overlapped(double a, double b) { return std::cbrt(a * a * a + b * b * b); }
+// The time of activities that overlap, but not perfectly.
+template <class... Times> double overlapped(Times... times) {
+  return std::cbrt(((1.0 * times * times * times) + ...));
+}
 
 // The time to move this many distinct bytes: L2 serves what fits, and device memory the rest.
 inline double traffic(double bytes, const Device& device) {

@@ -1,27 +1,96 @@
-// The cost model of the Hopper implicit-GEMM kernel.
+// The cost model of the Hopper implicit-GEMM kernel. See conv/cost.hpp.
+#include <algorithm>
+
 #include "conv/cost.hpp"
 #include "conv/sm90_schedule.hpp"
 
 namespace onnxfuse::sm90 {
+namespace {
+
+// One block's part of one tile.
+struct TileWork {
+  double copies, steps;
+  double input_bytes, streamed_weight_bytes;
+  double products, loads, prologue, epilogue;  // in clocks
+};
+
+TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProblem& problem) {
+  TileWork work{.copies = double(ceil_div(plan.copies, variant.split))};
+  work.steps = std::min<double>(work.copies * plan.steps_per_copy, plan.steps);
+  const double share = work.steps / plan.steps;
+  work.input_bytes = work.copies * plan.copy_rows * plan.row_bytes;
+  work.streamed_weight_bytes = plan.resident_weights ? 0 : work.steps * plan.weight_stage_bytes;
+
+  const auto spans = [&](int64_t channels) {
+    return ceil_div<int64_t>(channels * size_of(problem.type), 32);
+  };
+  const double products =
+      (problem.transposed ? 1 : problem.taps()) * spans(problem.group_channels()) +
+      spans(problem.shortcut.channels);
+  work.products = products * share * variant.tile_rows() / 64 *
+                  (0.189 * variant.columns + (variant.prologue ? 0 : 5));
+  work.loads = work.copies * plan.copy_rows * (plan.rank ? 0.98 : 0.42) +
+               1.1e-4 * (work.input_bytes + work.streamed_weight_bytes);
+  work.prologue = work.copies * (!variant.prologue ? 0 : problem.prologue.gate ? 171 : 321);
+  const Epilogue& epilogue = problem.epilogue;
+  work.epilogue = variant.sums() *
+                  (16.8 + 3.2 * !epilogue.first.is_clamp() +
+                   5.3 * (epilogue.residual != Residual::kNone) + 25.4 * !epilogue.is_common());
+  return work;
+}
+
+// The longest chain of tiles through one warpgroup, plus the load on the busiest multiprocessor.
+double clocks(const Variant& variant, const Schedule& plan, const TileWork& work,
+              const Device& device) {
+  const int shares = plan.tiles * variant.split, turns = ceil_div(shares, plan.blocks);
+  const int rounds = std::max(ceil_div(shares, device.multiprocessors), turns);
+  // A short ring exposes the latency of its loads.
+  const double input_waits =
+      plan.input_stages < work.copies * turns ? 830 * work.copies / plan.input_stages : 0;
+  const double weight_waits = plan.resident_weights ? 0 : 974 * work.steps / plan.weight_stages;
+  const double issue = 129 * work.steps + 43 * work.copies + work.prologue;
+  const double main_loop =
+      cost::overlapped(issue, work.products, work.loads, input_waits, weight_waits);
+
+  const bool alternates = variant.consumers == Consumers::kPingPong;
+  const double chain = ceil_div(turns, 1 + alternates) * (main_loop + work.epilogue + 964) +
+                       (alternates && turns % 2 == 0 ? 0.56 * main_loop : 0);
+  const double arithmetic =
+      variant.tile_rows() / variant.rows * (0.57 * work.epilogue + 0.48 * work.prologue);
+  const double busy = rounds * cost::overlapped(work.products, work.loads, arithmetic);
+  // Large clusters cannot fill every multiprocessor, so the last ones wait.
+  const bool waits =
+      variant.split > 2 && plan.blocks * 11 > device.multiprocessors * 10 * variant.blocks_per_sm;
+  return (chain + busy) * (waits ? 1.73 : 1);
+}
+
+// Starting and finishing. The more of a multiprocessor it takes, the less overlaps its neighbours.
+double overhead(const Variant& variant, const Schedule& plan, double load) {
+  const double registers =
+      (128 * variant.warpgroups() + 64) * (variant.is_light() ? 96 : 168) / 65536.0;
+  const double shared = plan.shared_bytes / (228 * 1024.0);
+  const double exchange = variant.split * (0.0245 + 0.055 * load * load) + 0.0155 * variant.sums();
+  return 0.5 + 1.5 * std::min(load * std::max(registers, shared), 1.0) + 0.24 * load +
+         0.05 * shared + 0.07 * (variant.warpgroups() - 1) + 0.13 * variant.prologue +
+         2.6e-5 * plan.copy_rows * plan.row_bytes + (variant.split > 1 ? exchange : 0);
+}
+
+}  // namespace
 
 double predict(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
                const Device& device) {
-  const double rounds = ceil_div(plan.tiles * variant.split, device.multiprocessors);
-  const double copies = ceil_div(plan.copies, variant.split),
-               steps = copies * plan.steps / plan.copies;
-  const double products = steps * plan.row_bytes / 32 * variant.tile_rows() / 64 *
-                          std::fmax(variant.columns / 2, 16 + variant.columns / 4);
-  const double loads = (copies * plan.copy_rows * 128 +
-                        (plan.resident_weights ? 0 : steps * plan.weight_stage_bytes)) /
-                       45;
-  const double epilogue = variant.tile_rows() * variant.columns / 20.0 + 300;
-  const int overlap = variant.blocks_per_sm * (variant.consumers == Consumers::kPingPong ? 2 : 1);
-  const double main = cost::overlapped(products, loads) + steps * 30;
-  const double clocks =
-      overlap > 1 ? (rounds - 1) * std::fmax(main, (main + epilogue) / overlap) + main + epilogue
-                  : rounds * (main + epilogue);
-  return 2 + (variant.split > 1 ? 0.7 : 0) + (plan.shared_bytes > 114000 ? 1 : 0) +
-         cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
+  const TileWork work = tile_work(variant, plan, problem);
+  const double load = double(plan.blocks) / device.multiprocessors;
+  const double l2 =
+      1e-7 * plan.tiles * variant.split * (work.input_bytes + 0.7 * work.streamed_weight_bytes);
+  // Narrow tiles write parts of lines, and few blocks cannot keep the memory busy.
+  const double narrowness =
+      plan.tiles_n > 1 ? 64.0 / std::min<int>(variant.columns * size_of(problem.type), 256) : 0;
+  const double memory = cost::memory(problem, device) * (0.75 + 0.18 * narrowness) *
+                        (1 + 1.6 * std::max(1 - load, 0.0));
+  return overhead(variant, plan, load) +
+         cost::overlapped(clocks(variant, plan, work, device) / cost::kClocksPerMicrosecond, l2,
+                          memory);
 }
 
 }  // namespace onnxfuse::sm90

@@ -122,11 +122,9 @@ std::string Variant::name() const {
 
 std::vector<Variant> variants_of(const Instance& instance) {
   using enum Consumers;
-  // Registers decide how many warpgroups an SM holds: four up to 32 sums, and two beyond.
-  const bool light = instance.sums() <= 32 && !instance.prologue;
   std::vector<std::pair<Consumers, int>> shapes = {{kPingPong, 1}, {kPaired, 1}};
   if (instance.sums() <= 64) shapes.insert(shapes.end(), {{kSolo, 1}, {kSolo, 2}});
-  if (light) shapes.insert(shapes.end(), {{kSolo, 3}, {kPingPong, 2}, {kPaired, 2}});
+  if (instance.is_light()) shapes.insert(shapes.end(), {{kSolo, 3}, {kPingPong, 2}, {kPaired, 2}});
   std::vector<Variant> variants;
   for (const auto& [consumers, blocks_per_sm] : shapes)
     for (const bool halo : {false, true})

@@ -17,6 +17,8 @@ struct Instance {
   int rows, columns;                                           // of one consumer warpgroup's tile
   bool prologue;                                               // transforms the input in registers
   constexpr int sums() const { return rows * columns / 128; }  // per thread
+  // Registers decide how many warpgroups a multiprocessor holds: four of these, or else two.
+  constexpr bool is_light() const { return sums() <= 32 && !prologue; }
 };
 
 enum class Consumers {

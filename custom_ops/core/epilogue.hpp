@@ -14,6 +14,14 @@ struct Epilogue {
   Residual residual = Residual::kNone;
   bool affine = false;  // a scale, a shift or both
   bool operator==(const Epilogue&) const = default;
+
+  // One of those that most networks use, and that the kernels have straight code for.
+  bool is_common() const {
+    using enum ActivationKind;
+    return !affine && residual != Residual::kMul && second.is_clamp() &&
+           (first.is_clamp() || first.kind == kLeakyRelu || first.kind == kSilu ||
+            first.kind == kHardSwish);
+  }
 };
 
 // A null pointer leaves its step out. All but `residual` hold one value per output channel.

@@ -16,10 +16,7 @@ class CommonEpilogue {
   explicit CommonEpilogue(const Epilogue& epilogue) : adds_(epilogue.residual == Residual::kAdd) {
     using enum ActivationKind;
     const Activation& first = epilogue.first;
-    applies_ = !epilogue.affine && epilogue.residual != Residual::kMul &&
-               epilogue.second.is_clamp() &&
-               (first.is_clamp() || first.kind == kLeakyRelu || first.kind == kSilu ||
-                first.kind == kHardSwish);
+    applies_ = epilogue.is_common();
     const bool only_clamps = first.is_clamp() && !adds_ && epilogue.second.kind == kIdentity;
     kind_ = only_clamps ? kIdentity : first.kind;
     alpha_ = first.alpha, early_ = Clamp(first),

@@ -139,11 +139,11 @@ class Depthwise final : public ConvKernel {
                              variant_.shared != (problem.group_filters() > 1)))
       return {};
     const double outputs = 1.0 * problem.output_pixels() * problem.filters / device.multiprocessors;
-    const double per_tap = variant_.run == 1 ? 10 : variant_.shared ? 6 : 3.2;
+    const double per_tap = variant_.run == 1 ? 23 : variant_.shared ? 9 : 4.5;
     const double rows =
         problem.axes[0].kernel * problem.axes[1].kernel * std::ceil(problem.axes[2].kernel / 3.0);
     const double clocks =
-        cost::overlapped(outputs * (problem.taps() * per_tap + 10) / 90, rows * 700);
+        cost::overlapped(outputs * (problem.taps() * per_tap + 10) / 90, rows * 1100);
     return 2 +
            cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }

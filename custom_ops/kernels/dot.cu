@@ -79,9 +79,9 @@ class Dot final : public ConvKernel {
     const double loads = ceil_div<int64_t>(problem.channels, lanes * run);
     const double warps = 1.0 * problem.output_pixels() * problem.filters * lanes / 32;
     const double per_sm = std::ceil(warps / 8 / device.multiprocessors) * 8;
-    const double clocks = cost::overlapped(per_sm * (40 + loads * (4 + 32.0 / lanes + run)),
-                                           std::ceil(loads / kAtOnce) * 700 + loads * run * 8);
-    return 1.6 +
+    const double clocks = cost::overlapped(per_sm * (94 + loads * (0.86 + 3.3 / lanes + 2.1 * run)),
+                                           std::ceil(loads / kAtOnce) * 1530 + loads * run * 0.9);
+    return 0.8 +
            cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
 

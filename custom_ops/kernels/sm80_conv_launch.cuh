@@ -32,14 +32,14 @@ class Kernel final : public ConvKernel {
     if (count > INT32_MAX) return {};
     const double steps = ceil_div(p.length * size_of(problem.type), kRowBytes);
     const double area = variant_.rows * variant_.columns;
-    const double loads = (variant_.rows + variant_.columns) * (variant_.vectors ? 1.6 : 10.0);
-    const double step = cost::overlapped(area / (variant_.exact ? 5 : 36), loads);
-    const double epilogue = area / (p.aligned_output ? 12 : 3);
-    const double latency = steps * (variant_.vectors ? 350 : 1000) + 2500;
+    const double loads = (variant_.rows + variant_.columns) * (variant_.vectors ? 1.44 : 20.0);
+    const double step = cost::overlapped(area / (variant_.exact ? 3 : 8.4), loads);
+    const double epilogue = area / 5.5 + 33;
+    const double latency = steps * (variant_.vectors ? 990 : 2440) + 190;
     const double rounds = ceil_div<int64_t>(count, device.multiprocessors);
     const double clocks =
         cost::overlapped(rounds * (steps * step + epilogue), std::ceil(rounds / 3) * latency);
-    return 2.5 +
+    return 2 +
            cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
 

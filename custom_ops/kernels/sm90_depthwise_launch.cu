@@ -34,16 +34,42 @@ void describe_tensors(const Variant& variant, const ConvProblem& problem,
                                  {narrow, {problem.channels, narrow.size, plan.channels}});
 }
 
+// The clocks of one warp's instructions for one tile.
+double warp_clocks(const Variant& variant, const Params& p, const ConvProblem& problem) {
+  const int depth = variant.form == Form::kWide ? 2 : 1;
+  const Epilogue& epilogue = problem.epilogue;
+  const double row = 2.0 * variant.size * variant.size * depth + 15.7 +
+                     36 * !epilogue.first.is_clamp() + 76 * !epilogue.is_common() +
+                     4.2 * (problem.excitation.hidden > 0);
+  const double clocks =
+      101 + variant.rows * row + 7.5 * p.box_height * variant.size * variant.stride * depth;
+  if (variant.form != Form::kExpanded) return clocks;
+  const Activation& activation = problem.expansion.activation;
+  const double block = 40.5 + 45 * !activation.is_clamp() +
+                       27 * (activation.kind == ActivationKind::kSilu) + 26.7 * p.expand.products;
+  return clocks + 15.5 + ceil_div(p.box_pixels, 64) * block;
+}
+
 double predict_conv(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
                     const Device& device) {
   const Params& p = plan.params;
-  const double turns = ceil_div(p.tiles, p.tile_step);
-  const double per_sm = ceil_div(plan.blocks, device.multiprocessors) * turns;
-  const double unit = variant.rows * (variant.size * variant.size * 0.8 + 8) +
-                      (p.expand.products ? p.box_pixels / 16.0 * (5 + 1.5 * p.expand.products) : 0);
-  const double clocks = cost::overlapped(per_sm * (plan.channels / 8 * unit + p.box_pixels),
-                                         turns * (4 * unit + 400));
-  return 2 + cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
+  const bool expands = variant.form == Form::kExpanded;
+  const double turns = ceil_div(p.tiles, p.tile_step),
+               resident = ceil_div(plan.blocks, device.multiprocessors);
+  const double groups = plan.channels / 32.0, warp = warp_clocks(variant, p, problem);
+  const double used = double(problem.filters) / (p.slabs.value() * plan.channels);
+  const double arithmetic = resident * turns * groups * warp * (0.88 + 0.12 * used);
+  const double copies = resident * turns *
+                        (1.14 * p.box_pixels * (expands ? p.expand.chunks : 1) +
+                         0.0167 * p.copy_bytes + 58 * variant.rows * (expands ? groups : 1));
+  const double chain = turns * (2.1 * warp + 517 + (p.stages == 1 ? 0.0048 * p.copy_bytes : 0));
+  const double narrowness = !expands && p.slabs.value() > 1 ? 16.0 / plan.channels : 0;
+  const double memory = cost::memory(problem, device) * (0.8 + 0.1 * narrowness);
+  const double start = 1.7 + 0.57 * expands + 0.29 * (plan.shared_bytes * resident > 114000) +
+                       8.6e-4 * resident * groups * variant.size * variant.size;
+  const auto smooth_max = [](auto... times) { return std::pow((std::pow(times, 4) + ...), 0.25); };
+  return start +
+         smooth_max(smooth_max(arithmetic, copies, chain) / cost::kClocksPerMicrosecond, memory);
 }
 
 class Kernel final : public ConvKernel {

@@ -4,10 +4,9 @@
 #include <cuda_pipeline_primitives.h>
 
 #include <algorithm>
-#include <bit>
+#include <cmath>
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "conv/cost.hpp"
 #include "kernels/fast_divide.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/mma.cuh"
@@ -251,9 +250,7 @@ std::optional<double> predict_excitation(const ConvProblem& problem, int tiles,
                                          const Device& device) {
   const auto p = schedule(problem, tiles, device);
   if (!p) return {};
-  const double rounds = ceil_div(blocks(*p), device.multiprocessors);
-  return 2 + (p->cluster_shift ? 0.6 : 0) +
-         rounds * (p->shared_bytes + 4.0 * p->samples * p->slice * tiles) / 9e4;
+  return 3.6 + 1e-5 * p->channels * (0.48 * p->hidden + 12.2 * tiles * std::sqrt(p->batch));
 }
 
 void run_excitation(const ConvProblem& problem, const ConvBuffers& buffers, int tiles,

@@ -97,12 +97,13 @@ class Kernel final : public ConvKernel {
   std::optional<double> predict(const ConvProblem& problem, const Device& device) const override {
     const auto plan = schedule(variant_, problem, device);
     if (!plan) return {};
-    const double steps = plan->turns * (plan->params.steps + 2.0);
+    const double steps = plan->turns * (plan->params.steps + 0.57);
     const double blocks = ceil_div<int>(plan->grid.x * plan->grid.y, device.multiprocessors);
-    const double step =
-        variant_.height * variant_.slots * variant_.columns * size_of(variant_.type) / 8.0 + 120;
-    const double clocks = steps * cost::overlapped(blocks * step, step + 400);
-    return 2.5 + 0.3 * blocks +
+    const double loads = variant_.height * variant_.slots * size_of(variant_.type) / 2.0;
+    const double step = loads * (problem.channels_first_input ? 4.3 : 4.9) +
+                        variant_.columns * (6.8 + 0.06 * loads);
+    const double clocks = steps * cost::overlapped(blocks * step, 990 + 12.3 * loads);
+    return 1.5 + 2e-4 * blocks * loads * variant_.columns +
            cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
 

@@ -89,10 +89,11 @@ class Kernel final : public ConvKernel {
     const double per_sm =
         ceil_div<int>(plan->grid.x * plan->grid.y, device.multiprocessors) * turns;
     const double tile = p.products * variant_.rows * variant_.columns / 128.0 +
-                        p.planes * p.plane_words / 4.0 + variant_.rows * variant_.columns / 20.0;
-    const double clocks =
-        cost::overlapped(per_sm * tile, turns * (tile + 1500)) + p.products * variant_.columns * 3;
-    return 2 +
+                        p.planes * p.plane_words * (p.pixel_stride > 4 ? 0.8 : 0.25) +
+                        variant_.rows * variant_.columns / 20.0;
+    const double clocks = 2.4 * cost::overlapped(per_sm * tile, turns * (tile + 1500)) +
+                          p.products * variant_.columns * 3;
+    return 1.2 +
            cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
 
