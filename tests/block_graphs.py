@@ -15,7 +15,7 @@ def stem(pool="kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]"):
         r = Relu (c)
         y = MaxPool <{pool}> (r)
     """
-    return build(body, IMAGE, w=(16, 3, 7, 7), b=(16,))
+    return build(body, IMAGE, w=(64, 3, 7, 7), b=(64,))
 
 
 def shortcut(main="Identity (second)", inputs=IMAGE, side="Identity (t)"):

@@ -84,9 +84,11 @@ double predict(const Variant& variant, const Schedule& plan, const ConvProblem& 
   const double l2 =
       1e-7 * plan.tiles * variant.split * (work.input_bytes + 0.7 * work.streamed_weight_bytes);
   // Narrow tiles write parts of lines, and few blocks cannot keep the memory busy.
+  const bool ragged = problem.output_pitch() * size_of(problem.type) % 64 != 0;
   const double narrowness =
       plan.tiles_n > 1 ? 64.0 / std::min<int>(variant.columns * size_of(problem.type), 256) : 0;
-  const double memory = cost::memory(problem, device) * (0.75 + 0.18 * narrowness) *
+  const double memory = cost::memory(problem, device) *
+                        (0.75 + (ragged ? 0.6 : 0.18) * narrowness) *
                         (1 + 1.6 * std::max(1 - load, 0.0));
   return overhead(variant, plan, load) +
          cost::overlapped(clocks(variant, plan, work, device) / cost::kClocksPerMicrosecond, l2,

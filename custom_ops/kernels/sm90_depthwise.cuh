@@ -72,8 +72,10 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
   int first_tile = blockIdx.x;
   const int slab_channel = p.slabs.peel(first_tile) * p.row_bytes / 2;
   const int first_channel = slab_channel + warp * 8, filter = first_channel + lane % 4 * 2;
+  if (p.run) first_tile *= p.run;
+  const int end_tile = p.run ? min(first_tile + p.run, p.tiles) : p.tiles;
   const auto fetch = [&](int tile, int stage) {
-    if (tile >= p.tiles) return;
+    if (tile >= end_tile) return;
     const Origin origin(p, tile, kRows);
     full[stage].arrive_and_expect_tx(p.copy_bytes);
     cute::SM90_TMA_LOAD_4D::copy(
@@ -104,7 +106,7 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
 
   RingPosition ring;
 #pragma unroll 1
-  for (int tile = first_tile; tile < p.tiles; tile += p.tile_step) {
+  for (int tile = first_tile; tile < end_tile; tile += p.tile_step) {
     const Origin origin(p, tile, kRows);
     char* const results = memory + p.staging_offset + ring.stage * p.staging_bytes;
     full[ring.stage].wait(ring.phase);

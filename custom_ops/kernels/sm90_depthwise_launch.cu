@@ -34,6 +34,17 @@ void describe_tensors(const Variant& variant, const ConvProblem& problem,
                                  {narrow, {problem.channels, narrow.size, plan.channels}});
 }
 
+// Where slabs share cache lines, their blocks must visit a pixel at about the same time, or the
+// lines come from memory twice. Long-lived blocks drift apart, so there the blocks are short-lived.
+void keep_slabs_together(const Variant& variant, const ConvProblem& problem, Schedule& plan) {
+  constexpr int kLongLife = 12, kRun = 4;
+  Params& p = plan.params;
+  const bool share_lines = p.slabs.value() > 1 && (problem.channels % 64 || plan.channels < 64);
+  if (variant.form == Form::kExpanded || !share_lines || p.tiles <= kLongLife * p.tile_step) return;
+  p.run = kRun, p.tile_step = 1;
+  plan.blocks = ceil_div(p.tiles, kRun) * p.slabs.value();
+}
+
 // The clocks of one warp's instructions for one tile.
 double warp_clocks(const Variant& variant, const Params& p, const ConvProblem& problem) {
   const int depth = variant.form == Form::kWide ? 2 : 1;
@@ -104,6 +115,7 @@ class Kernel final : public ConvKernel {
            cudaStream_t stream) const override {
     Schedule plan = schedule(variant_, problem, device).value();
     Params& p = plan.params;
+    keep_slabs_together(variant_, problem, plan);
     describe_tensors(variant_, problem, buffers, plan);
     p.out = OutputStage(problem, buffers), p.expand.bias = buffers.expand.bias;
     p.weights = buffers.weights, p.constant_weights = problem.constant_weights;

@@ -38,6 +38,7 @@ struct Params {
   int box_width, box_height, box_pixels;
   Divisor slabs, tiles_x, tiles_y;
   int tiles, tile_step;  // of one slab of channels, and between those of one block
+  int run;               // if not 0, a block takes this many neighbouring tiles instead
   int backwards;
   int stages, stage_bytes, copy_bytes, staging_bytes;
   int staging_offset, barriers_offset;
