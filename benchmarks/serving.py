@@ -134,8 +134,14 @@ def main() -> None:
         save_model(convert_precision(original, "fp16"), unfused)
 
         # `fuse_conv_bias`, the third of ONNX Runtime's best settings, takes up to 18 s to start.
-        for label, settings in (("ort_nchw_graph", {}), ("ort_nhwc_graph", {"prefer_nhwc": 1})):
-            job = Job(str(unfused), {name: image()}, "cuda", 0.05, False, settings, cuda_graph=True)
+        for label, path, settings in (
+            ("ort_nchw_graph", unfused, {}),
+            ("ort_nhwc_graph", unfused, {"prefer_nhwc": 1}),
+            ("onnxfuse_graph", fused, {}),
+        ):
+            job = Job(
+                str(path), {name: image()}, "cuda", 0.05, path == fused, settings, cuda_graph=True
+            )
             timing = time_in_subprocess(job)
             memory = (timing.gpu_memory_bytes or 0) / MIB
             report(label, {"seconds": timing.first_run_ms / 1e3, "gpu_mib": memory})

@@ -87,8 +87,11 @@ double predict(const Variant& variant, const Schedule& plan, const ConvProblem& 
   const bool ragged = problem.output_pitch() * size_of(problem.type) % 64 != 0;
   const double narrowness =
       plan.tiles_n > 1 ? 64.0 / std::min<int>(variant.columns * size_of(problem.type), 256) : 0;
+  // Many tiles in flight push out of L2 the rows that their neighbours are about to read.
+  const bool evicts =
+      variant.blocks_per_sm > 1 && problem.taps() > 1 && problem.bytes() > 4.0 * device.l2_bytes;
   const double memory = cost::memory(problem, device) *
-                        (0.75 + (ragged ? 0.6 : 0.18) * narrowness) *
+                        (0.75 + (ragged ? 2.5 : 0.18) * narrowness + 0.05 * evicts) *
                         (1 + 1.6 * std::max(1 - load, 0.0));
   return overhead(variant, plan, load) +
          cost::overlapped(clocks(variant, plan, work, device) / cost::kClocksPerMicrosecond, l2,

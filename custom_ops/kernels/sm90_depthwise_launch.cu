@@ -37,10 +37,11 @@ void describe_tensors(const Variant& variant, const ConvProblem& problem,
 // Where slabs share cache lines, their blocks must visit a pixel at about the same time, or the
 // lines come from memory twice. Long-lived blocks drift apart, so there the blocks are short-lived.
 void keep_slabs_together(const Variant& variant, const ConvProblem& problem, Schedule& plan) {
-  constexpr int kLongLife = 12, kRun = 4;
+  constexpr int kRun = 4;
+  const int long_life = 4 * variant.size;  // tiles; a larger filter takes longer to load
   Params& p = plan.params;
   const bool share_lines = p.slabs.value() > 1 && (problem.channels % 64 || plan.channels < 64);
-  if (variant.form == Form::kExpanded || !share_lines || p.tiles <= kLongLife * p.tile_step) return;
+  if (variant.form == Form::kExpanded || !share_lines || p.tiles <= long_life * p.tile_step) return;
   p.run = kRun, p.tile_step = 1;
   plan.blocks = ceil_div(p.tiles, kRun) * p.slabs.value();
 }

@@ -26,7 +26,6 @@ ProviderOptions = Sequence[Mapping[str, Any]]
 ProviderTable = dict[str, dict[str, Any]]
 
 _REGISTERED_KEY = "onnxfuse.library"
-_EXACT_WEIGHTS_KEY = "session.use_device_allocator_for_initializers"
 # Taken, and never released, by the first session that warns of running on the CPU.
 _cpu_warning = threading.Lock()
 
@@ -188,9 +187,6 @@ def _with_library(given: ort.SessionOptions | None) -> ort.SessionOptions:
     if _config_entry(options, _REGISTERED_KEY) is None:
         options.register_custom_ops_library(get_library_path())
         options.add_session_config_entry(_REGISTERED_KEY, "given" if given else "own")
-        # In the arena, which grows by doubling, weights would take up to twice their size.
-        if _config_entry(options, _EXACT_WEIGHTS_KEY) is None:
-            options.add_session_config_entry(_EXACT_WEIGHTS_KEY, "1")
     return options
 
 
