@@ -114,7 +114,8 @@ def waves(tasks: list[Task]) -> Iterator[list[Task]]:
     yield wave
 
 
-def measure(cases: list[Case], options: argparse.Namespace) -> list[dict[str, Any]]:
+def measure(cases: list[Case], options: argparse.Namespace) -> Iterator[list[dict[str, Any]]]:
+    """Yields the results so far after each wave."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.suite"])
     quiet = context.Lock()
@@ -139,7 +140,7 @@ def measure(cases: list[Case], options: argparse.Namespace) -> list[dict[str, An
         for _, _, process in workers:
             process.join()
         print(f"measured {len(wave)} of {len(tasks)} jobs", file=sys.stderr)
-    return list(rows.values())
+        yield list(rows.values())
 
 
 def receive(pipe: Connection) -> Any:
@@ -163,16 +164,15 @@ def main() -> None:
     options = parser.parse_args()
     suite = [f"{name}:{batch}" for batch in (1, 32) for name in SUITE]
     texts = [text for given in options.cases for text in (suite if given == "suite" else [given])]
-    rows = measure([Case.parse(text) for text in texts], options)
-    results = {
+    machine = {
         "gpu": torch.cuda.get_device_name(),
         "onnxruntime": ort.__version__,
         "torch": torch.__version__,
         "cudnn": torch.backends.cudnn.version(),
-        "cases": rows,
     }
-    if options.output:
-        options.output.write_text(json.dumps(results, indent=1) + "\n")
+    for rows in measure([Case.parse(text) for text in texts], options):
+        if options.output:
+            options.output.write_text(json.dumps({**machine, "cases": rows}, indent=1) + "\n")
     print(tables.comparison(rows))
     for row in rows:
         for name, reason in row.get("failures", {}).items():
