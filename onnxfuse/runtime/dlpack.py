@@ -1,5 +1,6 @@
 """Takes other libraries' tensors as inputs, without copying them."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from onnxfuse.errors import InputError
 from onnxfuse.runtime import cuda
 
 _DLPACK_CUDA = 2
+_NO_STREAM_WAIT = -1
 
 
 def import_feeds(feeds: Mapping[str, Any], device_id: int | None) -> tuple[dict[str, Any], bool]:
@@ -17,7 +19,8 @@ def import_feeds(feeds: Mapping[str, Any], device_id: int | None) -> tuple[dict[
 
     On return, the work that produces them has finished. `device_id` is None for a CPU session.
     """
-    imported, on_gpu = dict(feeds), False
+    imported = dict(feeds)
+    streams: set[int] = set()
     for name, value in feeds.items():
         if isinstance(value, np.ndarray | ort.OrtValue) or not hasattr(value, "__dlpack_device__"):
             continue
@@ -29,15 +32,25 @@ def import_feeds(feeds: Mapping[str, Any], device_id: int | None) -> tuple[dict[
             where = "the CPU" if device_id is None else f"GPU {device_id}"
             raise InputError(f"input {name!r} is on GPU {index}, but the session runs on {where}")
         cuda.set_device(index)
-        # The producer makes the default stream wait for whichever stream it is writing on.
-        capsule = value.__dlpack__(stream=cuda.DEFAULT_STREAM)
+        capsule, stream = _export(value, index)
         try:
             imported[name] = ort.OrtValue.from_dlpack(capsule)
         except RuntimeError as error:
             raise InputError(
                 f"input {name!r} must be a contiguous tensor of an ONNX type: {error}"
             ) from error
-        on_gpu = True
-    if on_gpu:
-        cuda.synchronize(cuda.DEFAULT_STREAM)
-    return imported, on_gpu
+        streams.add(stream)
+    for stream in streams:
+        cuda.synchronize(stream)
+    return imported, bool(streams)
+
+
+def _export(value: Any, device_id: int) -> tuple[object, int]:
+    """A GPU tensor's capsule, and the stream to wait for before reading it."""
+    torch = sys.modules.get("torch")
+    if torch is not None and type(value) is torch.Tensor:
+        # Naming torch's stream is quicker than having torch make another wait for it.
+        stream = torch.cuda.current_stream(device_id).cuda_stream
+        return value.__dlpack__(stream=_NO_STREAM_WAIT), stream
+    # The producer makes the default stream wait for whichever stream it is writing on.
+    return value.__dlpack__(stream=cuda.DEFAULT_STREAM), cuda.DEFAULT_STREAM
