@@ -19,6 +19,7 @@ from onnxfuse.passes.fuse_blocks import fuse_blocks
 from onnxfuse.passes.fuse_epilogues import fuse_epilogues
 from onnxfuse.passes.fuse_inputs import fuse_inputs
 from onnxfuse.passes.fuse_pointwise import fuse_pointwise
+from onnxfuse.passes.gather_shuffles import gather_shuffles
 from onnxfuse.passes.layout import assign_layout
 from onnxfuse.passes.lower_gemms import lower_gemms
 from onnxfuse.passes.normalize import normalize
@@ -151,6 +152,7 @@ def _run_passes(graph: Graph, precision: str, block_fusion: bool) -> bool:
         if block_fusion:
             fuse_blocks(inner)
             share_channels(inner)
+        gather_shuffles(inner)
         _record(inner, precision)
     return converted
 

@@ -90,17 +90,30 @@ def test_region_goes_through(body, channels, op, inputs):
     [
         ("b = DepthToSpace<blocksize=2>(a)", 2),
         ('b = DepthToSpace<blocksize=2, mode="CRD">(a)', 2),
-        (
-            """s = Shape(a) n = Slice(s, i0, i1) hw = Slice(s, i2, i8)
-            t = Concat<axis=0>(n, groups, hw) g = Reshape(a, t)
-            p = Transpose<perm=[0,2,1,3,4]>(g) b = Reshape(p, s)""",
-            8,
-        ),
     ],
 )
-def test_shuffle_is_its_own_one_transpose(body, channels, inputs):
-    result = check(between(body, channels, inputs, groups=[2, 4]), SIZES)
+def test_depth_to_space_is_one_transpose(body, channels, inputs):
+    result = check(between(body, channels, inputs), SIZES)
     assert len(transposes_between_convs(result.model)) == 1
+
+
+@pytest.mark.parametrize("inputs", [X, DYNAMIC])
+@pytest.mark.parametrize(
+    ("groups", "perm"),
+    [([2, 4], [0, 2, 1, 3, 4]), ([4, 2], [0, 2, 1, 3, 4]), ([2, 2, 2], [0, 3, 1, 2, 4, 5])],
+)
+def test_a_channel_shuffle_is_a_gather(groups, perm, inputs):
+    body = f"""s = Shape(a) n = Slice(s, i0, i1) hw = Slice(s, i2, i8)
+        t = Concat<axis=0>(n, groups, hw) g = Reshape(a, t)
+        p = Transpose<perm={perm}>(g) b = Reshape(p, s)"""
+    result = check(between(body, 8, inputs, groups=groups), SIZES)
+    assert ops(result)["Gather"] == 1
+    assert not transposes_between_convs(result.model)
+
+
+def test_a_shuffle_of_pixels_is_no_gather():
+    body = "s = Shape(a) g = Reshape(a, split) p = Transpose<perm=[0,1,3,2]>(g) b = Reshape(p, s)"
+    assert "Gather" not in ops(check(between(body, split=[0, 0, 7, 5])))
 
 
 @pytest.mark.parametrize(
