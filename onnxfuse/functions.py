@@ -19,6 +19,7 @@ from onnxfuse.schema import Input
 
 _FLOAT = onnx.TensorProto.FLOAT
 _Attribute = onnx.AttributeProto
+_EXPAND_W = schema.MOBILE_LAYERS["expand"]
 _GEOMETRY = {
     **dict.fromkeys(
         ("kernel_shape", "strides", "dilations", "pads", "output_padding"), _Attribute.INTS
@@ -40,17 +41,28 @@ class Call:
     #: The rank of X.
     rank: int
     attrs: Mapping[str, Any]
-    #: The shape of W, or of X for an op with no weights.
+    #: The shape of the input at `operand_position`.
     operand_shape: tuple[Any, ...] = ()
 
     @property
     def widths(self) -> tuple[int, int] | None:
-        """The channels read and written, if the node names a range of either."""
+        """The channels read and written, if the body depends on them."""
+        if self.op == schema.CHANNEL_GATHER:
+            return self.operand_shape[-1], 0  # Its indices give the channels written.
         if not self.attrs.keys() & {"input_start", "residual_start", "output_start"}:
             return None
         if self.op == schema.CHANNEL_INSERT:
             return self.operand_shape[-1], self.operand_shape[-1]
+        if operand_position(self.op, self.input_types) == _EXPAND_W:
+            return self.operand_shape[-1], self.operand_shape[0]
         return self.operand_shape[-1] * self.attrs.get("group", 1), self.operand_shape[0]
+
+
+def operand_position(op: str, input_types: Sequence[int]) -> int:
+    """The input that shows how many channels a node reads: its first weights, or else X."""
+    if op == schema.MOBILE_CONV and any(input_types[_EXPAND_W : _EXPAND_W + 1]):
+        return _EXPAND_W
+    return Input.W if op in schema.TUNABLE_OPS else Input.X
 
 
 class Functions:
@@ -158,10 +170,14 @@ class _Body:
             before = [self.slice(f"i{destination}", 0, start, last)] if start else []
             after = [self.slice(f"i{destination}", end, total, last)] if end < total else []
             return self.op("Concat", *before, self.store(y), *after, axis=last)
-        pads = [*[0] * last, start, *[0] * last, total - end]
-        return self.store(
-            self.op("Pad", y, pads=pads) if self.opset < 11 else self.op("Pad", y, self.ints(pads))
-        )
+        return self.store(self.pad_channels(y, start, total - end))
+
+    def pad_channels(self, x: str, before: int, after: int) -> str:
+        others = [0] * (self.call.rank - 1)
+        pads = [*others, before, *others, after]
+        if self.opset < 11:
+            return self.op("Pad", x, pads=pads)
+        return self.op("Pad", x, self.ints(pads))
 
     def dense(self, x: str, weights: int) -> str:
         return self.op("MatMul", x, self.op("Transpose", self.load(weights), perm=[1, 0]))
@@ -300,7 +316,7 @@ def _mobile_conv(body: _Body) -> list[str]:
         )
 
     x = body.load(Input.X)
-    if body.has(schema.MOBILE_LAYERS["expand"]):
+    if body.has(_EXPAND_W):
         x = body.round(layer(x, "expand"))
     y = body.windowed("Conv", body.channels_first(x), body.channels_first(body.load(Input.W)))
     y = body.activate(body.apply("Add", body.channels_last(y), Input.B), "activation")
@@ -328,6 +344,14 @@ def _global_pool(body: _Body) -> list[str]:
 def _channel_concat(body: _Body) -> list[str]:
     inputs = (f"i{index}" for index in range(len(body.call.input_types)))
     return [body.op("Concat", *inputs, axis=body.call.rank - 1)]
+
+
+def _channel_gather(body: _Body) -> list[str]:
+    """X gains a channel of zeros at each end, to which the indices outside it are clipped."""
+    indices = _clip(body, body.load(1), min=-1.0, max=float(body.call.operand_shape[-1]))
+    shifted = body.op("Cast", body.op("Add", indices, body.floats(1.0)), to=onnx.TensorProto.INT64)
+    x = body.pad_channels(body.load(0), 1, 1)
+    return [body.store(body.op("Gather", x, shifted, axis=body.call.rank - 1))]
 
 
 def _channel_insert(body: _Body) -> list[str]:
@@ -368,6 +392,7 @@ _BODIES: dict[str, Callable[[_Body], list[str]]] = {
     schema.POOL: _pool,
     schema.GLOBAL_POOL: _global_pool,
     schema.CHANNEL_CONCAT: _channel_concat,
+    schema.CHANNEL_GATHER: _channel_gather,
     schema.CHANNEL_INSERT: _channel_insert,
     schema.CHANNEL_SPLIT: _channel_split,
     schema.SPATIAL_RESIZE: _spatial_resize,

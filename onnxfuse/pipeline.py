@@ -147,12 +147,13 @@ def _run_passes(graph: Graph, precision: str, block_fusion: bool) -> bool:
         # Weights are narrowed only now that everything has been folded into them.
         if precision in _ELEMENT_TYPES:
             converted |= convert(inner, _ELEMENT_TYPES[precision])
+        # Before padding, which can renumber a ChannelGather but cannot see through a Transpose.
+        gather_shuffles(inner)
         # The multiple to pad to depends on the type.
         pad_channels(inner)
         if block_fusion:
             fuse_blocks(inner)
             share_channels(inner)
-        gather_shuffles(inner)
         _record(inner, precision)
     return converted
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Container
 from dataclasses import asdict, dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from operator import index
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import onnx
 
 DOMAIN = "ai.onnxfuse"
 DOMAIN_VERSION = 1
-REVISION = 1
+# The latest. A node carries the first one that has all that it uses.
+REVISION = 2
 
 PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16")
 
@@ -24,6 +27,7 @@ POINTWISE = "Pointwise"
 POOL = "Pool"
 GLOBAL_POOL = "GlobalPool"
 CHANNEL_CONCAT = "ChannelConcat"
+CHANNEL_GATHER = "ChannelGather"
 CHANNEL_INSERT = "ChannelInsert"
 CHANNEL_SPLIT = "ChannelSplit"
 SPATIAL_RESIZE = "SpatialResize"
@@ -104,11 +108,17 @@ ATTRIBUTES: dict[str, tuple[str, ...]] = {
     FUSED_CONV: (*_CONV, "auto_pad"),
     FUSED_CONV_TRANSPOSE: (*_CONV, "output_padding"),
     FUSED_GEMM: _GEMM,
-    MOBILE_CONV: (*_WINDOW, "auto_pad", "group", *_MOBILE_ACTIVATIONS, "math", "tuning"),
+    MOBILE_CONV: (
+        *_WINDOW,
+        *("auto_pad", "group", "input_start"),
+        *_MOBILE_ACTIVATIONS,
+        *("math", "tuning"),
+    ),
     POINTWISE: _EPILOGUE,
     POOL: ("mode", *POOL_WINDOW, "count_include_pad"),
     GLOBAL_POOL: ("mode",),
     CHANNEL_CONCAT: (),
+    CHANNEL_GATHER: (),
     CHANNEL_INSERT: _OUTPUT_RANGE,
     CHANNEL_SPLIT: ("starts", "ends"),
     SPATIAL_RESIZE: ("scales", "mode", "coordinate_transformation_mode", "nearest_mode"),
@@ -118,24 +128,38 @@ OPS = tuple(ATTRIBUTES)
 ORIGINS_KEY = "onnxfuse.origins"
 
 
+def revision_needed(op: str, attributes: Container[str]) -> int:
+    return 2 if op == CHANNEL_GATHER or (op == MOBILE_CONV and "input_start" in attributes) else 1
+
+
 @dataclass(frozen=True)
 class TensorOrigin:
     """The tensor of the original model that a tensor of the optimized model stands for.
 
-    To recover the original value, keep the first `channels` entries of the last axis (all of them
-    if `channels` is None), then move that axis to position 1 if `channels_last` is set. The
-    element type may be narrower than the original's.
+    To recover the original value, drop the `holes` from the last axis and keep the first `channels`
+    entries that are left (all of them if `channels` is None). Then move that axis to position 1 if
+    `channels_last` is set. The element type may be narrower than the original's.
     """
 
     name: str
     channels_last: bool = False
     channels: int | None = None
+    #: The start and end of each run of padding that lies between real channels.
+    holes: tuple[tuple[int, int], ...] = ()
 
 
 def record_origins(node: onnx.NodeProto, origins: dict[str, TensorOrigin]) -> None:
     """Store the origins of a node's outputs, by output name, as JSON in its metadata."""
     records = {name: asdict(origin) for name, origin in origins.items()}
+    for record in records.values():
+        if not record["holes"]:  # Versions that know no holes can then read it.
+            del record["holes"]
     node.metadata_props.add(key=ORIGINS_KEY, value=json.dumps(records))
+
+
+def _read_origin(record: dict[str, Any]) -> TensorOrigin:
+    holes = tuple((index(start), index(end)) for start, end in record.pop("holes", ()))
+    return TensorOrigin(**record, holes=holes)
 
 
 def tensor_origins(model: onnx.ModelProto) -> dict[str, TensorOrigin]:
@@ -144,7 +168,7 @@ def tensor_origins(model: onnx.ModelProto) -> dict[str, TensorOrigin]:
     A tensor that is not listed either has no counterpart, or has its name and layout unchanged.
     """
     return {
-        name: TensorOrigin(**record)
+        name: _read_origin(record)
         for node in model.graph.node
         for entry in node.metadata_props
         if entry.key == ORIGINS_KEY

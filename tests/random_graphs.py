@@ -36,7 +36,7 @@ class RandomGraph:
         steps += [self.batch_norm, self.conv_transpose, self.pool, self.squeeze_excite, self.concat]
         steps += [self.split, self.slice, self.pad, self.resize, self.shuffle, self.depth_to_space]
         steps += [self.linear, self.reduce, self.no_rule, self.no_op, self.flatten_and_back]
-        steps += [self.head, self.split_and_join, self.control_flow]
+        steps += [self.head, self.split_and_join, self.control_flow, self.shuffle_unit]
         for _ in range(count):
             x = self.values[-1] if self.chance(0.75) else self.random.choice(self.values)
             result = self.random.choice(steps)(x)
@@ -362,6 +362,15 @@ class RandomGraph:
         swapped = self.op("Transpose", groups, perm=[0, 2, 1, *range(3, len(x.shape) + 1)])
         target = self.op("Shape", x) if self.chance(0.5) else self.ints([batch, -1, *sizes])
         return Value(self.op("Reshape", swapped, target), x.shape)
+
+    def shuffle_unit(self, x):
+        """Odd parts, wide enough to be padded, that are split, joined and shuffled."""
+        wide = self.conv(x, self.random.choice([10, 14, 18, 22]), [1] * self.axes)
+        kept = self.split(wide, 1)
+        other = self.values.pop()
+        changed = self.activation(self.conv(other, other.shape[1], [1] * self.axes))
+        parts = self.random.sample([kept, changed], 2)
+        return self.shuffle(Value(self.op("Concat", *parts, axis=1), wide.shape))
 
     def flatten_and_back(self, x):
         target = self.random.choice([[0, 0, -1], [0, -1], [-1, x.shape[-1]]])

@@ -3,6 +3,7 @@
 #include "conv/kernel.hpp"
 #include "core/error.hpp"
 #include "ops/channel_copy.hpp"
+#include "ops/channel_gather.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/pool.hpp"
 #include "ops/resize.hpp"
@@ -22,6 +23,7 @@ void prepare_input(const ConvProblem&, const ConvBuffers&, const Device&, cudaSt
 }
 void delay_stream(cudaStream_t, int) { refuse(); }
 const char* run_on_gpu(const ChannelCopy&, const Device&, cudaStream_t) { refuse(); }
+const char* run_on_gpu(const ChannelGather&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const GlobalPool&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Pointwise&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Pool&, const Device&, cudaStream_t) { refuse(); }

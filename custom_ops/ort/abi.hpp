@@ -28,7 +28,7 @@ inline constexpr uint32_t kApiVersion = 25;
 
 // The C interface's enumerations are all passed as int.
 enum ErrorCode { kFail = 1, kInvalidArgument = 2 };
-enum ElementType { kFloat = 1, kInt64 = 7, kFloat16 = 10, kBFloat16 = 16 };
+enum ElementType { kFloat = 1, kInt32 = 6, kInt64 = 7, kFloat16 = 10, kBFloat16 = 16 };
 enum Presence { kRequired = 0, kOptional = 1, kVariadic = 2 };
 enum MemoryType { kHostInput = -2, kProviderMemory = 0 };
 enum LogLevel { kWarning = 2 };

@@ -27,6 +27,11 @@ void warn_once_about_cpu(const OrtKernelContext* context) {
                           "onnxfuse", 0, ""));
 }
 
+int64_t element_bytes(const Tensor& tensor) {
+  if (tensor.element_type == kInt64) return 8;
+  return tensor.element_type == kInt32 ? 4 : size_of(tensor.type());
+}
+
 }  // namespace
 
 Placement::Placement(const OrtKernelInfo* info, const char* op, bool on_gpu)
@@ -104,7 +109,7 @@ Tensor Call::optional_input(size_t index, const char* name) {
   require(rank <= kMaxRank, name, " has rank ", rank, ", but the limit is ", kMaxRank);
   tensor.shape = Shape({sizes, rank});
   check(GetTensorData(value, &tensor.data));
-  bytes_ += tensor.shape.elements() * (tensor.element_type == kInt64 ? 8 : size_of(tensor.type()));
+  bytes_ += tensor.shape.elements() * element_bytes(tensor);
   return tensor;
 }
 

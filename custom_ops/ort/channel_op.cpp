@@ -1,8 +1,9 @@
-// ChannelConcat, ChannelInsert and ChannelSplit.
+// ChannelConcat, ChannelGather, ChannelInsert and ChannelSplit.
 #include <limits>
 
 #include "core/error.hpp"
 #include "ops/channel_copy.hpp"
+#include "ops/channel_gather.hpp"
 #include "ort/channel_range.hpp"
 #include "ort/operator.hpp"
 
@@ -46,6 +47,33 @@ class ChannelConcat final : public Operator {
 
  private:
   size_t count_;
+};
+
+class ChannelGatherOp final : public Operator {
+ public:
+  explicit ChannelGatherOp(const Node& node) : constant_indices_(node.is_constant(1)) {}
+
+  void compute(Call& call) const override {
+    const Tensor x = call.input(0, "X"), indices = call.input(1, "indices");
+    x.require_rank(2, kMaxRank), indices.require_rank(1, 1);
+    require(indices.element_type == kInt32, "indices has ONNX element type ", indices.element_type,
+            ", but must be int32");
+    const Shape shape = x.shape.with_channels(indices.shape[0]);
+    void* output = call.output(0, shape, x.type());
+    if (shape.elements() == 0) return;
+    call.launch_step(ChannelGather{.type = x.type(),
+                                   .pixels = pixels_of(shape),
+                                   .input_channels = x.shape.channels(),
+                                   .output_channels = shape.channels(),
+                                   .input = x.data,
+                                   .indices = static_cast<const int32_t*>(indices.data),
+                                   .constant_indices = constant_indices_,
+                                   .output = output},
+                     0);
+  }
+
+ private:
+  bool constant_indices_;
 };
 
 class ChannelInsert final : public Operator {
@@ -101,6 +129,10 @@ class ChannelSplit final : public Operator {
 
 std::unique_ptr<Operator> make_channel_concat(const Node& node) {
   return std::make_unique<ChannelConcat>(node);
+}
+
+std::unique_ptr<Operator> make_channel_gather(const Node& node) {
+  return std::make_unique<ChannelGatherOp>(node);
 }
 
 std::unique_ptr<Operator> make_channel_insert(const Node& node) {

@@ -24,6 +24,7 @@ std::unique_ptr<Operator> make_pointwise(const Node& node);
 std::unique_ptr<Operator> make_pool(const Node& node);
 std::unique_ptr<Operator> make_global_pool(const Node& node);
 std::unique_ptr<Operator> make_channel_concat(const Node& node);
+std::unique_ptr<Operator> make_channel_gather(const Node& node);
 std::unique_ptr<Operator> make_channel_insert(const Node& node);
 std::unique_ptr<Operator> make_channel_split(const Node& node);
 std::unique_ptr<Operator> make_spatial_resize(const Node& node);

@@ -13,7 +13,7 @@ namespace onnxfuse::ort {
 namespace {
 
 constexpr const char* kDomain = "ai.onnxfuse";
-constexpr int64_t kRevision = 1;
+constexpr int64_t kRevision = 2;
 
 struct Parameter {
   ElementType type;
@@ -45,6 +45,7 @@ std::vector<Signature> signatures(ElementType type) {
       {"Pool", make_pool, {tensor}, {tensor}},
       {"GlobalPool", make_global_pool, {tensor}, {tensor}},
       {"ChannelConcat", make_channel_concat, {several}, {tensor}},
+      {"ChannelGather", make_channel_gather, {tensor, {kInt32}}, {tensor}},
       {"ChannelInsert", make_channel_insert, {tensor, optional}, {tensor}, 1},
       {"ChannelSplit", make_channel_split, {tensor}, {several}},
       {"SpatialResize", make_spatial_resize, {tensor, {kInt64, kOptional, true}}, {tensor}},

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from onnxfuse import schema
-from onnxfuse.functions import Call, Functions
+from onnxfuse.functions import Call, Functions, operand_position
 from onnxfuse.ir.graph import Constant, Graph, Node, Shape, Tensor, Variable
 from onnxfuse.ir.importer import decode_attribute
 from onnxfuse.protos import copy_without, standard_as_empty
@@ -115,10 +115,11 @@ def _write_node(node: Node, proto: onnx.NodeProto, functions: Functions) -> None
     if ours:
         types = tuple(tensor.dtype for tensor in node.inputs)
         rank = len(node.inputs[0].shape or ())
-        operand = node.inputs[schema.Input.W if node.op in schema.WEIGHTED_OPS else 0]
+        operand = node.inputs[operand_position(node.op, types)]
         call = Call(node.op, types, node.outputs[0].dtype, rank, node.attrs, operand.shape or ())
         proto.domain, proto.overload = schema.DOMAIN, functions.overload_for(call)
-        proto.attribute.append(onnx.helper.make_attribute("revision", schema.REVISION))
+        revision = schema.revision_needed(node.op, node.attrs)
+        proto.attribute.append(onnx.helper.make_attribute("revision", revision))
     origins = {
         tensor.name: tensor.origin or schema.TensorOrigin(tensor.name)
         for tensor in node.outputs

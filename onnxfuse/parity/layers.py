@@ -72,7 +72,10 @@ def _label(node: onnx.NodeProto) -> str:
 
 def _in_original_layout(array: Array, origin: TensorOrigin) -> Array:
     if origin.channels is not None and array.ndim:
-        array = array[..., : origin.channels]
+        is_real = np.ones(array.shape[-1], bool)
+        for start, end in origin.holes:
+            is_real[start:end] = False
+        array = array[..., is_real][..., : origin.channels]
     return np.moveaxis(array, -1, 1) if origin.channels_last and array.ndim > 1 else array
 
 

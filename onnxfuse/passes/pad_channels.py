@@ -1,127 +1,163 @@
 """Pad odd channel counts to whole 16-byte vectors, where that needs no extra node.
 
-Tensors joined by per-channel ops form a group with one channel count. A group is padded if only
-our ops touch it. The convs that write it gain zero filters and those that read it gain zero
+A group of tensors is cut wherever a part of a Concat or Split starts or ends, in any group of its
+family. Each segment between cuts is padded, so a part is still one range of its whole, and an
+aligned one. The convs that write a group gain zero filters and those that read it gain zero
 weights, so an added channel holds a finite value that reaches no real one.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
 from onnxfuse import schema
-from onnxfuse.ir.graph import Constant, Graph, Node, Tensor, Variable
+from onnxfuse.ir.graph import Array, Constant, Graph, Node, Tensor, Variable
+from onnxfuse.passes.channel_groups import Group, channel_families, is_depthwise
 from onnxfuse.passes.numerics import numpy_type
 from onnxfuse.schema import Input, TensorOrigin
 
 _VECTOR_BYTES = 16
-_PER_CHANNEL_OPS = (schema.POOL, schema.GLOBAL_POOL, schema.SPATIAL_RESIZE)
+# Bounds the work for each part of a Concat or Split, so that the pass takes linear time.
+_MAX_SEGMENTS = 128
+# A tensor may grow by this factor, and one vector more.
+_MAX_GROWTH = 1.5
+
+
+@dataclass(frozen=True)
+class _Padding:
+    """A group's channels, as segments that are each filled up to a multiple."""
+
+    #: From 0 to the channel count, in order.
+    cuts: tuple[int, ...]
+    multiple: int
+
+    @property
+    def real(self) -> int:
+        return self.cuts[-1]
+
+    @property
+    def width(self) -> int:
+        return self.offset(self.real)
+
+    def offset(self, cut: int) -> int:
+        """Where a cut lies after padding."""
+        return cut + sum((a - b) % self.multiple for a, b in pairwise(self.cuts) if b <= cut)
+
+    def holes(self) -> list[tuple[int, int]]:
+        """The start and end of each run of padding."""
+        holes, reached = [], 0
+        for first, last in pairwise(self.cuts):
+            start = reached + last - first
+            reached = start + -start % self.multiple
+            holes += [(start, reached)] if start < reached else []
+        return holes
+
+    def positions(self) -> Array:
+        """Where each real channel lies after padding."""
+        is_real = np.ones(self.width, bool)
+        for start, end in self.holes():
+            is_real[start:end] = False
+        return np.flatnonzero(is_real)
+
+    def scatter(self, values: Array, axis: int, filler: int = 0) -> Array:
+        shape = list(values.shape)
+        shape[axis] = self.width
+        result = np.full(shape, filler, values.dtype)
+        np.moveaxis(result, axis, 0)[self.positions()] = np.moveaxis(values, axis, 0)
+        return result
 
 
 def pad_channels(graph: Graph) -> None:
-    sides = {node: _sides(node) for node in graph.nodes if node.domain == schema.DOMAIN}
-    padded: dict[Tensor, int] = {}
-    seen: set[Tensor] = set()
-    for node in sides:
-        if node.outputs[0] not in seen:
-            group = _group(node.outputs[0], sides)
-            seen.update(group)
-            if channels := _padded_count(group, sides):
-                padded |= dict.fromkeys(group, channels)
-    for node in sides:
-        if sides[node]:
-            _pad_constants(graph, node, padded)
-    for tensor, channels in padded.items():
-        _widen(graph, tensor, channels)
+    padded: dict[Tensor, _Padding] = {}
+    for family in channel_families(graph):
+        for group, padding in _plan(family).items():
+            padded |= dict.fromkeys(group.tensors, padding)
+    for node in graph.nodes:
+        if any(tensor in padded for tensor in (*node.inputs, *node.outputs)):
+            _pad_node(graph, node, padded.get(node.inputs[0]), padded.get(node.outputs[0]))
+    for tensor, padding in padded.items():
+        _widen(graph, tensor, padding)
     graph.tidy()
 
 
-def _is_depthwise(node: Node) -> bool:
-    weight = node.inputs[Input.W].shape
-    return weight is not None and weight[-1] == 1 and 1 < node.attrs.get("group", 1) == weight[0]
-
-
-def _sides(node: Node) -> list[list[Tensor]]:
-    """The sets of a node's tensors that must be padded together. Any other tensor cannot be."""
-    x, y = node.inputs[0], node.outputs[0]
-    if node.op in _PER_CHANNEL_OPS:
-        return [[x, y]]
-    if node.op not in schema.EPILOGUE_OPS:
-        return []
-    reads = [t for t in (x, node.input(Input.INPUT_GATE)) if t is not None]
-    z = node.input(Input.Z)
-    writes = [y] if z is None or (z.shape and z.shape[-1] == 1) else [y, z]
-    is_last = "input_layout" not in node.attrs
-    if node.op == schema.POINTWISE or (_is_depthwise(node) and is_last):
-        return [reads + writes]
-    if node.attrs.get("group", 1) == 1:
-        return [reads, writes] if is_last else [writes]
-    return []
-
-
-def _group(start: Tensor, sides: dict[Node, list[list[Tensor]]]) -> list[Tensor]:
-    group, members = [start], {start}
-    for tensor in group:  # The list grows as it is read.
-        for node in (*tensor.inputs, *tensor.readers):
-            for side in sides.get(node, ()):
-                fresh = [t for t in side if t not in members] if tensor in side else []
-                group += dict.fromkeys(fresh)
-                members.update(fresh)
-    return group
-
-
-def _padded_count(group: list[Tensor], sides: dict[Node, list[list[Tensor]]]) -> int | None:
-    counts = {tensor.shape[-1] if tensor.shape else None for tensor in group}
-    channels = counts.pop()
-    if counts or not isinstance(channels, int) or channels == 1:
-        return None
-    for tensor in group:
-        if tensor.is_output or tensor.producer is None:
-            return None
-        for node in (*tensor.inputs, *tensor.readers):
-            places = sum(side.count(tensor) for side in sides.get(node, ()))
-            if places != (node.inputs + node.outputs).count(tensor):
-                return None
+def _plan(family: list[Group]) -> dict[Group, _Padding]:
+    """The groups that grow. Their layouts depend on each other, so one obstacle leaves them all."""
+    counts = {group.channels for group in family}
+    tensors = [tensor for group in family for tensor in group.tensors]
     # Convs on 1x1 maps have a kernel of their own, which takes any count.
-    if all(set((tensor.shape or ())[1:-1]) <= {1} for tensor in group):
-        return None
-    multiple = _VECTOR_BYTES // min(numpy_type(tensor.dtype).itemsize for tensor in group)
-    return channels + -channels % multiple if channels % multiple else None
+    if 0 in counts or counts == {1} or all(set((t.shape or ())[1:-1]) <= {1} for t in tensors):
+        return {}
+    multiple = _VECTOR_BYTES // min(numpy_type(tensor.dtype).itemsize for tensor in tensors)
+    paddings = {g: _Padding(tuple(sorted(cuts)), multiple) for g, cuts in _cuts(family).items()}
+    grown = {group: padding for group, padding in paddings.items() if padding.holes()}
+    for group, padding in grown.items():
+        if group.is_fixed or padding.width > _MAX_GROWTH * padding.real + multiple:
+            return {}
+    return grown
 
 
-def _pad_constants(graph: Graph, node: Node, padded: dict[Tensor, int]) -> None:
-    if node.op in _PER_CHANNEL_OPS:
-        return
-    channels, filters = padded.get(node.inputs[Input.X]), padded.get(node.outputs[0])
-    is_depthwise = node.op != schema.POINTWISE and _is_depthwise(node)
-    if filters:
+def _cuts(family: list[Group]) -> dict[Group, set[int]]:
+    """Carry both ends of each group to every group that holds them. Empty if there are too many."""
+    cuts = {group: {0, group.channels} for group in family}
+    pending = [(group, cut) for group in family for cut in cuts[group]]
+    while pending:
+        group, cut = pending.pop()
+        for other, shift in group.links:
+            if 0 < cut + shift < other.channels and cut + shift not in cuts[other]:
+                if len(cuts[other]) > _MAX_SEGMENTS:
+                    return {}
+                cuts[other].add(cut + shift)
+                pending.append((other, cut + shift))
+    return cuts
+
+
+def _pad_node(graph: Graph, node: Node, read: _Padding | None, written: _Padding | None) -> None:
+    """Adjust a node's constants and attributes to its first input's and first output's padding."""
+    if node.kind in schema.EPILOGUE_OPS:
+        _pad_weights(graph, node, read, written)
+    elif node.kind == schema.CHANNEL_SPLIT and read:
+        for name in ("starts", "ends"):
+            node.attrs[name] = [read.offset(cut) for cut in node.attrs[name]]
+    elif node.kind == schema.CHANNEL_GATHER:
+        indices = node.constant(1)
+        assert indices is not None
+        indices = read.positions()[indices] if read else indices
+        indices = written.scatter(indices, 0, filler=-1) if written else indices
+        node.inputs[1] = graph.constant(f"{node.inputs[1].name}_padded", indices.astype(np.int32))
+    elif node.kind == "Reshape" and written:
+        target = node.constant(1)
+        assert target is not None
+        node.inputs[1] = graph.ints(f"{node.inputs[1].name}_padded", [*target[:-1], written.width])
+
+
+def _pad_weights(graph: Graph, node: Node, read: _Padding | None, written: _Padding | None) -> None:
+    is_dense = node.kind != schema.POINTWISE and not is_depthwise(node)
+    if written:
         for index in (Input.W, *schema.OUTPUT_VECTORS):
-            _pad(graph, node, index, 0, filters)
-        if is_depthwise:
-            node.attrs["group"] = filters
-    if channels:
-        for index in schema.INPUT_VECTORS:
-            _pad(graph, node, index, 0, channels)
-        if node.op != schema.POINTWISE and not is_depthwise:
-            _pad(graph, node, Input.W, -1, channels)
+            _pad(graph, node, index, 0, written)
+        if not is_dense and node.kind != schema.POINTWISE:
+            node.attrs["group"] = written.width
+    if read:
+        for index in (*schema.INPUT_VECTORS, *([Input.W] if is_dense else [])):
+            _pad(graph, node, index, -1, read)
 
 
-def _pad(graph: Graph, node: Node, index: int, axis: int, size: int) -> None:
+def _pad(graph: Graph, node: Node, index: int, axis: int, padding: _Padding) -> None:
     constant = node.input(index)
     if isinstance(constant, Constant):
-        amounts = [(0, 0)] * len(constant.shape)
-        amounts[axis] = (0, size - constant.shape[axis])
-        values = np.pad(constant.array, amounts)
+        values = padding.scatter(constant.array, axis)
         node.inputs[index] = graph.constant(f"{constant.name}_padded", values, constant.dtype)
 
 
-def _widen(graph: Graph, tensor: Tensor, channels: int) -> None:
+def _widen(graph: Graph, tensor: Tensor, padding: _Padding) -> None:
     assert isinstance(tensor, Variable)
     assert tensor.shape is not None
-    *leading, real = tensor.shape
+    width = padding.width
     if tensor.original:
         tensor.origin = TensorOrigin(tensor.name)
         tensor.name = graph.context.tensor_names.fresh(f"{tensor.name}_padded")
     if tensor.origin is not None:
-        tensor.origin = replace(tensor.origin, channels=int(real))
-    tensor.shape, tensor.declaration, tensor.original = (*leading, channels), None, False
+        holes = tuple((start, end) for start, end in padding.holes() if end < width)
+        tensor.origin = replace(tensor.origin, channels=padding.real, holes=holes)
+    tensor.shape, tensor.declaration, tensor.original = (*tensor.shape[:-1], width), None, False

@@ -16,6 +16,7 @@ _VECTOR_BYTES = 16
 # These bound the work for one Concat, so that the pass takes linear time.
 _MAX_PARTS = 128
 _MAX_SEARCHED_NODES = 256
+_RANGE_READERS = (*schema.CONV_OPS, schema.MOBILE_CONV)
 _START_OF = {Input.X: "input_start", Input.Z: "residual_start"}
 
 
@@ -41,7 +42,7 @@ def _width(tensor: Tensor) -> int:
 
 
 def _can_read_range(node: Node, tensor: Tensor) -> bool:
-    if node.kind not in schema.CONV_OPS or tensor.dtype != node.outputs[0].dtype:
+    if node.kind not in _RANGE_READERS or tensor.dtype != node.outputs[0].dtype:
         return False
     places = {index for index, given in enumerate(node.inputs) if given is tensor}
     if Input.X in places and "input_layout" in node.attrs:
@@ -55,7 +56,7 @@ def _read_range(tensor: Tensor, whole: Tensor, start: int) -> None:
     """Make the convs that read `tensor` read `whole` from channel `start`."""
     for node in dict.fromkeys(tensor.readers):
         for index, name in _START_OF.items():
-            if node.kind in schema.CONV_OPS and node.input(index) is tensor:
+            if node.kind in _RANGE_READERS and node.input(index) is tensor:
                 node.inputs[index] = whole
                 node.attrs[name] = node.attrs.get(name, 0) + start
 
@@ -152,9 +153,10 @@ def _ancestors(node: Node) -> Iterator[Node]:
 def _split_source(
     root: Node, copied: Sequence[tuple[Tensor, int]], first_writer: Node
 ) -> Tensor | None:
-    """The tensor that already holds the `copied` parts in their places, as in a CSP stage.
+    """The tensor that already holds the `copied` parts in their places.
 
-    The writers may overwrite its other channels if all of its readers must run before them.
+    A CSP stage and a ShuffleNet unit have one. The writers may overwrite its other channels if all
+    of its readers must run before them.
     """
     split = copied[0][0].producer if copied else None
     if split is None or split.kind != schema.CHANNEL_SPLIT:
@@ -164,9 +166,13 @@ def _split_source(
     if slices != set(copied) or any(part.sole_reader is not root for part, _ in copied):
         return None
     maker = source.producer
-    if maker is None or maker.kind not in schema.CONV_OPS or "output_start" in maker.attrs:
+    if maker is None or maker.kind not in (*schema.CONV_OPS, schema.CHANNEL_GATHER):
         return None
-    if source.is_output or _width(source) != _width(root.outputs[0]):
+    if (
+        "output_start" in maker.attrs
+        or source.is_output
+        or _width(source) != _width(root.outputs[0])
+    ):
         return None
     # Any other op might pass the memory itself on to a later reader, as Reshape does.
     earlier = {node for node in _ancestors(first_writer) if _can_read_range(node, source)}

@@ -89,6 +89,17 @@ _BODY = """
     projected = Conv <strides = [2, 2]> (spatial, squeeze_w, b)
     side = Conv <strides = [2, 2]> (narrow, w)
     block = Add (projected, side)
+
+    odd = Conv (trunk, odd_w)
+    rows = Reshape (odd, by_group)
+    columns = Transpose <perm = [0, 2, 1, 3, 4]> (rows)
+    shuffled = Reshape (columns, as_before)
+    kept, changed = Split <axis = 1> (shuffled, halves)
+    widened = Conv (changed, half_w)
+    filtered = Conv <pads = [1, 1, 1, 1], group = 7> (widened, half_spatial_w)
+    renewed = Conv (filtered, half_w)
+    rejoined = Concat <axis = 1> (kept, renewed)
+    unit = Conv (rejoined, unit_w)
 """
 
 
@@ -98,7 +109,7 @@ def original() -> onnx.ModelProto:
         for i, spelling in enumerate(_SPELLINGS)
     )
     activated = [f"a{i}" for i in range(len(_SPELLINGS))]
-    outputs = [f"float[?,?,?,?] {name}" for name in ("image", "gates", "block", *activated)]
+    outputs = [f"float[?,?,?,?] {name}" for name in ("image", "gates", "block", "unit", *activated)]
     return graphs.build(
         _BODY + branches,
         inputs="float[2,3,9,5] x",
@@ -123,6 +134,13 @@ def original() -> onnx.ModelProto:
         expand_w=(40, 8, 1, 1),
         spatial_w=(40, 1, 3, 3),
         squeeze_w=(8, 40, 1, 1),
+        odd_w=(14, 8, 1, 1),
+        half_w=(7, 7, 1, 1),
+        half_spatial_w=(7, 1, 3, 3),
+        unit_w=(5, 14, 1, 1),
+        by_group=[2, 2, 7, 4, 6],
+        as_before=[2, 14, 4, 6],
+        halves=[7, 7],
         low=-0.5,
         high=0.75,
         parts=[8, 16],

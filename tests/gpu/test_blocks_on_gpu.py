@@ -5,6 +5,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse.runtime import native
+from tests import channel_graphs
 from tests.block_graphs import MODELS, SIZES, random_joins
 from tests.graphs import assert_close, feeds, run
 
@@ -70,6 +71,26 @@ def test_an_empty_batch_gives_an_empty_result(name):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_joins_and_splits_keep_their_result(seed):
     model = random_joins(seed)
+    inputs = feeds(model, SIZES)
+    outputs, _, _ = run_on_gpu(onnxfuse.optimize(model, precision="fp32").model, inputs)
+    assert_close(outputs, run(model, inputs), 1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize("name", channel_graphs.MODELS)
+def test_padded_parts_have_parity(name, precision):
+    model = channel_graphs.MODELS[name]()
+    fused = onnxfuse.optimize(model, precision=precision).model
+    for layers in (False, True):  # Keeping every layer turns the writes in place into copies.
+        inputs = feeds(model, SIZES)
+        result = onnxfuse.verify(model, fused, inputs=inputs, device="cuda", layers=layers)
+        assert result.passed and result.kernels, result
+    assert result.layers.first_divergence is None
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_odd_networks_keep_their_result(seed):
+    model = channel_graphs.random_network(seed)
     inputs = feeds(model, SIZES)
     outputs, _, _ = run_on_gpu(onnxfuse.optimize(model, precision="fp32").model, inputs)
     assert_close(outputs, run(model, inputs), 1e-5)

@@ -18,6 +18,7 @@ KERNELS = {
     "pool": {"pool_2x2", "pool_3x3", "pool_5x5", "pool_general"},
     "global_pool": {"global_pool"},
     "channels": {"channel_copy"},
+    "gather": {"channel_gather"},
     "resize": {"resize_double", "resize_nearest", "resize_bilinear", "resize_trilinear"},
 }
 

@@ -1,5 +1,7 @@
 """Nodes with channel ranges, shortcuts and pools, and MobileConv. Their values are all exact."""
 
+import itertools
+
 import numpy as np
 
 from tests.native import reference
@@ -83,8 +85,11 @@ def block_cases(v):
             for suffix, value in [("", "Clip"), ("_params", [-1.0, 1.0])]
         }
 
-    for narrow, channels, hidden in [(8, 16, 6), (8, 16, 0), (0, 16, 5), (3, 5, 2)]:
-        x = v.grid(2, 4, 4, narrow or channels, steps=2)
+    sizes = [(8, 16, 6), (8, 16, 0), (0, 16, 5), (3, 5, 2)]
+    for start, (narrow, channels, hidden) in itertools.product((None, 8, 3), sizes):
+        x = whole = v.grid(2, 4, 4, narrow or channels, steps=2)
+        if start is not None:
+            whole = np.pad(x, [*[(0, 0)] * 3, (start, 8)], constant_values=np.nan)
         w, bias = v.grid(channels, 3, 3, 1, steps=2), v.grid(channels, steps=2, dtype=np.float32)
         expand = [v.grid(channels, narrow, steps=2), None] if narrow else [None, None]
         gate = [
@@ -96,11 +101,12 @@ def block_cases(v):
         attributes = {
             "group": channels,
             "pads": [1] * 4,
+            "input_start": start,
             **clipped("", "expand_", "squeeze_", "excite_"),
         }
         y = layer(dense(x, *expand) if narrow else x, w, bias, **attributes)
         if not hidden:
-            yield case("MobileConv", [x, w, bias, *expand], attributes, y)
+            yield case("MobileConv", [whole, w, bias, *expand], attributes, y)
             continue
         gates = dense(dense(y.mean((1, 2), keepdims=True), *gate[:2]), *gate[2:])
-        yield case("MobileConv", [x, w, bias, *expand, *gate], attributes, y, gates)
+        yield case("MobileConv", [whole, w, bias, *expand, *gate], attributes, y, gates)

@@ -282,6 +282,27 @@ def channel_cases(v):
         yield Case("ChannelSplit", [x], {"starts": starts, "ends": ends}, parts, exact=True)
 
 
+def gather_cases(v):
+    def gather(x, indices, constant=(1,)):
+        indices = np.asarray(indices, np.int32)
+        inside = (indices >= 0) & (indices < x.shape[-1])
+        expected = np.zeros((*x.shape[:-1], len(indices)), x.dtype)
+        expected[..., inside] = x[..., indices[inside]]
+        return Case("ChannelGather", [x, indices], {}, [expected], True, constant, "channel_gather")
+
+    for shape, count in itertools.product(
+        [(2, 3, 5, 16), (3, 7), (2, 9, 1), (1, 2, 3, 4, 6)], CHANNELS
+    ):
+        yield gather(v.normal(*shape), v.random.integers(-1, shape[-1], count))
+    x = v.normal(2, 3, 5, 8)
+    x[0, 1, 2, :3], x[..., 7] = (np.nan, np.inf, -np.inf), np.nan
+    for constant in [(), (1,)]:
+        yield gather(x, [2, 1, 0, -1, 7, 8, -2, 9, 2**31 - 1, -(2**31), 2**30, 3] * 2, constant)
+    # Enough for several pixels per thread, with a remainder.
+    for count in (128, 18, 17):
+        yield gather(v.normal(3, 57, 55, 120), v.random.integers(-1, 120, count))
+
+
 def resize_cases(v):
     roundings = RESIZE_MODES["nearest_mode"]
     modes = [{"mode": "linear"}, *({"nearest_mode": rounding} for rounding in roundings)]
@@ -331,6 +352,7 @@ def empty_cases(v):
         ("Pool", [x], {"mode": "max", "kernel_shape": [2, 2]}, (0, 3, 5, 8)),
         ("GlobalPool", [x], {"mode": "average"}, (0, 1, 1, 8)),
         ("ChannelConcat", [x, x], {}, (0, 4, 6, 16)),
+        ("ChannelGather", [x, np.array([1, -1, 0], np.int32)], {}, (0, 4, 6, 3)),
         ("ChannelSplit", [x], {"starts": [2], "ends": [5]}, (0, 4, 6, 3)),
         ("SpatialResize", [x], {"scales": [2.0, 2.0]}, (0, 8, 12, 8)),
     ]:
@@ -347,6 +369,7 @@ GROUPS = {
     "pool": pool_cases,
     "global_pool": global_pool_cases,
     "channels": channel_cases,
+    "gather": gather_cases,
     "resize": resize_cases,
     "empty": empty_cases,
 }

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from onnxfuse import schema
-from onnxfuse.functions import Call, Functions
+from onnxfuse.functions import Call, Functions, operand_position
 from tests.native.cases import GROUPS, RESIZE_MODES, Values, make_cases
 from tests.native.harness import (
     DTYPES,
@@ -26,7 +25,7 @@ def with_bodies(cases):
     for node, case in zip(model.graph.node, cases, strict=True):
         types = tuple(0 if x is None else onnx_type(x.dtype) for x in case.inputs)
         attributes = {name: value for name, value in case.attributes.items() if value is not None}
-        operand = case.inputs[1 if case.op in schema.WEIGHTED_OPS else 0]
+        operand = case.inputs[operand_position(case.op, types)]
         call = Call(
             case.op, types, onnx_type(case.dtype), case.inputs[0].ndim, attributes, operand.shape
         )

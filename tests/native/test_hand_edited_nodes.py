@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from onnxfuse import schema
 from tests.native.harness import Case, build_model, onnx_type, open_session
 
 
@@ -13,6 +14,7 @@ def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
 
 
+LATER = schema.REVISION + 1
 X = ones(2, 5, 4, 6)
 CONV = Case("FusedConv", [X, ones(8, 3, 3, 6)])
 TRANSPOSE = replace(CONV, op="FusedConvTranspose")
@@ -25,8 +27,10 @@ SPLIT = Case("ChannelSplit", [X], {"starts": [1], "ends": [4]})
 RESIZE = Case("SpatialResize", [X], {"scales": [2.0, 2.0]})
 MOBILE = Case("MobileConv", [X, ones(8, 3, 3, 1), None, ones(8, 6)], {"group": 8})
 INSERT = Case("ChannelInsert", [X, ones(2, 5, 4, 8)], {"output_start": 2, "output_channels": 8})
+GATHER = Case("ChannelGather", [X, np.array([5, 0, 2], np.int32)])
 SHORTCUT = {12: ones(2, 3, 2, 5), 13: ones(8, 1, 1, 5)}
 VALID = [CONV, TRANSPOSE, GEMM, MOBILE, POINTWISE, POOL, GLOBAL, CONCAT, INSERT, SPLIT, RESIZE]
+VALID += [GATHER]
 
 
 def edit(case, inputs=None, **attributes):
@@ -42,7 +46,7 @@ def run(case):
 
 
 BAD_NODES = [
-    *((edit(case, revision=2), "its revision is 2") for case in VALID),
+    *((edit(case, revision=LATER), f"its revision is {LATER}") for case in VALID),
     (edit(CONV, revision=None), "revision is missing"),
     (edit(CONV, revision=0), "its revision is 0"),
     (edit(CONV, revision=1.0), "revision must be of type int"),
@@ -91,6 +95,14 @@ BAD_NODES = [
     (edit(MOBILE, {5: ones(2, 8), 7: ones(7, 2)}), "excite_W has 7 rows"),
     (edit(MOBILE, {5: ones(2, 8), 7: ones(8, 2)}), "the output gate must be given"),
     (edit(MOBILE, expand_activation="PRelu"), "expand_activation cannot be PRelu"),
+    (edit(MOBILE, input_start=1), "does not hold 6 channels from 1 on"),
+    (edit(MOBILE, {3: None}, input_start=0), "does not hold 8 channels from 0 on"),
+    (edit(MOBILE, {1: ones(), 3: None}, input_start=0), "W has shape [], but its rank must be"),
+    (edit(MOBILE, {3: ones()}, input_start=0), "expand_W has shape [], but its rank must be 2"),
+    (edit(MOBILE, input_start=-8), "input_start is -8"),
+    (edit(GATHER, {0: ones(6)}), "X has shape [6], but its rank must be 2 to 5"),
+    (edit(GATHER, {1: ones(2, 3, dtype=np.int32)}), "indices has shape [2, 3], but its rank"),
+    (edit(GATHER, {1: ones(dtype=np.int32)}), "indices has shape [], but its rank must be 1"),
     (edit(INSERT, {1: ones(2, 5, 3, 8)}), "destination has shape"),
     (edit(INSERT, output_start=None, output_channels=None), "output_start is missing"),
     (edit(CONV, input_activation="PRelu"), "input_activation cannot be PRelu"),
@@ -159,6 +171,8 @@ BAD_SIGNATURES = {
     "narrow gate": edit(CONV, {10: ones(2, 1, 1, 6, dtype=HALF)}),
     "float64": edit(POOL, {0: X.astype(np.float64)}),
     "mixed parts": edit(CONCAT, {1: X.astype(HALF)}),
+    "int64 indices": edit(GATHER, {1: np.array([1, 0])}),
+    "no indices": replace(GATHER, inputs=[X]),
     "int32 sizes": edit(RESIZE, {1: np.array([3, 3], np.int32)}, scales=None),
 }
 

@@ -105,15 +105,15 @@ def test_depth_to_space_is_one_transpose(body, channels, inputs):
 def test_a_channel_shuffle_is_a_gather(groups, perm, inputs):
     body = f"""s = Shape(a) n = Slice(s, i0, i1) hw = Slice(s, i2, i8)
         t = Concat<axis=0>(n, groups, hw) g = Reshape(a, t)
-        p = Transpose<perm={perm}>(g) b = Reshape(p, s)"""
+        p = Transpose<perm={perm}>(g) r = Reshape(p, s) b = MaxPool<kernel_shape=[2,2]>(r)"""
     result = check(between(body, 8, inputs, groups=groups), SIZES)
-    assert ops(result)["Gather"] == 1
+    assert ops(result)["ChannelGather"] == 1
     assert not transposes_between_convs(result.model)
 
 
 def test_a_shuffle_of_pixels_is_no_gather():
     body = "s = Shape(a) g = Reshape(a, split) p = Transpose<perm=[0,1,3,2]>(g) b = Reshape(p, s)"
-    assert "Gather" not in ops(check(between(body, split=[0, 0, 7, 5])))
+    assert not ops(check(between(body, split=[0, 0, 7, 5]))).keys() & {"Gather", "ChannelGather"}
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,8 @@ def test_slices_joined_in_order_are_read_in_place():
     body = "p, q = Split<axis=1>(a, parts) c = Conv(q, u) b = Concat<axis=1>(p, q, c)"
     result = check(between(body, 12, u=(4, 5, 1, 1)), block_fusion=False)
     assert len(nodes(result, "ChannelConcat")[0].input) == 2
-    assert [attributes(split)["starts"] for split in nodes(result, "ChannelSplit")] == [[3]]
+    # The first slice's 3 channels are padded to 4.
+    assert [attributes(split)["starts"] for split in nodes(result, "ChannelSplit")] == [[4]]
 
 
 def test_slices_joined_in_another_order_are_copied():
