@@ -1,4 +1,4 @@
-"""Pad odd channel counts to whole 16-byte vectors, where that needs no extra node.
+"""Pad channels to whole 32-byte sectors, or else 16-byte vectors, where that needs no extra node.
 
 A group of tensors is cut wherever a part of a Concat or Split starts or ends, in any group of its
 family. Each segment between cuts is padded, so a part is still one range of its whole, and an
@@ -22,6 +22,9 @@ _VECTOR_BYTES = 16
 _MAX_SEGMENTS = 128
 # A tensor may grow by this factor, and one vector more.
 _MAX_GROWTH = 1.5
+# Pixels that straddle the GPU's memory sectors cost more than up to a third more channels do.
+_SECTOR_BYTES = 32
+_MAX_SECTOR_GROWTH = 1.34
 
 
 @dataclass(frozen=True)
@@ -88,13 +91,21 @@ def _plan(family: list[Group]) -> dict[Group, _Padding]:
     # Convs on 1x1 maps have a kernel of their own, which takes any count.
     if 0 in counts or counts == {1} or all(set((t.shape or ())[1:-1]) <= {1} for t in tensors):
         return {}
-    multiple = _VECTOR_BYTES // min(numpy_type(tensor.dtype).itemsize for tensor in tensors)
-    paddings = {g: _Padding(tuple(sorted(cuts)), multiple) for g, cuts in _cuts(family).items()}
-    grown = {group: padding for group, padding in paddings.items() if padding.holes()}
-    for group, padding in grown.items():
-        if group.is_fixed or padding.width > _MAX_GROWTH * padding.real + multiple:
+    element_bytes = min(numpy_type(tensor.dtype).itemsize for tensor in tensors)
+    cuts = {group: tuple(sorted(own)) for group, own in _cuts(family).items()}
+
+    def padded_to(size: int) -> dict[Group, _Padding]:
+        paddings = {group: _Padding(own, size // element_bytes) for group, own in cuts.items()}
+        return {group: padding for group, padding in paddings.items() if padding.holes()}
+
+    sectors = padded_to(_SECTOR_BYTES)
+    if all(not g.is_fixed and p.width <= _MAX_SECTOR_GROWTH * p.real for g, p in sectors.items()):
+        return sectors
+    vectors = padded_to(_VECTOR_BYTES)
+    for group, padding in vectors.items():
+        if group.is_fixed or padding.width > _MAX_GROWTH * padding.real + padding.multiple:
             return {}
-    return grown
+    return vectors
 
 
 def _cuts(family: list[Group]) -> dict[Group, set[int]]:

@@ -237,10 +237,22 @@ def filters(result):
     return [len(initializer(result.model, name)) for name in weights]
 
 
-@pytest.mark.parametrize(("precision", "channels"), [("fp16", 24), ("keep", 20)])
-def test_odd_channels_are_padded_to_whole_vectors(precision, channels):
-    result = check(build(PADDED, **PADDED_WEIGHTS), precision=precision)
-    assert filters(result) == [channels, channels, 5]
+@pytest.mark.parametrize(
+    ("precision", "channels", "padded"),
+    [
+        *(("fp16", *counts) for counts in [(8, 8), (18, 24), (24, 32), (40, 48), (728, 736)]),
+        *(("keep", *counts) for counts in [(4, 4), (10, 12), (18, 24), (24, 24)]),
+    ],
+)
+def test_channels_are_padded_to_sectors_where_cheap_and_else_to_vectors(
+    precision, channels, padded
+):
+    weights = {
+        name: tuple(channels if size == 18 else size for size in shape)
+        for name, shape in PADDED_WEIGHTS.items()
+    }
+    model = build(PADDED.replace("group=18", f"group={channels}"), **weights)
+    assert filters(check(model, precision=precision)) == [padded, padded, 5]
 
 
 def test_channels_that_another_op_sees_are_not_padded():
