@@ -30,13 +30,14 @@ class Layer:
     kernel: int = 1
     stride: int = 1
     groups: int = 1
+    dilation: int = 1
     leaky: bool = False
     residual: bool = False
     transposed: bool = False
 
     @property
     def pad(self) -> int:
-        return 0 if self.transposed else self.kernel // 2
+        return 0 if self.transposed else self.kernel // 2 * self.dilation
 
 
 LAYERS = (
@@ -54,10 +55,15 @@ LAYERS = (
     Layer("3x3 stride 2 stem", (32, 224, 224, 3), 32, 3, 2),
     Layer("3x3, groups of 4", (32, 56, 56, 128), 128, 3, groups=32),
     Layer("3x3, groups of 16", (32, 14, 14, 512), 512, 3, groups=32),
+    Layer("3x3, groups of 24", (32, 14, 14, 336), 336, 3, groups=14),
     Layer("Depthwise 3x3", (128, 56, 56, 144), 144, 3, groups=144),
     Layer("Depthwise 3x3 stride 2", (128, 112, 112, 96), 96, 3, 2, groups=96),
+    Layer("Depthwise 3x3 dilation 2", (32, 64, 64, 384), 384, 3, groups=384, dilation=2),
+    Layer("Depthwise 3x3 multiplier 2", (128, 56, 56, 64), 128, 3, groups=64),
     Layer("Depthwise 5x5", (128, 28, 28, 240), 240, 5, groups=240),
+    Layer("Depthwise 5x5 stride 2", (128, 56, 56, 144), 144, 5, 2, groups=144),
     Layer("Depthwise 7x7", (128, 56, 56, 96), 96, 7, groups=96),
+    Layer("Depthwise 7x7 stride 2", (128, 56, 56, 192), 192, 7, 2, groups=192),
     Layer("Depthwise 1-D, 15 taps", (64, 2048, 256), 256, 15, groups=256),
     Layer("1-D, 7 taps", (32, 2048, 128), 128, 7),
     Layer("3x3x3", (4, 16, 56, 56, 64), 64, 3),
@@ -87,7 +93,7 @@ def microseconds(call: Callable[[], object]) -> float:
 
 def problem_text(layer: Layer, output: Tensor) -> str:
     sizes = zip(layer.shape[1:-1], output.shape[1:-1], strict=True)
-    axes = [f"{n}:{m}:{layer.kernel}:{layer.stride}:1:{layer.pad}" for n, m in sizes]
+    axes = [f"{n}:{m}:{layer.kernel}:{layer.stride}:{layer.dilation}:{layer.pad}" for n, m in sizes]
     activation = "LeakyRelu:0.1" if layer.leaky else "Relu"
     fields = {
         **dict(zip("dhw"[-len(axes) :], axes, strict=True)),
@@ -118,7 +124,8 @@ def compare(layer: Layer) -> list[str]:
     w /= math.sqrt(w[0].numel())
     # torch has no channels-last form of a 1-D convolution, so that runs as a 2-D one.
     stride, pad, dilation = (
-        [fill] * (rank == 1) + [n] * rank for n, fill in ((layer.stride, 1), (layer.pad, 0), (1, 1))
+        [fill] * (rank == 1) + [n] * rank
+        for n, fill in ((layer.stride, 1), (layer.pad, 0), (layer.dilation, 1))
     )
     window = (stride, pad, dilation, layer.groups)
     tx, tw = for_torch(x), for_torch(w)

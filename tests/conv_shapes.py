@@ -23,6 +23,12 @@ AWKWARD = [
     Case(2, (301,), 48, 72, 7, pad=9, dilation=3, residual="Add", broadcast=0b01000),
     Case(1, (700,), 16, 16, 5, 3, pad=300, dilation=140),
     Case(2, (4, 7, 6), 32, 72, 3, (1, 2, 2), 1, residual="Add", broadcast=0b00101),
+    Case(3, (19, 22), 136, 136, 3, 2, 1, **RESNET),
+    Case(2, (9, 31), 24, 40, (2, 6), (3, 2), (0, 4), (1, 0), (2, 1)),
+    Case(2, (5, 6, 9), 40, 72, 3, 2, 1),
+    Case(3, (301,), 16, 24, 9, 2, 4),
+    Case(2, (5, 530), 72, 72, 3, pad=1, **RESNET),
+    Case(2, (11, 9), 32, 40, 3, (2, 1), 2, dilation=2),
     Case(1, (40, 41), 16, 16, 3, 9, 1),
     Case(1, (12, 150), 16, 16, 3, pad=130, dilation=131),
     Case(3, (9, 7), 520, 136, **PRE_ACTIVATION, activation="Relu"),
@@ -32,11 +38,17 @@ AWKWARD = [
     Case(2, (9, 7), 70, 40, 3, pad=1, **PRE_ACTIVATION, channels_first=True, float_input=True),
     Case(2, (9, 10), 96, 120, 3, pad=1, groups=3, **RESNET),
     Case(2, (9, 10), 64, 64, 3, 2, 1, groups=4),
+    Case(5, (9, 10), 72, 120, 3, pad=1, groups=3, **RESNET, **GAPS),
+    Case(3, (19, 14), 176, 48, 3, 2, 1, groups=2),
+    Case(3, (7, 5), 120, 80, groups=5),
+    Case(2, (150,), 48, 48, 5, pad=4, dilation=2, groups=2),
+    Case(2, (5, 9, 8), 136, 136, 3, (2, 1, 1), 1, **RESNET),
+    Case(3, (6, 5, 7), 24, 40, (2, 3, 1), pad=(0, 2, 0), end_pad=(3, 0, 0), dilation=(3, 2, 1)),
     *(Case(3, (9, 19), 72, 72, 3, pad=1, groups=72 // n, activation="Relu") for n in (2, 4, 8)),
     Case(2, (9, 10), 18, 12, 3, pad=1, groups=3),
     *(
         Case(batch, size, 72, 72, kernel, stride, kernel // 2, groups=72, **epilogue)
-        for kernel, stride in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)]
+        for kernel, stride in [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)]
         for batch, size, epilogue in [(3, (15, 7), RESNET), (1, (17, 37), {"activation": "Silu"})]
     ),
     Case(21, (58, 61), 136, 136, 3, pad=(1, 0), end_pad=(0, 2), groups=136, affine=True),
@@ -46,6 +58,29 @@ AWKWARD = [
     Case(2, (9, 10), 7, 7, 5, pad=2, groups=7),
     Case(2, (77,), 264, 264, 31, pad=15, groups=264),
     Case(2, (4, 5, 6), 16, 16, 3, pad=1, groups=16),
+    Case(3, (37, 41), 72, 72, 3, pad=(2, 1), dilation=2, groups=72, **RESNET),
+    Case(3, (23, 19), 40, 40, 5, pad=6, dilation=3, groups=10, activation="Gelu"),
+    Case(1, (70, 150), 32, 32, 3, pad=8, dilation=8, groups=2, output_gap=8),
+    Case(2, (5, 33), 16, 16, 3, pad=12, dilation=12, groups=16),
+    Case(3, (9, 19), 40, 80, 3, pad=1, groups=40, **RESNET),
+    Case(2, (19, 9), 24, 72, 5, 2, 2, groups=24, input_gap=8),
+    Case(1, (9, 10), 8, 136, 3, pad=2, dilation=2, groups=8),
+    Case(37, (301,), 72, 72, 17, pad=16, end_pad=0, groups=72, activation="Silu"),
+    Case(5, (7, 13), 40, 40, (1, 33), pad=(1, 16), groups=40, activation="Gelu"),
+    Case(3, (11, 70), 40, 40, (7, 9), pad=(3, 4), groups=40),
+    Case(2, (9, 11), 200, 136, activation="Gelu", residual="Add"),
+    Case(2, (211,), 20, 20, 29, 3, 40, dilation=2, groups=20, residual="Add"),
+    Case(2, (61, 9), 8, 16, (11, 2), (4, 1), (9, 0), dilation=(6, 1), groups=8, **RESNET),
+    Case(1, (21, 3, 4), 6, 6, (3, 1, 2), (5, 1, 1), groups=6, residual="Mul", broadcast=0b01010),
+    *(
+        Case(batch, size, 72, 72, kernel, pad=pad, groups=72, **rest)
+        for kernel in (5, 7)
+        for batch, size, pad, rest in [
+            (37, (29, 31), 3, {"activation": "HardSwish", "input_gap": 8, "output_gap": 16}),
+            (7, (13, 14), (4, 0), {"bias": False, "constant": False}),
+            (3, (83, 125), 2, {"activation": "Relu"}),
+        ]
+    ),
     Case(2, (37, 45), 3, 64, 7, 2, 3, channels_first=True, float_input=True, activation="Relu"),
     Case(11, (131, 141), 3, 40, 3, pad=1, channels_first=True, activation="HardSwish"),
     Case(2, (21, 18), 1, 16, 5, pad=4, dilation=2, residual="Add"),
@@ -82,6 +117,7 @@ AWKWARD = [
             (3, 1, True, {"activation": "LeakyRelu:0.5"}),
             (3, 2, False, {"activation": "Silu"}),
             (6, 2, True, {}),
+            (7, 1, True, {"activation": "Relu"}),
             (7, 2, False, {"activation2": "Relu"}),
         ]
     ),

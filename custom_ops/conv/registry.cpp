@@ -10,6 +10,7 @@ void add_sm90_image(KernelTable& table);
 void add_sm90_stem(KernelTable& table);
 void add_sm90_depthwise_f16(KernelTable& table);
 void add_sm90_depthwise_bf16(KernelTable& table);
+void add_sm90_band(KernelTable& table);
 void add_sm90_expand_f16(KernelTable& table);
 void add_sm90_expand_bf16(KernelTable& table);
 void add_sm80_half(KernelTable& table);
@@ -23,7 +24,7 @@ const KernelTable& conv_kernels() {
     KernelTable table;
     for (auto add :
          {add_sm90_f16, add_sm90_bf16, add_sm90_tf32, add_sm90_image, add_sm90_stem,
-          add_sm90_depthwise_f16, add_sm90_depthwise_bf16, add_sm90_expand_f16,
+          add_sm90_depthwise_f16, add_sm90_depthwise_bf16, add_sm90_band, add_sm90_expand_f16,
           add_sm90_expand_bf16, add_sm80_half, add_sm80_float, add_depthwise, add_dot, add_direct})
       add(table);
     return table;

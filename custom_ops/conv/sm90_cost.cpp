@@ -18,7 +18,8 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
   TileWork work{.copies = double(ceil_div(plan.copies, variant.split))};
   work.steps = std::min<double>(work.copies * plan.steps_per_copy, plan.steps);
   const double share = work.steps / plan.steps;
-  work.input_bytes = work.copies * plan.copy_rows * plan.row_bytes;
+  const double rows = work.copies * plan.phases * plan.copy_rows;
+  work.input_bytes = rows * plan.row_bytes;
   work.streamed_weight_bytes = plan.resident_weights ? 0 : work.steps * plan.weight_stage_bytes;
 
   const auto spans = [&](int64_t channels) {
@@ -28,13 +29,17 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
       (problem.transposed ? 1 : problem.taps()) * spans(problem.group_channels()) +
       spans(problem.shortcut.channels);
   work.products = products * share * variant.tile_rows() / 64 *
-                  (0.189 * variant.columns + (variant.prologue ? 0 : 5));
-  work.loads = work.copies * plan.copy_rows * (plan.rank ? 0.98 : 0.42) +
+                  (0.189 * variant.columns + (variant.prologue ? 0 : 5.0));
+  // A row that starts or ends inside a 32-byte sector is slower to fetch.
+  const bool straddles =
+      (problem.input_pitch() | problem.group_channels()) * size_of(problem.type) % 32 != 0;
+  work.loads = rows * ((plan.rank ? 0.98 : 0.42) + 0.3 * straddles) +
                1.1e-4 * (work.input_bytes + work.streamed_weight_bytes);
   work.prologue = work.copies * (!variant.prologue ? 0 : problem.prologue.gate ? 171 : 321);
   const Epilogue& epilogue = problem.epilogue;
   work.epilogue = variant.sums() *
                   (16.8 + 3.2 * !epilogue.first.is_clamp() +
+                   6.0 * (epilogue.first.kind == ActivationKind::kGelu) +
                    5.3 * (epilogue.residual != Residual::kNone) + 25.4 * !epilogue.is_common());
   return work;
 }
@@ -72,7 +77,8 @@ double overhead(const Variant& variant, const Schedule& plan, double load) {
   const double exchange = variant.split * (0.0245 + 0.055 * load * load) + 0.0155 * variant.sums();
   return 0.5 + 1.5 * std::min(load * std::max(registers, shared), 1.0) + 0.24 * load +
          0.05 * shared + 0.07 * (variant.warpgroups() - 1) + 0.13 * variant.prologue +
-         2.6e-5 * plan.copy_rows * plan.row_bytes + (variant.split > 1 ? exchange : 0);
+         2.6e-5 * plan.phases * plan.copy_rows * plan.row_bytes +
+         (variant.split > 1 ? exchange : 0);
 }
 
 }  // namespace

@@ -20,6 +20,12 @@ bool prologue_fits(const ConvProblem& problem) {
   return activation.is_clamp();
 }
 
+// A product spans 32 bytes, and must not reach into the next group: a zero weight would not hide an
+// infinity there. With the group as an axis of its own, TMA fills what follows it with zeros.
+bool isolates_groups(const ConvProblem& problem) {
+  return problem.groups > 1 && problem.group_channels() * size_of(problem.type) % 32 != 0;
+}
+
 bool accepts(const Variant& variant, const ConvProblem& problem) {
   if (problem.type != variant.type || problem.input_type != variant.type ||
       problem.channels_first_input || !problem.aligned ||
@@ -30,33 +36,52 @@ bool accepts(const Variant& variant, const ConvProblem& problem) {
     return false;
   if (variant.prologue != problem.prologue.any() || (variant.prologue && !prologue_fits(problem)))
     return false;
-  // TMA moves multiples of 16 bytes. A product spans 32, and must not reach into the next group.
+  // TMA moves multiples of 16 bytes.
   const int size = size_of(problem.type);
-  if (problem.group_channels() * size % (problem.groups > 1 ? 32 : 16) != 0 ||
-      problem.group_filters() * size % 16 != 0)
+  if (problem.group_channels() * size % 16 != 0 || problem.group_filters() * size % 16 != 0 ||
+      (isolates_groups(problem) && problem.axes[0] != Axis{}))
     return false;
   return variant.columns == 32 || problem.group_filters() > variant.columns / 2;
 }
 
 // With a halo, the walk covers the padded image, neighbouring rows and images sharing their
 // padding. Each tap is then a fixed number of positions further on, for every output of a tile.
+// At stride 2 that holds for the even taps of a row and for the odd ones, which are two phases.
+int64_t walked_with_halo(const Axis& axis) {
+  const int64_t reach = (axis.kernel - 1) * axis.dilation;
+  if (axis.stride > 1) return axis.output + reach / axis.stride;
+  const int64_t trailing_pad = axis.output + reach - axis.input - axis.pad;
+  return std::max(axis.output, axis.input + std::max(axis.pad, trailing_pad));
+}
+
+// The halo serves the taps of a row, and those of a whole plane if that copies less.
+bool plan_halo(const ConvProblem& problem, Schedule& plan) {
+  constexpr int kMaxCopyRows = 1024;
+  const auto& [depth, height, width] = problem.axes;
+  if (width.stride > 2 || (width.stride == 2 && (width.dilation > 1 || width.kernel < 3)))
+    return false;
+  const int64_t row = plan.copy_rows + (width.kernel - 1) * width.dilation / width.stride;
+  const int64_t plane = row + (height.kernel - 1) * height.dilation * walked_with_halo(width);
+  const bool planar = width.stride == 1 && height.stride == 1 &&
+                      plane <= std::min<int64_t>(row * height.kernel, kMaxCopyRows);
+  plan.halo_axes = planar ? 2 : 1, plan.phases = int(width.stride);
+  plan.copy_rows = int(planar ? plane : row);
+  plan.steps_per_copy = int(width.kernel * (planar ? height.kernel : 1));
+  return plan.steps_per_copy > 1 && row <= kMaxCopyRows;
+}
+
 bool plan_walk(const Variant& variant, const ConvProblem& problem, Schedule& plan) {
   plan.rank = problem.is_pointwise() ? 0 : 1;
-  plan.copy_rows = variant.tile_rows();
   for (int i = 1; i < 3 && plan.rank > 0; ++i)
     if (problem.axes[2 - i] != Axis{}) plan.rank = i + 1;
-  if (variant.halo && (problem.taps() == 1 || plan.rank == 3)) return false;
+  if (plan.isolated_groups) plan.rank = 3;
+  plan.copy_rows = variant.tile_rows(), plan.steps_per_copy = plan.phases = 1;
+  if (variant.halo && !plan_halo(problem, plan)) return false;
   int64_t pitch = 1;
   for (int i = 0; i < 3; ++i) {
     const Axis& axis = problem.axes[2 - i];
     const int64_t reach = (axis.kernel - 1) * axis.dilation;
-    int64_t walked = axis.output;
-    if (variant.halo) {
-      const int64_t trailing_pad = axis.output + reach - axis.input - axis.pad;
-      walked = std::max(walked, axis.input + std::max(axis.pad, trailing_pad));
-      if (axis.stride != 1 || plan.copy_rows + reach * pitch > 1024) return false;
-      plan.copy_rows += int(reach * pitch);
-    }
+    const int64_t walked = i < plan.halo_axes ? walked_with_halo(axis) : axis.output;
     plan.walked[i] = int(walked), pitch *= walked;
     const int64_t last = (walked - 1) * axis.stride - axis.pad;
     plan.walk[i] = {axis.input, -axis.pad, last - (axis.input - 1), axis.stride};
@@ -104,7 +129,9 @@ bool plan_rings(int room, int slots, int split, Schedule& plan) {
     plan.input_stages = std::min(useful, (room - steps * weights) / input);
     return true;
   }
-  plan.input_stages = std::min(useful, plan.steps_per_copy > 1 ? 2 : room / (input + weights));
+  const int balanced = room / (input + plan.steps_per_copy * weights);
+  plan.input_stages =
+      std::min(useful, plan.halo_axes == 2 ? 2 : std::max(balanced, 2 * plan.halo_axes));
   plan.weight_stages = std::min((room - plan.input_stages * input) / weights, kMaxWeightStages);
   if (turns == 1) plan.weight_stages = std::min(plan.weight_stages, steps);
   // A stage is released one step late, so a ring of one would never move.
@@ -146,7 +173,8 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& give
   ConvProblem problem = given;
   if (given.transposed)
     for (Axis& axis : problem.axes) axis = {axis.input, axis.input};
-  Schedule plan{};
+  Schedule plan{.isolated_groups = isolates_groups(given)};
+  if (plan.isolated_groups) problem.axes[0] = {given.batch, given.batch}, problem.batch = 1;
   plan.tiles_per_group = ceil_div(int(problem.group_filters()), variant.columns);
   plan.tiles_n = plan.tiles_per_group * int(given.transposed ? given.taps() : given.groups);
   if (!plan_walk(variant, problem, plan)) return {};
@@ -154,7 +182,6 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& give
   const int64_t channel_bytes = problem.group_channels() * size_of(problem.type);
   plan.row_bytes = channel_bytes > 64 || variant.prologue ? 128 : channel_bytes > 32 ? 64 : 32;
   plan.chunks = int(ceil_div<int64_t>(channel_bytes, plan.row_bytes));
-  plan.steps_per_copy = variant.halo ? int(problem.taps()) : 1;
   plan.steps = plan.chunks * int(problem.taps());
   plan.copies = plan.steps / plan.steps_per_copy;
   if (problem.shortcut.channels && !plan_shortcut(problem, plan)) return {};
@@ -165,7 +192,8 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& give
   } else if (variant.prologue) {
     plan.affine_bytes = plan.chunks * 64 * 2 * sizeof(float);
   }
-  plan.input_stage_bytes = round_up((plan.copy_rows + plan.gate_rows) * plan.row_bytes, 1024);
+  plan.input_stage_bytes =
+      plan.phases * round_up((plan.copy_rows + plan.gate_rows) * plan.row_bytes, 1024);
   plan.weight_stage_bytes = variant.columns * plan.row_bytes;
 
   const int slots = device.multiprocessors * variant.blocks_per_sm;

@@ -31,7 +31,7 @@ enum class Consumers {
 struct Variant : Instance {
   Consumers consumers;
   int blocks_per_sm;
-  bool halo;  // one copy of the input, with its margin, serves all the filter's taps
+  bool halo;  // one copy of the input, with its margin, serves a row or a plane of taps
   int split;  // the blocks of a cluster that share one tile's sum
 
   int warpgroups() const { return consumers == Consumers::kSolo ? 1 : 2; }
@@ -43,9 +43,13 @@ std::vector<Variant> variants_of(const Instance& instance);
 
 // A "copy" is one stage of the input ring, and a "step" one stage of the weight ring.
 struct Schedule {
+  // The walk takes the batch as its depth axis and the group as its sample. See isolates_groups().
+  bool isolated_groups;
   int rank;            // spatial axes of the im2col walk; 0 when the input is a plain matrix
   WalkedAxis walk[3];  // width first
   int walked[3];       // positions on each axis: the output's size, plus the margin with a halo
+  int halo_axes;       // how many of them, from the width on, have a halo
+  int phases;          // parts of a copy, each of `copy_rows`
   int row_bytes;       // channels per copy, in bytes
   int chunks;          // copies that cover a group's channels
   int copy_rows, gate_rows;

@@ -20,7 +20,7 @@ struct Epilogue {
     using enum ActivationKind;
     return !affine && residual != Residual::kMul && second.is_clamp() &&
            (first.is_clamp() || first.kind == kLeakyRelu || first.kind == kSilu ||
-            first.kind == kHardSwish);
+            first.kind == kHardSwish || first.kind == kGelu);
   }
 };
 

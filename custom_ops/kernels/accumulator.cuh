@@ -107,10 +107,12 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
 
   // Runs the epilogue and stores, kBatch values at a time. The loop stays rolled, because a copy
   // of the activations for each batch would overflow the instruction cache. `prefetched` is null,
-  // or what prefetch_residual() was given.
+  // or what prefetch_residual() was given. An output whose runs are not aligned needs `staging`, a
+  // tile in shared memory that receives the results instead.
   template <int kBatch = 32>
   __device__ __forceinline__ void store(const OutputStage& stage, const Run* prefetched = nullptr,
-                                        bool aligned = true) {
+                                        T (*staging)[kColumns] = nullptr) {
+    const bool aligned = !staging;
     constexpr int kWanted = kBatch / (kRows * kRun);
     constexpr int kGroup = kWanted < 1 ? 1 : kWanted < kChunks ? kWanted : kChunks;  // chunks
     constexpr int kRuns = kGroup * kRows;
@@ -153,16 +155,14 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
       });
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        const int filter = filter_of(run * kRun);
+        const int filter = filter_of(run * kRun), lane = threadIdx.x % 32;
         T* to = stage.output_at<T>(pixels[run / kGroup], filter);
-        if (aligned) {
-          const Run result = Run::from_floats(values + run * kRun);
-          if (exists(run)) result.store(to);
-        } else {
-#pragma unroll
-          for (int i = 0; i < kRun; ++i)
-            if (exists(run) && filter + i < end_filter) to[i] = T(values[run * kRun + i]);
-        }
+        const Run result = Run::from_floats(values + run * kRun);
+        if (staging)
+          result.store(staging[run / kGroup * 8 + lane / 4] + filter - first_filter +
+                       lane % 4 * kRun);
+        else if (exists(run))
+          result.store(to);
       }
     }
   }

@@ -38,6 +38,8 @@ class CommonEpilogue {
       detail::map(values, [&](float x) { return x < 0 ? alpha_ * x : x; });
     else if (kind_ == kHardSwish)
       detail::map(values, [](float x) { return detail::hard_swish(x); });
+    else if (kind_ == kGelu)
+      detail::map(values, [](float x) { return gelu<T>(x); });
     else
       detail::map(values, [&](float x) { return detail::clip(x, early_.low, early_.high); });
   }
@@ -72,6 +74,9 @@ class CommonEpilogue {
     }
   }
 
+  // Whether with_activation() serves. It leaves out Gelu, since each case copies the caller's loop.
+  bool applies_to_pairs() const { return applies_ && kind_ != ActivationKind::kGelu; }
+
   // For an epilogue of one activation: calls `body` with the function that activates and rounds a
   // pair. One branch around the caller's whole loop needs the fewest registers.
   template <class T, class Body> __device__ __forceinline__ void with_activation(Body body) const {
@@ -96,12 +101,24 @@ class CommonEpilogue {
   }
 
  private:
-  // The hardware's tanh halves the special-function work. It is too coarse for a float32 result.
+  // x * (1 + tanh(u)) / 2. The hardware's tanh halves the special-function work, but is too coarse
+  // for a float32 result.
+  template <class T> static __device__ __forceinline__ float gate(float x, float u) {
+    if (sizeof(T) == 4) return x * detail::sigmoid(2 * u);
+    asm("tanh.approx.f32 %0, %0;" : "+f"(u));
+    return fmaf(0.5f * x, u, 0.5f * x);
+  }
+
   template <class T> static __device__ __forceinline__ float silu(float x) {
-    if (sizeof(T) == 4) return x * detail::sigmoid(x);
-    const float half = 0.5f * x;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(half));
-    return fmaf(half, x, half);
+    return sizeof(T) == 4 ? x * detail::sigmoid(x) : gate<T>(x, 0.5f * x);
+  }
+
+  // The polynomial is a minimax fit to atanh(erf(x / sqrt(2))), which puts the result within 3.1e-6
+  // of the exact Gelu. It grows without bound, so that the tails need no clamp.
+  template <class T> static __device__ __forceinline__ float gelu(float x) {
+    const float s = x * x;
+    const float high = -1.24861646e-4f + s * (-3.05810063e-5f + s * 1.11908207e-6f);
+    return gate<T>(x, x * (0.797828138f + s * (3.64687927e-2f + s * high)));
   }
 
   int applies_ = false, adds_ = false;

@@ -26,6 +26,7 @@ struct Params {
   const void *input, *weights;
   AxisWalk axes[3];
   int transposed, batch, channels, group_filters, aligned_output;
+  int paired_loads;  // without vectors, two 16-bit elements still move at once
   Divisor group_channels, tiles_per_group, groups;
   int length;  // of a phase's sum
   int64_t filter_elements;
@@ -36,16 +37,13 @@ __device__ __forceinline__ int tile_offset(int row, int byte) {
   return row * kRowBytes + (byte ^ (row / 2 % 4 * 16));
 }
 
-template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kVectors, bool kExact>
-struct Tile {
+template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kExact> struct Tile {
   using Sums = Accumulator<T, kTilesM, kColumns>;
   static constexpr int kThreads = 32 * kWarpsM * kWarpsN;
   static constexpr int kHeight = 16 * kTilesM * kWarpsM, kWidth = kColumns * kWarpsN;
   static constexpr int kStageBytes = (kHeight + kWidth) * kRowBytes;
   static constexpr int kSharedBytes =
       kStages * kStageBytes + kHeight * (sizeof(int4) + sizeof(int));
-  static constexpr int kUnit = kVectors ? 16 : sizeof(T);  // bytes in one load
-  static constexpr int kRowsAtOnce = kThreads * kUnit / kRowBytes;
 
   const Params& p;
   char* memory;
@@ -93,8 +91,9 @@ struct Tile {
   }
 
   // Fills `rows` rows of one column of a stage; `source(row)` is null for zeros.
-  template <int kRows, class Source, class Target>
+  template <int kUnit, int kRows, class Source, class Target>
   __device__ __forceinline__ void copy_column(Source source, Target target) const {
+    constexpr int kRowsAtOnce = kThreads * kUnit / kRowBytes;
     constexpr int kCount = ceil_div(kRows, kRowsAtOnce), kAtOnce = kCount < 16 ? kCount : 16;
     const int first = threadIdx.x / (kRowBytes / kUnit);
     if (kRows < kRowsAtOnce && first >= kRows) return;
@@ -107,7 +106,7 @@ struct Tile {
         if constexpr (kUnit == 2)
           values[i] = from ? *from : T(0.f);
         else
-          copy_async(target(base + i * kRowsAtOnce), from);
+          copy_async<kUnit>(target(base + i * kRowsAtOnce), from);
       }
       if constexpr (kUnit == 2) {
 #pragma unroll
@@ -117,7 +116,7 @@ struct Tile {
     }
   }
 
-  __device__ __forceinline__ void copy_async(char* to, const T* from) const {
+  template <int kUnit> __device__ __forceinline__ void copy_async(char* to, const T* from) const {
     const auto address = uint32_t(__cvta_generic_to_shared(to));
     const void* valid = from ? from : p.weights;
     if constexpr (kUnit == 16)
@@ -130,7 +129,8 @@ struct Tile {
                    : "memory");
   }
 
-  __device__ __forceinline__ void load(int step) const {
+  // Each load moves kUnit bytes.
+  template <int kUnit> __device__ __forceinline__ void load(int step) const {
     char* stage = memory + step % kStages * kStageBytes;
     const int byte = threadIdx.x * kUnit % kRowBytes;
     int rest = step * int(kRowBytes / sizeof(T)) + byte / int(sizeof(T));
@@ -146,7 +146,7 @@ struct Tile {
       tap += position * taps_inside, taps_inside *= axis.kernel;
     }
     const T* inputs = static_cast<const T*>(p.input) + group * p.group_channels.value() + channel;
-    copy_column<kHeight>(
+    copy_column<kUnit, kHeight>(
         [&](int row) {
           const int4 origin = origins()[row];
           const unsigned d = origin.x + shift[0], h = origin.y + shift[1], w = origin.z + shift[2];
@@ -157,7 +157,7 @@ struct Tile {
         },
         [&](int row) { return stage + tile_offset(row, byte); });
     const T* weights = static_cast<const T*>(p.weights) + tap * p.group_channels.value() + channel;
-    copy_column<kWidth>(
+    copy_column<kUnit, kWidth>(
         [&](int row) {
           const int filter = first_filter + row;
           return exists && filter < end_filter ? weights + filter * p.filter_elements : nullptr;
@@ -215,14 +215,35 @@ struct Tile {
       }
     }
   }
+
+  // An output that is not aligned goes through shared memory, so that a warp writes along a row.
+  __device__ __forceinline__ void store(int row, int column, Sums& accumulator) const {
+    constexpr int kRows = 16 * kTilesM;
+    static_assert(kHeight * kWidth * sizeof(T) <= kStages * kStageBytes);
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 2 * kTilesM; ++i) accumulator.pixels[i] = pixels()[row + i * 8 + lane / 4];
+    auto* const staging = reinterpret_cast<T(*)[kColumns]>(memory) + threadIdx.x / 32 * kRows;
+    if (!p.aligned_output) __syncthreads();
+    accumulator.template store<16>(p.out, nullptr, p.aligned_output ? nullptr : staging);
+    if (p.aligned_output) return;
+    __syncwarp();
+#pragma unroll 1
+    for (int i = lane; i < min(kColumns, end_filter - first_filter - column); i += 32) {
+#pragma unroll 8
+      for (int r = 0; r < kRows; ++r)
+        if (const int pixel = pixels()[row + r]; pixel >= 0)
+          *p.out.output_at<T>(pixel, first_filter + column + i) = staging[r][i];
+    }
+  }
 };
 
 template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kVectors, bool kExact>
 __global__ __launch_bounds__(32 * kWarpsM * kWarpsN,
-                             2) void conv(const __grid_constant__ Params p) {
+                             kVectors ? 2 : 3) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   release_next_kernel();
-  const Tile<T, kTilesM, kColumns, kWarpsM, kWarpsN, kVectors, kExact> tile(p, memory);
+  const Tile<T, kTilesM, kColumns, kWarpsM, kWarpsN, kExact> tile(p, memory);
   const int warp = threadIdx.x / 32, row = warp / kWarpsN * 16 * kTilesM,
             column = warp % kWarpsN * kColumns;
   __syncthreads();
@@ -237,15 +258,18 @@ __global__ __launch_bounds__(32 * kWarpsM * kWarpsN,
       __pipeline_wait_prior(kStages - 2);
       __syncthreads();
     }
-    if (step + kStages - 1 < steps) tile.load(step + kStages - 1);
+    if (const int next = step + kStages - 1; next < steps) {
+      if constexpr (kVectors)
+        tile.template load<16>(next);
+      else if (sizeof(T) == 4 || p.paired_loads)
+        tile.template load<4>(next);
+      else
+        tile.template load<sizeof(T)>(next);
+    }
     __pipeline_commit();
     if (step >= 0) tile.multiply(step, row, column, accumulator);
   }
-
-#pragma unroll
-  for (int i = 0; i < 2 * kTilesM; ++i)
-    accumulator.pixels[i] = tile.pixels()[row + i * 8 + threadIdx.x % 32 / 4];
-  accumulator.template store<16>(p.out, nullptr, p.aligned_output);
+  tile.store(row, column, accumulator);
 }
 
 }  // namespace onnxfuse::sm80

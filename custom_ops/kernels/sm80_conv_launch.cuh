@@ -32,10 +32,12 @@ class Kernel final : public ConvKernel {
     if (count > INT32_MAX) return {};
     const double steps = ceil_div(p.length * size_of(problem.type), kRowBytes);
     const double area = variant_.rows * variant_.columns;
-    const double loads = (variant_.rows + variant_.columns) * (variant_.vectors ? 1.44 : 20.0);
+    const double loads = (variant_.rows + variant_.columns) * (variant_.vectors ? 1.44
+                                                               : p.paired_loads ? 8
+                                                                                : 20);
     const double step = cost::overlapped(area / (variant_.exact ? 3 : 8.4), loads);
     const double epilogue = area / 5.5 + 33;
-    const double latency = steps * (variant_.vectors ? 990 : 2440) + 190;
+    const double latency = steps * (variant_.vectors ? 990 : p.paired_loads ? 1400 : 2440) + 190;
     const double rounds = ceil_div<int64_t>(count, device.multiprocessors);
     const double clocks =
         cost::overlapped(rounds * (steps * step + epilogue), std::ceil(rounds / 3) * latency);
@@ -76,6 +78,7 @@ class Kernel final : public ConvKernel {
     p.group_filters = int(problem.group_filters());
     p.tiles_per_group = Divisor(ceil_div(p.group_filters, variant_.columns));
     p.aligned_output = problem.aligned && problem.group_filters() * size_of(problem.type) % 16 == 0;
+    p.paired_loads = problem.aligned && problem.group_channels() * size_of(problem.type) % 4 == 0;
     p.filter_elements = problem.taps() * problem.group_channels();
     p.length = p.group_channels.value();
     for (int i = 0; i < 3; ++i) {
@@ -109,7 +112,7 @@ class Kernel final : public ConvKernel {
 
 template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kVectors, bool kExact>
 void add_tile(KernelTable& table) {
-  using Shape = Tile<T, kTilesM, kColumns, kWarpsM, kWarpsN, kVectors, kExact>;
+  using Shape = Tile<T, kTilesM, kColumns, kWarpsM, kWarpsN, kExact>;
   const Variant variant{kDataTypeOf<T>,      Shape::kHeight, Shape::kWidth, Shape::kThreads,
                         Shape::kSharedBytes, kVectors,       kExact};
   table.push_back(std::make_unique<Kernel>(

@@ -28,7 +28,7 @@ __device__ __forceinline__ int pixel_at(const Params& p, int row) {
   if (!p.halo) return row < p.pixels ? row : -1;
   const int x = p.walked[0].peel(row), y = p.walked[1].peel(row);
   const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
-  return x < width && y < height && row < p.batch ? (row * height + y) * width + x : -1;
+  return x < width && y < height && row < p.planes ? (row * height + y) * width + x : -1;
 }
 
 // Warp w of every block in the cluster sends its sums to warp w of block w % split, which adds

@@ -12,13 +12,17 @@ void describe_tensors(const Variant& variant, const Schedule& plan, const ConvPr
   const DataType type = problem.type;
   const int box = p.chunk_channels, run = 16 / size_of(type);
   const int64_t channels = problem.group_channels();
-  p.input =
-      plan.rank == 0
-          ? tiled_map(
-                type, buffers.input,
-                {{problem.channels, 1, box}, {p.pixels, problem.input_pitch(), plan.copy_rows}})
-          : im2col_map(type, buffers.input, problem.batch, problem.channels, problem.input_pitch(),
-                       {plan.walk, size_t(plan.rank)}, box, plan.copy_rows);
+  const int64_t pitch = problem.input_pitch();
+  const std::span walk(plan.walk, plan.rank);
+  if (plan.rank == 0)
+    p.input = tiled_map(type, buffers.input,
+                        {{problem.channels, 1, box}, {p.pixels, pitch, plan.copy_rows}});
+  else if (plan.isolated_groups)
+    p.input = im2col_map(type, buffers.input, {problem.groups, channels}, channels, pitch, walk,
+                         box, plan.copy_rows);
+  else
+    p.input = im2col_map(type, buffers.input, {problem.batch, pitch * problem.input_area()},
+                         problem.channels, pitch, walk, box, plan.copy_rows);
   // The three middle axes put the filters in the order of Accumulator::column_of.
   const auto weight_map = [&](const void* data, int64_t length, int64_t taps) {
     return tiled_map(type, data,
@@ -34,7 +38,8 @@ void describe_tensors(const Variant& variant, const Schedule& plan, const ConvPr
         tiled_map(type, buffers.input_gate,
                   {{channels, 1, box}, {problem.batch, channels, plan.gate_rows}}, false);
   if (const int64_t length = problem.shortcut.channels) {
-    p.side_input = im2col_map(type, buffers.shortcut_input, problem.batch, length, length,
+    const Samples samples{problem.batch, problem.shortcut_pixels() / problem.batch * length};
+    p.side_input = im2col_map(type, buffers.shortcut_input, samples, length, length,
                               plan.shortcut_walk, box, variant.tile_rows());
     p.side_weights = weight_map(buffers.shortcut_weights, length, 1);
   }
@@ -57,21 +62,28 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
   p.row_step = backwards ? -p.tile_rows : p.tile_rows;
   p.group_channels = int(problem.group_channels()), p.group_filters = int(problem.group_filters());
   p.scatters = problem.transposed;
-  p.pixels = int(p.scatters ? problem.input_pixels() : problem.output_pixels()),
-  p.batch = int(problem.batch);
+  p.pixels = int(p.scatters ? problem.input_pixels() : problem.output_pixels());
+  p.planes = int(problem.batch * problem.axes[0].output);
+  p.isolated_groups = plan.isolated_groups;
 
   p.rank = plan.rank;
   for (int i = 0; i < 3; ++i) {
     const Axis& axis = problem.axes[2 - i];
-    p.walked[i] = Divisor(plan.walked[i]), p.kernel[i] = Divisor(axis.kernel);
+    p.walked[i] = Divisor(plan.walked[i]),
+    p.kernel[i] = Divisor(i < plan.halo_axes ? 1 : axis.kernel);
     p.lower[i] = -int(axis.pad), p.stride[i] = int(axis.stride), p.dilation[i] = int(axis.dilation);
   }
   for (int i = 0; i < 2; ++i) p.shortcut_stride[i] = int(plan.shortcut_walk[i].step);
-  if (variant.halo) {
+  if (plan.phases == 2) {  // the taps go from one phase to the other, and then a row further on
+    p.odd_phase_offset = plan.input_stage_bytes / 2;
+    p.tap_columns = 2, p.tap_step = p.odd_phase_offset / 16;
+    p.tap_row_step = plan.row_bytes / 16 - 2 * p.tap_step;
+  } else if (variant.halo) {
     p.tap_step = p.dilation[0] * plan.row_bytes / 16;
-    if (p.kernel[1].value() > 1)
+    p.tap_columns = int(problem.axes[2].kernel);
+    if (plan.halo_axes == 2 && problem.axes[1].kernel > 1)
       p.tap_row_step =
-          p.dilation[1] * plan.walked[0] * plan.row_bytes / 16 - p.kernel[0].value() * p.tap_step;
+          p.dilation[1] * plan.walked[0] * plan.row_bytes / 16 - p.tap_columns * p.tap_step;
   }
 
   p.row_bytes = plan.row_bytes, p.chunk_channels = plan.row_bytes / size;
@@ -79,7 +91,7 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
   p.last_chunk = (plan.chunks - 1) * p.copies_per_chunk.value();
   p.last_products = ceil_div((p.group_channels - (plan.chunks - 1) * p.chunk_channels) * size, 32);
   p.input_stages = plan.input_stages, p.input_stage_bytes = plan.input_stage_bytes;
-  p.copy_bytes = (plan.copy_rows + plan.gate_rows) * plan.row_bytes;
+  p.copy_bytes = plan.phases * (plan.copy_rows + plan.gate_rows) * plan.row_bytes;
   p.weight_stages = plan.weight_stages, p.weight_stage_bytes = plan.weight_stage_bytes;
   p.resident_weights = plan.resident_weights;
   const auto distance = [](int count, int stages) {

@@ -69,7 +69,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
         for (int step = 0, column = 0; step < p.steps_per_copy; ++step)
           multiply_step<kProducts>(sums, a, [&] {
             held_input = shared.spare, a += p.tap_step;
-            if (++column == p.kernel[0].value()) column = 0, a += p.tap_row_step;
+            if (++column == p.tap_columns) column = 0, a += p.tap_row_step;
           });
         next_input();
       } else {

@@ -24,13 +24,16 @@ struct Params {
   int main_copies;           // those after them are the shortcut's
   int row_origin, row_step;  // where the first row of tiles starts, and the way to the next
   Divisor tiles_n, tiles_per_group, copies_per_chunk;
-  int group_channels, group_filters, pixels, batch;
+  int group_channels, group_filters, pixels, planes;
+  int isolated_groups;
 
-  int rank;  // the arrays are width first
-  Divisor walked[3], kernel[3];
+  int rank;                      // the arrays are width first
+  Divisor walked[3], kernel[3];  // the latter counts only the taps that have their own copy
   int lower[3], stride[3], dilation[3];
   int shortcut_stride[2];
-  int tap_step, tap_row_step;  // with a halo: to the next tap, and the extra at the end of its row
+  // With a halo: the taps in a row, the way to the next one, and the extra at the end of the row.
+  int tap_columns, tap_step, tap_row_step;
+  int odd_phase_offset;  // in a stage, or 0 if the copy has one phase
 
   uint32_t descriptor;  // the upper half of tile_descriptor(row_bytes)
   int row_bytes, chunk_channels, last_chunk, last_products;

@@ -25,7 +25,11 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
       position[i] = p.walked[i].peel(sample);
       at[i] = position[i] * p.stride[i] + p.lower[i];
     }
-    int channel = tile.group * p.group_channels + first_chunk * p.chunk_channels;
+    int channel = first_chunk * p.chunk_channels;
+    if (p.isolated_groups)
+      sample = tile.group;
+    else
+      channel += tile.group * p.group_channels;
     int s = first_taps[0], r = first_taps[1], t = first_taps[2];
     if (index == share.first_tile) wait_for_inputs();
 
@@ -42,17 +46,23 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
         continue;
       }
       shared.input_full[ring.stage].arrive_and_expect_tx(p.copy_bytes);
-      const uint16_t dx = s * p.dilation[0], dy = r * p.dilation[1], dz = t * p.dilation[2];
-      if (kPrologue || p.rank == 0)
+      const uint16_t dy = r * p.dilation[1], dz = t * p.dilation[2];
+      const auto walk = [&](char* target, uint16_t dx) {
+        if (p.rank == 2)
+          cute::SM90_TMA_LOAD_IM2COL_4D::copy(&p.input, full, target, channel, at[0], at[1], sample,
+                                              dx, dy);
+        else if (p.rank == 1)
+          cute::SM90_TMA_LOAD_IM2COL_3D::copy(&p.input, full, target, channel, at[0], sample, dx);
+        else
+          cute::SM90_TMA_LOAD_IM2COL_5D::copy(&p.input, full, target, channel, at[0], at[1], at[2],
+                                              sample, dx, dy, dz);
+      };
+      if (kPrologue || p.rank == 0) {
         cute::SM90_TMA_LOAD_2D::copy(&p.input, full, kEvictNormal, to, channel, tile.first_row);
-      else if (p.rank == 2)
-        cute::SM90_TMA_LOAD_IM2COL_4D::copy(&p.input, full, to, channel, at[0], at[1], sample, dx,
-                                            dy);
-      else if (p.rank == 1)
-        cute::SM90_TMA_LOAD_IM2COL_3D::copy(&p.input, full, to, channel, at[0], sample, dx);
-      else
-        cute::SM90_TMA_LOAD_IM2COL_5D::copy(&p.input, full, to, channel, at[0], at[1], at[2],
-                                            sample, dx, dy, dz);
+      } else {
+        walk(to, s * p.dilation[0]);
+        if (p.odd_phase_offset) walk(to + p.odd_phase_offset, 1);
+      }
       if (kPrologue && p.gated)
         cute::SM90_TMA_LOAD_2D::copy(&p.side_input, full, kEvictNormal, to + p.tile_rows * 128,
                                      channel, sample);
@@ -77,7 +87,7 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
   const int main_steps = max(min(share.end, p.main_copies) - share.begin, 0) * p.steps_per_copy;
   const int first_side = max(share.begin, p.main_copies);
   int first_chunk = share.begin;
-  const int first_tap = p.copies_per_chunk.peel(first_chunk);
+  const int first_tap = p.copies_per_chunk.peel(first_chunk) * p.steps_per_copy;
 
   // What the rings cannot hold yet, the blocks bring into L2 between them.
   for (const Prefetch& range : p.prefetches) {

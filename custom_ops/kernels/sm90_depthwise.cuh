@@ -49,11 +49,12 @@ __device__ __forceinline__ void finish_general(const Params& p, const Origin& or
       sums, filter, [](int i) { return i % 2; },
       [&] {
         Vector<T, 2> z[2 * kRows] = {};
-        const int top = opaque(origin.y);
+        const int top = opaque(origin.y), step = opaque(p.dilation.value());
 #pragma unroll
         for (int i = 0; i < 2 * kRows; ++i) {
-          const int strip = i % 2, sample = origin.sample + strip * p.stacked, y = top + i / 2;
-          const int x = origin.x + lane / 4 + (p.stacked ? 0 : strip * 8);
+          const int strip = i % 2, sample = origin.sample + strip * p.stacked;
+          const int y = top + i / 2 * step;
+          const int x = origin.x + (lane / 4 + (p.stacked ? 0 : strip * 8)) * step;
           if (sample < p.batch && y < height && x < width)
             z[i] = p.out.load_residual<T, 2>((sample * height + y) * width + x, filter);
         }
@@ -72,14 +73,17 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
   int first_tile = blockIdx.x;
   const int slab_channel = p.slabs.peel(first_tile) * p.row_bytes / 2;
   const int first_channel = slab_channel + warp * 8, filter = first_channel + lane % 4 * 2;
+  // The input's slab starts with the channels of the first filters, and is as wide as the output's.
+  const int slab_input = p.multiplier.divide(slab_channel) & ~7;
+  const int chunk = (p.multiplier.divide(first_channel) - slab_input) / 8;
   if (p.run) first_tile *= p.run;
   const int end_tile = p.run ? min(first_tile + p.run, p.tiles) : p.tiles;
   const auto fetch = [&](int tile, int stage) {
     if (tile >= end_tile) return;
-    const Origin origin(p, tile, kRows);
+    const Origin origin = Origin(p, tile, kRows).dilated(p, kRows);
     full[stage].arrive_and_expect_tx(p.copy_bytes);
     cute::SM90_TMA_LOAD_4D::copy(
-        &p.input, word_of(full[stage]), kEvictNormal, memory + stage * p.stage_bytes, slab_channel,
+        &p.input, word_of(full[stage]), kEvictNormal, memory + stage * p.stage_bytes, slab_input,
         origin.x * kStride - p.pad_left, origin.y * kStride - p.pad_top, origin.sample);
   };
 
@@ -99,7 +103,7 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
   const float bias[2] = {p.out.bias_of(filter), p.out.bias_of(filter + 1)};
   const int corner =
       corner_of(lane % 16, kStride, p.stacked, p.box_pixels) * p.row_bytes +
-      (kWide ? (warp & ~1) * 16 + lane / 16 * 16 : warp * 16 + lane / 16 * p.row_bytes);
+      (kWide ? (warp & ~1) * 16 + lane / 16 * 16 : chunk * 16 + lane / 16 * p.row_bytes);
   wait_for_inputs();
   if (threadIdx.x == 0)
     for (int stage = 0; stage < p.stages; ++stage) fetch(first_tile + stage * p.tile_step, stage);
@@ -107,7 +111,7 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
   RingPosition ring;
 #pragma unroll 1
   for (int tile = first_tile; tile < end_tile; tile += p.tile_step) {
-    const Origin origin(p, tile, kRows);
+    const Origin origin = Origin(p, tile, kRows).dilated(p, kRows);
     char* const results = memory + p.staging_offset + ring.stage * p.staging_bytes;
     full[ring.stage].wait(ring.phase);
     if (first_channel < p.out.filters) {
@@ -125,7 +129,7 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
         repair<T, kSize, kStride>(
             p,
             [&](int pixel) {
-              return stage + swizzled(pixel * p.row_bytes + warp * 16, p.row_bytes);
+              return stage + swizzled(pixel * p.row_bytes + chunk * 16, p.row_bytes);
             },
             filter, sums);
         __syncwarp();
@@ -166,6 +170,7 @@ template <class T> void add_filters(KernelTable& table) {
   add_filter<T, false, 5, 1, 7, 2>(table);
   add_filter<T, false, 5, 2, 4, 2>(table);
   add_filter<T, false, 7, 1, 7, 2>(table);
+  add_filter<T, false, 7, 2, 7, 2>(table);
   add_filter<T, true, 3, 1, 7, 2>(table);
   add_filter<T, true, 3, 2, 4>(table);
 }

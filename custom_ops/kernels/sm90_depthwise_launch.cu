@@ -18,8 +18,8 @@ void describe_tensors(const Variant& variant, const ConvProblem& problem,
                        int64_t height, int box_width, int box_height) {
     return tiled_map(problem.type, data,
                      {channels,
-                      {width, pitch, box_width},
-                      {height, pitch * width, box_height},
+                      {width, pitch, box_width, p.dilation.value()},
+                      {height, pitch * width, box_height, p.dilation.value()},
                       {problem.batch, pitch * width * height, 1 << p.stacked}});
   };
   const auto& [depth, height, width] = problem.axes;
@@ -27,8 +27,8 @@ void describe_tensors(const Variant& variant, const ConvProblem& problem,
   const TensorAxis narrow{problem.expansion.channels, 1, p.expand.row_bytes / 2};
   p.input = map(buffers.input, narrow.size ? narrow : wide, problem.input_pitch(), width.input,
                 height.input, p.box_width, p.box_height);
-  p.output = map(buffers.output, wide, problem.output_pitch(), width.output, height.output,
-                 16 >> p.stacked, variant.rows);
+  p.output = map(buffers.output, {problem.filters, 1, wide.box}, problem.output_pitch(),
+                 width.output, height.output, 16 >> p.stacked, variant.rows);
   if (narrow.size)
     p.expand.weights = tiled_map(problem.type, buffers.expand.weights,
                                  {narrow, {problem.channels, narrow.size, plan.channels}});
@@ -40,7 +40,7 @@ void keep_slabs_together(const Variant& variant, const ConvProblem& problem, Sch
   constexpr int kRun = 4;
   const int long_life = 4 * variant.size;  // tiles; a larger filter takes longer to load
   Params& p = plan.params;
-  const bool share_lines = p.slabs.value() > 1 && (problem.channels % 64 || plan.channels < 64);
+  const bool share_lines = p.slabs.value() > 1 && (problem.filters % 64 || plan.channels < 64);
   if (variant.form == Form::kExpanded || !share_lines || p.tiles <= long_life * p.tile_step) return;
   p.run = kRun, p.tile_step = 1;
   plan.blocks = ceil_div(p.tiles, kRun) * p.slabs.value();

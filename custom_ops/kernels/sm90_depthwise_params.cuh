@@ -25,7 +25,8 @@ struct Expand {
   int height, width, padded_height, padded_width;  // with the trailing padding only
 };
 
-// A tile is two strips of 8 columns by kRows rows: side by side, or from two samples.
+// A tile is two strips of 8 columns by kRows rows: side by side, or from two samples. With a
+// dilation its pixels are that far apart, in the input and the output alike.
 struct Params {
   CUtensorMap input, output;
   Expand expand;
@@ -37,8 +38,9 @@ struct Params {
   int stacked;    // the strips are from two samples
   int box_width, box_height, box_pixels;
   Divisor slabs, tiles_x, tiles_y;
-  int tiles, tile_step;  // of one slab of channels, and between those of one block
-  int run;               // if not 0, a block takes this many neighbouring tiles instead
+  Divisor dilation, multiplier;  // the latter is filters for each input channel
+  int tiles, tile_step;          // of one slab of channels, and between those of one block
+  int run;                       // if not 0, a block takes this many neighbouring tiles instead
   int backwards;
   int stages, stage_bytes, copy_bytes, staging_bytes;
   int staging_offset, barriers_offset;
@@ -53,6 +55,17 @@ struct Origin {
     const int column = p.tiles_x.peel(tile), row = p.tiles_y.peel(tile);
     x = column * (16 >> p.stacked), y = row * rows, sample = tile << p.stacked;
     index = row * p.tiles_x.value() + column;
+  }
+
+  // Neighbouring tiles interleave. Only the plain form calls this.
+  __device__ __forceinline__ Origin dilated(const Params& p, int rows) const {
+    Origin origin = *this;
+    if (const int dilation = p.dilation.value(); dilation > 1) {
+      int column = x >> (4 - p.stacked), row = y / rows;
+      origin.x = p.dilation.peel(column), origin.y = p.dilation.peel(row);
+      origin.x += column * dilation * (16 >> p.stacked), origin.y += row * dilation * rows;
+    }
+    return origin;
   }
 };
 

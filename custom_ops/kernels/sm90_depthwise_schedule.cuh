@@ -21,19 +21,23 @@ struct Schedule {
 
 inline bool accepts(const Variant& variant, const ConvProblem& problem) {
   const int64_t group = problem.group_channels(), narrow = problem.expansion.channels;
+  const int64_t dilation = problem.axes[2].dilation;
   for (const Axis& axis : {problem.axes[1], problem.axes[2]})
-    if (axis.kernel != variant.size || axis.stride != variant.stride || axis.dilation != 1)
+    if (axis.kernel != variant.size || axis.stride != variant.stride || axis.dilation != dilation)
       return false;
+  if (dilation > 1 && (dilation > 8 || variant.stride > 1 || problem.stages())) return false;
+  if (problem.filters != problem.channels && (group > 1 || problem.stages())) return false;
   const CommonEpilogue epilogue(problem.epilogue), expansion({problem.expansion.activation});
   if ((variant.form == Form::kExpanded) != (narrow > 0) || narrow % 8 != 0 || narrow > 512 ||
-      (problem.stages() && (!epilogue.applies() || epilogue.adds() || !expansion.applies())))
+      (problem.stages() &&
+       (!epilogue.applies() || epilogue.adds() || !expansion.applies_to_pairs())))
     return false;
   return problem.type == variant.type && problem.input_type == variant.type &&
          !problem.channels_first_input && !problem.prologue.any() && !problem.transposed &&
          problem.aligned && problem.has_32_bit_indices() && problem.axes[0] == Axis{} &&
-         problem.filters == problem.channels && problem.channels % 8 == 0 &&
+         problem.channels % 8 == 0 &&
          (variant.form == Form::kWide ? group == 16 : 8 % group == 0) &&
-         (variant.channels == (narrow ? 32 : 16) || problem.channels > variant.channels / 2);
+         (variant.channels == (narrow ? 32 : 16) || problem.filters > variant.channels / 2);
 }
 
 // These two lay out shared memory for `stages`, up to the barriers, and return its size.
@@ -79,7 +83,10 @@ inline std::optional<Schedule> schedule(const Variant& variant, const ConvProble
   Schedule plan{};
   Params& p = plan.params;
   const bool expands = variant.form == Form::kExpanded;
-  const int width = int(problem.axes[2].output), height = int(problem.axes[1].output);
+  const int dilation = int(problem.axes[2].dilation), filters = int(problem.filters);
+  const int width = ceil_div(int(problem.axes[2].output), dilation);
+  const int height = ceil_div(int(problem.axes[1].output), dilation);
+  p.dilation = Divisor(dilation), p.multiplier = Divisor(filters / problem.channels);
   p.batch = int(problem.batch), p.group_channels = int(problem.group_channels());
   p.pad_top = int(problem.axes[1].pad), p.pad_left = int(problem.axes[2].pad);
   // Stacked strips read more margin, so they have to save a tenth of the tiles.
@@ -89,11 +96,12 @@ inline std::optional<Schedule> schedule(const Variant& variant, const ConvProble
   p.box_width = reach(16 >> p.stacked, variant.size, variant.stride);
   p.box_height = reach(variant.rows, variant.size, variant.stride);
   p.box_pixels = (p.box_width * p.box_height) << p.stacked;
-  const int slabs = ceil_div(int(problem.channels), variant.channels);
-  plan.channels = expands ? round_up(ceil_div(int(problem.channels), slabs), 32) : variant.channels;
+  const int slabs = ceil_div(filters, variant.channels);
+  plan.channels = expands ? round_up(ceil_div(filters, slabs), 32) : variant.channels;
   p.slabs = Divisor(slabs);
-  p.tiles_x = Divisor(ceil_div(width, 16 >> p.stacked));
-  p.tiles_y = Divisor(ceil_div(height, variant.rows));
+  p.tiles_x = Divisor(dilation * ceil_div(width, 16 >> p.stacked));
+  p.tiles_y = Divisor(dilation * ceil_div(height, variant.rows));
+  if (1.0 * p.tiles_x.value() * p.tiles_y.value() * p.batch > 1 << 30) return {};
   p.tiles = plan.tiles_per_sample() * ceil_div(p.batch, 1 << p.stacked);
 
   const auto with_stages = [&](int stages) {

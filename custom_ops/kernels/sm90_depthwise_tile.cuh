@@ -13,17 +13,18 @@
 namespace onnxfuse::sm90_depthwise {
 
 // This lane's part of each tap's matrix: input channels 2q and 2q + 1 to filter g, for lane 4g + q.
+// Whatever the multiplier, a warp's eight filters read within one aligned run of eight channels.
 template <int kTaps>
 __device__ __forceinline__ void load_weights(const Params& p, int first_channel,
                                              uint32_t (&to)[kTaps]) {
   const int filter = threadIdx.x % 32 / 4, channel = threadIdx.x % 4 * 2, group = p.group_channels;
-  const bool used = first_channel < p.out.filters && (filter ^ channel) < max(group, 2);
+  const int own = p.multiplier.divide(first_channel + filter) % 8;  // an input channel of its group
+  const bool used = first_channel < p.out.filters && (own ^ channel) < max(group, 2);
   const auto* from =
       static_cast<const uint16_t*>(p.weights) + (first_channel + filter) * kTaps * group;
   if (group == 1) {
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap)
-      to[tap] = used ? uint32_t(from[tap]) << filter % 2 * 16 : 0;
+    for (int tap = 0; tap < kTaps; ++tap) to[tap] = used ? uint32_t(from[tap]) << own % 2 * 16 : 0;
   } else {
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap)
@@ -81,7 +82,7 @@ __device__ __forceinline__ void repair(const Params& p, PixelAt pixel_at, int fi
   filter = opaque(filter);
 #pragma unroll 1
   for (int i = 0; i < kCount; ++i) {
-    const int own = filter + i % 2, first = own % 8 & ~(group - 1);
+    const int own = filter + i % 2, first = p.multiplier.divide(own) % 8 & ~(group - 1);
     const int corner =
         corner_of(opaque(threadIdx.x) % 32 / 4 + i / 2 % 2 * 8, kStride, p.stacked, p.box_pixels);
     const T* weights = static_cast<const T*>(p.weights) + own * kSize * kSize * group;

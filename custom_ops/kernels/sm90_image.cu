@@ -136,6 +136,7 @@ template <class T> void add_filters(KernelTable& table) {
   add_filter<T, 3, 2, 3, 32>(table);
   add_filter<T, 3, 2, 3, 64>(table);
   add_filter<T, 6, 2, 6, 32>(table);
+  add_filter<T, 7, 1, 6, 32>(table);
   add_filter<T, 7, 2, 6, 32>(table);
   add_filter<T, 7, 2, 6, 64>(table);
   add_filter<T, 7, 2, 6, 64, true>(table);

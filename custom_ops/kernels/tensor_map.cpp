@@ -54,7 +54,7 @@ CUtensorMap tiled_map(DataType type, const void* data, std::initializer_list<Ten
   cuuint32_t box[kMaxRank], steps[kMaxRank], rank = 0;
   for (const TensorAxis& axis : axes) {
     sizes[rank] = axis.size, strides[rank] = axis.stride * size_of(type);
-    box[rank] = axis.box, steps[rank++] = 1;
+    box[rank] = (axis.box - 1) * axis.step + 1, steps[rank++] = axis.step;
   }
   return encoded([&](CUtensorMap* map) {
     return encode(map, element_type(type), rank, const_cast<void*>(data), sizes, strides + 1, box,
@@ -70,7 +70,7 @@ bool fits_im2col(const WalkedAxis& axis, int64_t reach, int rank) {
          std::max(axis.lower, axis.upper) < span / 2 && reach < span && axis.step <= 8;
 }
 
-CUtensorMap im2col_map(DataType type, const void* data, int64_t batch, int64_t channels,
+CUtensorMap im2col_map(DataType type, const void* data, Samples samples, int64_t channels,
                        int64_t pitch, std::span<const WalkedAxis> axes, int box_channels,
                        int box_pixels) {
   static const auto encode =
@@ -83,7 +83,7 @@ CUtensorMap im2col_map(DataType type, const void* data, int64_t batch, int64_t c
     lower[rank] = int(axis.lower), upper[rank++] = int(axis.upper);
     sizes[rank] = axis.size, steps[rank] = axis.step, strides[rank] = strides[rank - 1] * axis.size;
   }
-  sizes[rank + 1] = batch;
+  sizes[rank + 1] = samples.count, strides[rank] = samples.stride * size_of(type);
   return encoded([&](CUtensorMap* map) {
     return encode(map, element_type(type), rank + 2, const_cast<void*>(data), sizes, strides, lower,
                   upper, box_channels, box_pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -14,6 +14,7 @@ struct TensorAxis {
   int64_t size;
   int64_t stride;  // in elements
   int box;         // how many one copy moves
+  int step = 1;    // from each of those to the next; at most 8, and box * step at most 256
 };
 
 // Reads outside the tensor give zeros, and writes there are dropped. float32 is rounded to TF32 on
@@ -29,9 +30,14 @@ struct WalkedAxis {
 // Whether the descriptor's bit fields can hold this walk, with filter offsets up to `reach`.
 bool fits_im2col(const WalkedAxis& axis, int64_t reach, int rank);
 
+// The outermost axis of a walk.
+struct Samples {
+  int64_t count, stride;
+};
+
 // A swizzled map that copies `box_channels` of `box_pixels` consecutive positions of the walk.
 // Pixels are `pitch` elements apart.
-CUtensorMap im2col_map(DataType type, const void* data, int64_t batch, int64_t channels,
+CUtensorMap im2col_map(DataType type, const void* data, Samples samples, int64_t channels,
                        int64_t pitch, std::span<const WalkedAxis> axes, int box_channels,
                        int box_pixels);
 

@@ -59,6 +59,7 @@ Shape ConvGeometry::fit(const Shape& x, const Tensor& w, ConvProblem& problem) c
     problem.axes[3 - rank + i] = axis;
     shape[i + 1] = axis.output;
   }
+  if (problem.channels == 1) problem.channels_first_input = false;  // the layouts are the same
   return shape;
 }
 

@@ -150,8 +150,13 @@ def test_grid_of_strides_pads_and_dilations(x, w, element_type):
     [
         Case(1, (9, 10), 24, 24, 3, pad=1),
         Case(1, (9, 10), 24, 24, 3, pad=1, groups=24),
+        Case(1, (9, 10), 24, 24, 5, pad=2, groups=24),
+        Case(1, (19, 20), 24, 24, 7, pad=3, groups=24),
+        Case(1, (9, 10), 24, 24, (1, 7), pad=(0, 3), groups=24),
+        Case(1, (9, 10), 24, 72, 3, pad=2, dilation=2, groups=24),
         Case(1, (9, 10), 24, 24, 3, pad=1, groups=6),
         Case(1, (9, 10), 32, 32, 3, pad=1, groups=2),
+        Case(1, (9, 10), 48, 48, 3, pad=1, groups=2),
         Case(1, (9, 10), 3, 24, 3, 2, 1, channels_first=True),
         Case(1, (19, 20), 3, 24, **STEM, pool_pad=1),
         Case(1, (9, 10), 24, 24, 3, pad=1, groups=24, expand=8, expand_activation="Relu"),
@@ -159,8 +164,13 @@ def test_grid_of_strides_pads_and_dilations(x, w, element_type):
     ids=[
         "dense",
         "depthwise",
+        "depthwise_5x5",
+        "depthwise_7x7",
+        "depthwise_1x7",
+        "dilated_with_multiplier",
         "groups_of_4",
         "groups_of_16",
+        "groups_of_24",
         "stem",
         "stem_with_pool",
         "expansion",
@@ -171,6 +181,16 @@ def test_nan_and_infinity_reach_only_the_outputs_that_read_them(case, activation
     operands = make_operands(case)
     for y, x, channel, value in [(1, 1, 0, np.nan), (7, 2, 1, np.inf), (4, 8, -1, -np.inf)]:
         operands["x"][0, 0, y, x, channel] = value
+    check(case, operands)
+
+
+@pytest.mark.parametrize("activation", ["Silu", "Gelu"])
+@pytest.mark.parametrize("element_type", ["f16", "bf16"])
+def test_an_approximated_activation_on_every_finite_input(activation, element_type):
+    case = Case(1, (64, 64), 16, 16, activation=activation, type=element_type, bias=False)
+    operands = make_operands(case)
+    values = np.arange(1 << 16, dtype=np.uint16).view(TYPES[element_type]).astype(np.float32)
+    operands["x"].flat, operands["w"].flat = np.where(np.isfinite(values), values, 0), np.eye(16)
     check(case, operands)
 
 
@@ -194,9 +214,11 @@ def test_float32_keeps_the_precision_asked_for(channels, element_type, bound):
         Case(1, (128, 128), 64, 64, 3, pad=1, activation="Relu"),
         Case(1, (128, 128), 64, 64),
         Case(1, (128, 128), 64, 64, 3, pad=1, groups=64),
+        Case(1, (128, 128), 64, 64, 5, pad=2, groups=64),
+        Case(1, (128, 128), 72, 72, 3, pad=1, groups=3),
         Case(1, (128, 128), 3, 64, 3, pad=1),
     ],
-    ids=["3x3", "1x1", "depthwise", "stem"],
+    ids=["3x3", "1x1", "depthwise", "depthwise_5x5", "groups_of_24", "stem"],
 )
 def test_the_far_end_of_a_huge_tensor(sample, batch):
     case, operands = sample.but(batch=batch), make_operands(sample)
