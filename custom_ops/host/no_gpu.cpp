@@ -4,6 +4,7 @@
 #include "core/error.hpp"
 #include "ops/channel_copy.hpp"
 #include "ops/channel_gather.hpp"
+#include "ops/layer_norm.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/pool.hpp"
 #include "ops/resize.hpp"
@@ -25,6 +26,7 @@ void delay_stream(cudaStream_t, int) { refuse(); }
 const char* run_on_gpu(const ChannelCopy&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const ChannelGather&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const GlobalPool&, const Device&, cudaStream_t) { refuse(); }
+const char* run_on_gpu(const LayerNorm&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Pointwise&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Pool&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Resize&, const Device&, cudaStream_t) { refuse(); }

@@ -24,11 +24,14 @@ template <class T> struct Arguments {
   ChannelValues multiplier, bias, slope, slope2, scale, shift;
   Epilogue epilogue;
   unsigned items, pixels, groups;  // a thread's pixels are group, group + groups, and so on
-  int channels;
+  int y_pitch;
   Divisor vectors;
   bool x_shared, z_shared;  // one channel serves all
   int rank;
   MergedAxis axes[kPixelAxes];  // innermost first
+  const T* gate;
+  Divisor area;  // the pixels in a sample
+  int gate_pitch;
 };
 
 template <class T, int V> __device__ Vector<T, V> load_or_spread(const T* from, bool shared) {
@@ -54,7 +57,7 @@ constexpr float kNoShift = -0.f;
 
 // kSpreads allows operands with one channel. Spreading a value waits for its load, so without it
 // all of a thread's loads are in flight together.
-template <class T, int V, int kPixels, bool kSpreads>
+template <class T, int V, int kPixels, bool kSpreads, bool kGated = false>
 __global__ void __launch_bounds__(kMaxThreads, 3)
     pointwise_kernel(const __grid_constant__ Arguments<T> a) {
   release_next_kernel();
@@ -81,17 +84,27 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 
   const auto multiplier = load_channels<V, kSpreads>(a.multiplier, channel, 1);
   const auto bias = load_channels<V, kSpreads>(a.bias, channel, kNoShift);
-  Vector<T, V> x[kPixels], z[kPixels] = {};
+  const auto load_gate = [&](int p) {
+    const bool shared = kSpreads && a.x_shared;
+    const int sample = a.area.divide(int(min(group + p * a.groups, a.pixels - 1)));
+    return load_or_spread<T, V>(a.gate + sample * a.gate_pitch + (shared ? 0 : channel), shared);
+  };
+  Vector<T, V> x[kPixels], z[kPixels] = {}, gate[kPixels];
 #pragma unroll
   for (int p = 0; p < kPixels; ++p) {
     if (a.z) z[p] = load_or_spread<T, V>(a.z + z_at[p], kSpreads && a.z_shared);
     x[p] = load_or_spread<T, V>(a.x + x_at[p], kSpreads && a.x_shared);
+    if constexpr (kGated) gate[p] = load_gate(p);
   }
 
   constexpr int kValues = kPixels * V;
   float values[kValues];
 #pragma unroll
-  for (int i = 0; i < kValues; ++i) values[i] = x[i / V][i % V] * multiplier[i % V] + bias[i % V];
+  for (int i = 0; i < kValues; ++i) {
+    values[i] = x[i / V][i % V];
+    if constexpr (kGated) values[i] *= gate[i / V][i % V];
+    values[i] = values[i] * multiplier[i % V] + bias[i % V];
+  }
   activate(a.epilogue.first, values, [&](int i) { return a.slope.at(channel + i % V, 0); });
   if (a.epilogue.residual == Residual::kAdd) {
 #pragma unroll
@@ -110,14 +123,14 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
 #pragma unroll
   for (int p = 0; p < kPixels; ++p)
     if (const unsigned pixel = group + p * a.groups; pixel < a.pixels)
-      Vector<T, V>::from_floats(values + p * V).store(a.y + pixel * a.channels + channel);
+      Vector<T, V>::from_floats(values + p * V).store(a.y + pixel * a.y_pitch + channel);
 }
 
 // Equal shapes leave one axis, and a gate of shape [N, 1, 1, C] two.
 template <class T> void merge_axes(const Pointwise& step, Arguments<T>& a) {
   const FullShape sizes = step.output_shape.full();
-  const FullShape x = broadcast_strides(step.input_shape),
-                  z = broadcast_strides(step.residual_shape);
+  const FullShape x = broadcast_strides(step.input_shape, step.input_gap),
+                  z = broadcast_strides(step.residual_shape, step.residual_gap);
   a.x_shared = x.back() == 0;
   a.z_shared = z.back() == 0;
   int rank = 0;
@@ -149,15 +162,27 @@ const char* launch_pointwise(const Pointwise& step, const Device& device, cudaSt
                  step.shift,
                  step.epilogue};
   merge_axes(step, a);
-  a.channels = int(step.output_shape.channels());
-  a.pixels = unsigned(step.output_shape.elements() / a.channels);
-  a.vectors = Divisor(a.channels / V);
+  const int64_t channels = step.output_shape.channels();
+  a.y_pitch = int(step.output_pitch());
+  a.pixels = unsigned(step.output_shape.elements() / channels);
+  a.vectors = Divisor(channels / V);
+  a.gate = static_cast<const T*>(step.gate);
+  a.area = Divisor(a.pixels / step.output_shape[0]);
+  a.gate_pitch = int(step.gate_pitch());
+  const char* name = "pointwise";
   constexpr int kSeveral = 4;
   auto* kernel = pointwise_kernel<T, V, kSeveral, true>;
   a.groups = ceil_div<unsigned>(a.pixels, kSeveral);
+  if constexpr (V == 1)
+    if (a.gate)
+      kernel = pointwise_kernel<T, V, kSeveral, true, true>, name = "pointwise_gated_scalar";
   // A per-channel vector has one value only where X has one channel.
   if constexpr (sizeof(T) * V == 16) {
-    if (!a.x_shared && !a.z_shared) {
+    if (!a.x_shared && !a.z_shared && a.gate) {
+      // With three loads for each pixel, two pixels suit every size.
+      kernel = pointwise_kernel<T, V, 2, false, true>, name = "pointwise_gated";
+      a.groups = ceil_div<unsigned>(a.pixels, 2);
+    } else if (!a.x_shared && !a.z_shared) {
       const bool large = is_large(int64_t{a.pixels} * a.vectors.value(), device);
       kernel = large ? pointwise_kernel<T, V, kSeveral, false> : pointwise_kernel<T, V, 1, false>;
       if (!large) a.groups = a.pixels;
@@ -165,19 +190,28 @@ const char* launch_pointwise(const Pointwise& step, const Device& device, cudaSt
   }
   a.items = a.groups * a.vectors.value();
   launch(kernel, cover(a.items, device), device, stream, a);
-  return "pointwise";
+  return name;
 }
 
 }  // namespace
 
 const char* run_on_gpu(const Pointwise& step, const Device& device, cudaStream_t stream) {
-  require_countable(step.output_shape.elements());
+  const auto spanned = [](const Shape& shape, int64_t gap) {
+    return shape.with_channels(shape.channels() + gap).elements();
+  };
+  require_countable(spanned(step.output_shape, step.output_gap));
+  require_countable(spanned(step.input_shape, step.input_gap));
+  require_countable(spanned(step.residual_shape, step.residual_gap));
   const int element = size_of(step.type);
-  int bytes = access_bytes(step.output_shape.channels() * element,
-                           {step.input, step.residual, step.output});
+  const int64_t pitches =
+      step.output_shape.channels() | step.input_gap | step.residual_gap | step.output_gap;
+  int bytes = access_bytes(pitches * element, {step.input, step.residual, step.output, step.gate});
   if (access_bytes(
           0, {step.multiplier.values, step.bias.values, step.scale.values, step.shift.values}) < 16)
     bytes = element;
+  // A gate has one kernel for whole vectors of every operand, and one for single elements.
+  const bool spreads = step.input_shape.channels() != step.residual_shape.channels();
+  if (step.gate && (bytes < 16 || spreads)) bytes = element;
   return with_vector(step.type, bytes, [&](auto value, auto width) {
     return launch_pointwise<decltype(value), decltype(width)::value>(step, device, stream);
   });

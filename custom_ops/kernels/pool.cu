@@ -12,7 +12,7 @@ template <class T> struct Arguments {
   const T* x;
   T* y;
   unsigned items;
-  int channels;
+  int x_pitch, y_pitch;  // elements from one pixel to the next
   Divisor vectors, outputs[3];
   PoolAxis axes[3];
 };
@@ -27,30 +27,31 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const PoolAxis &height = a.axes[1], &width = a.axes[2];
   int rest = int(item);
   const int channel = a.vectors.peel(rest) * V;
+  const int y_at = rest * a.y_pitch + channel;
   const int w = a.outputs[2].peel(rest), h = a.outputs[1].peel(rest);
   const int top = h * height.stride - height.pad, left = w * width.stride - width.pad;
-  const int64_t corner = ((int64_t{rest} * height.input + top) * width.input + left) * a.channels;
+  const int64_t corner = ((int64_t{rest} * height.input + top) * width.input + left) * a.x_pitch;
   const T* row = a.x + corner + channel;
   const auto counted = [](const PoolAxis& axis, int start) {
     return max(min(start + kSize, axis.counted_end) - max(start, axis.counted_begin), 0);
   };
   const int count = counted(height, top) * counted(width, left);
-  wait_knowing(rest, channel, count, height.input, width.input);
+  wait_knowing(rest, y_at, count, height.input, width.input);
 
   PoolAccumulator<T, V, kMode> pooled;
   Vector<T, V> taps[kSize * kSize];
 #pragma unroll
-  for (int r = 0; r < kSize; ++r, row += width.input * a.channels) {
+  for (int r = 0; r < kSize; ++r, row += width.input * a.x_pitch) {
 #pragma unroll
     for (int s = 0; s < kSize; ++s) {
       Vector<T, V>& tap = taps[r * kSize + s];
       tap = pooled.neutral();
       if (unsigned(top + r) < unsigned(height.input) && unsigned(left + s) < unsigned(width.input))
-        tap = Vector<T, V>::load(row + int64_t{s} * a.channels);
+        tap = Vector<T, V>::load(row + int64_t{s} * a.x_pitch);
     }
   }
   pooled.add(taps);
-  pooled.result(float(count)).store(a.y + item * V);
+  pooled.result(float(count)).store(a.y + y_at);
 }
 
 // Any window, a few taps of a row at a time.
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const PoolAxis &depth = a.axes[0], &height = a.axes[1], &width = a.axes[2];
   int rest = int(item);
   const int channel = a.vectors.peel(rest) * V;
+  const int y_at = rest * a.y_pitch + channel;
   const int w = a.outputs[2].peel(rest), h = a.outputs[1].peel(rest), d = a.outputs[0].peel(rest);
   const Taps planes = depth.inside(d), rows = height.inside(h), columns = width.inside(w);
   const float count = float(depth.counted(d)) * float(height.counted(h)) * float(width.counted(w));
@@ -84,13 +86,13 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
           taps[s] = pooled.neutral();
           if (first + s >= columns.count) continue;
           const int pixel = row * width.input + columns.first + (first + s) * width.dilation;
-          taps[s] = Vector<T, V>::load(a.x + pixel * a.channels + channel);
+          taps[s] = Vector<T, V>::load(a.x + pixel * a.x_pitch + channel);
         }
         pooled.add(taps);
       }
     }
   }
-  pooled.result(count).store(a.y + item * V);
+  pooled.result(count).store(a.y + y_at);
 }
 
 // The side of the window if it is 2-D, square and undilated, or else 0.
@@ -104,7 +106,7 @@ int square_size(const Pool& pool) {
 template <class T, int V, PoolMode kMode>
 const char* launch_pool(const Pool& pool, const Device& device, cudaStream_t stream) {
   Arguments<T> a{static_cast<const T*>(pool.input), static_cast<T*>(pool.output)};
-  a.channels = int(pool.channels);
+  a.x_pitch = int(pool.input_pitch()), a.y_pitch = int(pool.output_pitch());
   a.vectors = Divisor(pool.channels / V);
   a.items = unsigned(pool.batch * a.vectors.value());
   for (int i = 0; i < 3; ++i) {
@@ -127,11 +129,12 @@ const char* launch_pool(const Pool& pool, const Device& device, cudaStream_t str
 }  // namespace
 
 const char* run_on_gpu(const Pool& pool, const Device& device, cudaStream_t stream) {
-  int64_t inputs = pool.batch * pool.channels, outputs = inputs;
+  int64_t inputs = pool.batch * pool.input_pitch(), outputs = pool.batch * pool.output_pitch();
   for (const PoolAxis& axis : pool.axes) inputs *= axis.input, outputs *= axis.output;
   require_countable(inputs);
   require_countable(outputs);
-  const int bytes = access_bytes(pool.channels * size_of(pool.type), {pool.input, pool.output});
+  const int64_t pitches = pool.channels | pool.input_gap | pool.output_gap;
+  const int bytes = access_bytes(pitches * size_of(pool.type), {pool.input, pool.output});
   return with_vector(pool.type, bytes, [&](auto value, auto width) {
     using T = decltype(value);
     constexpr int V = decltype(width)::value;

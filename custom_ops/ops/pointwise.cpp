@@ -15,29 +15,36 @@ float finish(const Pointwise& step, int64_t channel, float x, float z) {
 
 template <class T> void run(const Pointwise& step) {
   const FullShape sizes = step.output_shape.full();
-  const FullShape x_strides = broadcast_strides(step.input_shape);
-  const FullShape z_strides = broadcast_strides(step.residual_shape);
+  const FullShape x_strides = broadcast_strides(step.input_shape, step.input_gap);
+  const FullShape z_strides = broadcast_strides(step.residual_shape, step.residual_gap);
   const T *x = static_cast<const T*>(step.input), *z = static_cast<const T*>(step.residual);
-  T* y = static_cast<T*>(step.output);
-  for (int64_t pixel = 0; pixel < sizes[0] * sizes[1] * sizes[2] * sizes[3]; ++pixel) {
+  const T* gate = static_cast<const T*>(step.gate);
+  const int64_t area = sizes[1] * sizes[2] * sizes[3];
+  for (int64_t pixel = 0; pixel < sizes[0] * area; ++pixel) {
     int64_t x_at = 0, z_at = 0, rest = pixel;
     for (int axis = 3; axis >= 0; rest /= sizes[axis--]) {
       x_at += rest % sizes[axis] * x_strides[axis];
       z_at += rest % sizes[axis] * z_strides[axis];
     }
-    for (int64_t c = 0; c < sizes[4]; ++c, x_at += x_strides[4], z_at += z_strides[4])
-      *y++ = T(finish(step, c, float(x[x_at]), z ? float(z[z_at]) : 0));
+    const int64_t gate_at = pixel / area * step.gate_pitch();
+    T* y = static_cast<T*>(step.output) + pixel * step.output_pitch();
+    for (int64_t c = 0; c < sizes[4]; ++c, x_at += x_strides[4], z_at += z_strides[4]) {
+      const float factor = gate ? float(gate[gate_at + c * x_strides[4]]) : 1;
+      y[c] = T(finish(step, c, float(x[x_at]) * factor, z ? float(z[z_at]) : 0));
+    }
   }
 }
 
 }  // namespace
 
-FullShape broadcast_strides(const Shape& shape) {
+FullShape broadcast_strides(const Shape& shape, int64_t gap) {
   const FullShape sizes = shape.full();
   FullShape strides;
   int64_t stride = 1;
-  for (int axis = kMaxRank - 1; axis >= 0; stride *= sizes[axis--])
+  for (int axis = kMaxRank - 1; axis >= 0; --axis) {
     strides[axis] = sizes[axis] == 1 ? 0 : stride;
+    stride *= sizes[axis] + (axis == kMaxRank - 1 ? gap : 0);
+  }
   return strides;
 }
 

@@ -1,4 +1,5 @@
-// y = second(first(x * multiplier + bias) (+ or *) z) * scale + shift, with x and z broadcast.
+// y = second(first(x * gate * multiplier + bias) (+ or *) z) * scale + shift, with x and z
+// broadcast.
 //
 // Like every step in this folder, it has a non-empty output, and a run returns its kernel's name.
 #pragma once
@@ -26,11 +27,19 @@ struct Pointwise {
   Epilogue epilogue;
   const void *input = nullptr, *residual = nullptr;
   ChannelValues multiplier, bias, slope, slope2, scale, shift;
+  // May be the very range that the input or the residual is.
   void* output = nullptr;
+  // Null, or one value for each sample and channel of the input.
+  const void* gate = nullptr;
+  // Other channels between one pixel's and the next's.
+  int64_t input_gap = 0, residual_gap = 0, output_gap = 0;
+
+  int64_t gate_pitch() const { return input_shape[0] == 1 ? 0 : input_shape.channels(); }
+  int64_t output_pitch() const { return output_shape.channels() + output_gap; }
 };
 
-// The element strides of a dense tensor, with 0 on the axes of size 1.
-FullShape broadcast_strides(const Shape& shape);
+// The element strides of a tensor with a `gap` after each pixel, and 0 on the axes of size 1.
+FullShape broadcast_strides(const Shape& shape, int64_t gap);
 
 const char* run_on_cpu(const Pointwise& step);
 const char* run_on_gpu(const Pointwise& step, const Device& device, cudaStream_t stream);

@@ -42,23 +42,24 @@ void add_window(const Pool& pool, const T* sample, int d, int h, int w, PixelPoo
           (planes.first + t * depth.dilation) * height.input + rows.first + r * height.dilation;
       for (int64_t s = 0; s < columns.count; ++s)
         pooled.add(sample +
-                   (row * width.input + columns.first + s * width.dilation) * pool.channels);
+                   (row * width.input + columns.first + s * width.dilation) * pool.input_pitch());
     }
 }
 
 template <class T> void run(const Pool& pool) {
   const auto& [depth, height, width] = pool.axes;
-  const T* sample = static_cast<const T*>(pool.input);
+  const T* x = static_cast<const T*>(pool.input);
   T* y = static_cast<T*>(pool.output);
   PixelPool<T> pooled(pool.mode, pool.channels);
-  for (int64_t n = 0; n < pool.batch; ++n) {
+  for (int64_t n = 0, pixel = 0; n < pool.batch; ++n) {
+    const T* sample = x + n * pool.input_pitch() * depth.input * height.input * width.input;
     for (int d = 0; d < depth.output; ++d)
       for (int h = 0; h < height.output; ++h)
-        for (int w = 0; w < width.output; ++w) {
+        for (int w = 0; w < width.output; ++w, ++pixel) {
           add_window(pool, sample, d, h, w, pooled);
-          y = pooled.store(y, double(depth.counted(d)) * height.counted(h) * width.counted(w));
+          pooled.store(y + pixel * pool.output_pitch(),
+                       double(depth.counted(d)) * height.counted(h) * width.counted(w));
         }
-    sample += pool.channels * depth.input * height.input * width.input;
   }
 }
 

@@ -53,6 +53,10 @@ struct Pool {
   PoolAxis axes[3];  // depth, height, width
   const void* input = nullptr;
   void* output = nullptr;
+  int64_t input_gap = 0, output_gap = 0;  // other channels between one pixel's and the next's
+
+  int64_t input_pitch() const { return channels + input_gap; }
+  int64_t output_pitch() const { return channels + output_gap; }
 
   double bytes() const {
     double inputs = 1, outputs = 1;

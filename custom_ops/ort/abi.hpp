@@ -97,6 +97,7 @@ inline constexpr Entry<72, Status(const OrtMemoryInfo*, int*)> MemoryInfoGetId;
 inline constexpr Entry<76, Status(OrtAllocator*, void*)> AllocatorFree;
 inline constexpr Entry<77, Status(const OrtAllocator*, const OrtMemoryInfo**)> AllocatorGetInfo;
 inline constexpr Entry<78, Status(OrtAllocator**)> GetAllocatorWithDefaultOptions;
+inline constexpr Entry<85, Status(Info, const char*, float*)> KernelInfoGetAttribute_float;
 inline constexpr Entry<86, Status(Info, const char*, int64_t*)> KernelInfoGetAttribute_int64;
 inline constexpr Entry<87, Status(Info, const char*, char*, size_t*)> KernelInfoGetAttribute_string;
 inline constexpr Entry<90, Status(Context, size_t, const OrtValue**)> KernelContext_GetInput;

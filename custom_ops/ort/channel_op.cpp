@@ -78,17 +78,19 @@ class ChannelGatherOp final : public Operator {
 
 class ChannelInsert final : public Operator {
  public:
-  explicit ChannelInsert(const Node& node) : destination_(node, 1) {
+  explicit ChannelInsert(const Node& node) : source_(node), destination_(node, 1) {
     require(destination_.is_range(), "attribute output_start is missing");
   }
 
   void compute(Call& call) const override {
-    const Tensor x = call.input(0, "X");
+    Tensor x = call.input(0, "X");
     x.require_rank(2, kMaxRank);
-    copy_range(call, x.shape, x.type(), {x.data}, destination_.open(call, x.shape, x.type()));
+    const int64_t gap = source_.narrow(x);
+    copy_range(call, x.shape, x.type(), {x.data, gap}, destination_.open(call, x.shape, x.type()));
   }
 
  private:
+  Source source_;
   Destination destination_;
 };
 

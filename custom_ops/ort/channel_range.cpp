@@ -34,6 +34,12 @@ void copy_range(Call& call, const Shape& shape, DataType type, Range<const void>
   call.launch_step(copy, 0, 2.0 * copy.pixels * bytes);
 }
 
+Source::Source(const Node& node)
+    : start_(read_channel(node, "input_start")), channels_(read_channel(node, "input_channels")) {
+  require(start_.has_value() == channels_.has_value(),
+          "attributes input_start and input_channels must be given together");
+}
+
 Destination::Destination(const Node& node, size_t input)
     : input_(input),
       start_(read_channel(node, "output_start")),

@@ -24,6 +24,18 @@ int64_t narrow(Tensor& tensor, std::optional<int64_t> start, int64_t channels);
 void copy_range(Call& call, const Shape& shape, DataType type, Range<const void> from,
                 Range<void> to);
 
+// What a node without weights reads: the whole of X, or the range that its attributes name.
+class Source {
+ public:
+  explicit Source(const Node& node);
+
+  // Cuts `x` down to the range. Returns the gap.
+  int64_t narrow(Tensor& x) const { return ort::narrow(x, start_, channels_.value_or(0)); }
+
+ private:
+  std::optional<int64_t> start_, channels_;
+};
+
 // Where a node's result goes: the whole of output 0, or the range that its attributes name.
 class Destination {
  public:

@@ -66,6 +66,12 @@ std::optional<int64_t> Node::integer(const char* name) const {
   return value;
 }
 
+std::optional<float> Node::real(const char* name) const {
+  float value = 0;
+  if (!found(KernelInfoGetAttribute_float(info_, name, &value), name, "float")) return {};
+  return value;
+}
+
 std::optional<std::string> Node::text(const char* name) const {
   const auto terminated = read_array<char>(KernelInfoGetAttribute_string, info_, name, "string");
   if (!terminated) return {};

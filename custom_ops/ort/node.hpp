@@ -23,6 +23,7 @@ class Node {
   bool is_constant(size_t input) const;
 
   std::optional<int64_t> integer(const char* name) const;
+  std::optional<float> real(const char* name) const;
   std::optional<std::string> text(const char* name) const;
   std::vector<int64_t> integers(const char* name, int64_t lowest, int64_t highest) const;
   std::vector<float> floats(const char* name) const;

@@ -1,27 +1,58 @@
+#include "core/error.hpp"
+#include "ort/channel_range.hpp"
 #include "ort/epilogue.hpp"
 #include "ort/operator.hpp"
 
 namespace onnxfuse::ort {
 namespace {
 
+const void* read_gate(Call& call, const Tensor& x) {
+  const Tensor gate = call.optional_input(kInputGate, "input_gate");
+  if (!gate) return nullptr;
+  gate.require_type(x.type());
+  Shape expected = x.shape;
+  for (int axis = 1; axis < expected.rank() - 1; ++axis) expected[axis] = 1;
+  require(gate.shape == expected, "input_gate has shape ", gate.shape, ", but must be ", expected);
+  return gate.data;
+}
+
 class PointwiseOperator final : public Operator {
  public:
-  explicit PointwiseOperator(const Node& node) : epilogue_(read_epilogue(node)) {}
+  explicit PointwiseOperator(const Node& node)
+      : epilogue_(read_epilogue(node)),
+        source_(node),
+        residual_start_(read_channel(node, "residual_start")),
+        destination_(node, kDestination) {}
 
   void compute(Call& call) const override {
-    const Tensor x = call.input(kX, "X");
+    require(!call.has_input(kInputScale) && !call.has_input(kInputShift),
+            "it has an input_scale or an input_shift, but this op takes neither");
+    Tensor x = call.input(kX, "X"), z = call.optional_input(kZ, "Z");
     x.require_rank(2, kMaxRank);
-    Pointwise step =
-        bind_epilogue(call, epilogue_, x.shape, x.type(), call.optional_input(kZ, "Z"));
-    step.input = x.data;
-    step.multiplier = {channel_input(call, kW, "W", x.shape.channels()), x.shape.channels() == 1};
-    step.output = call.output(0, step.output_shape, step.type);
-    if (const int64_t elements = step.output_shape.elements())
-      call.launch_step(step, double(elements));
+    require(z.present || !residual_start_, "attribute residual_start needs the input Z");
+    const int64_t x_gap = source_.narrow(x), channels = x.shape.channels();
+    const int64_t z_gap = narrow(z, residual_start_, channels);
+    Pointwise step = bind_epilogue(call, epilogue_, x.shape, x.type(), z);
+    require(!destination_.is_range() || step.output_shape.channels() == channels, "Z has shape ",
+            z.shape, ", but with output_start it cannot have more channels than X");
+    step.input = x.data, step.input_gap = x_gap, step.residual_gap = z_gap;
+    step.gate = read_gate(call, x);
+    step.multiplier = {channel_input(call, kW, "W", channels), channels == 1};
+    const Range<void> y = destination_.open(call, step.output_shape, step.type);
+    if (!y.data) return;
+    step.output = y.data, step.output_gap = y.gap;
+    const double results = double(step.output_shape.elements());
+    const double operands = double(x.shape.elements() + (z ? z.shape.elements() : 0));
+    // The trace would count all of a tensor that holds a range.
+    const bool has_range = x_gap || z_gap || y.gap;
+    call.launch_step(step, results, has_range ? (operands + results) * size_of(step.type) : 0);
   }
 
  private:
   Epilogue epilogue_;
+  Source source_;
+  std::optional<int64_t> residual_start_;
+  Destination destination_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Pool and GlobalPool.
 #include "core/error.hpp"
 #include "ops/pool.hpp"
+#include "ort/channel_range.hpp"
 #include "ort/operator.hpp"
 #include "ort/window.hpp"
 
@@ -19,13 +20,16 @@ class PoolOperator final : public Operator {
         window_(node),
         kernel_(node.integers("kernel_shape", 1, kMaxWindowValue)),
         ceil_mode_(node.flag("ceil_mode")),
-        count_pads_(node.flag("count_include_pad")) {
+        count_pads_(node.flag("count_include_pad")),
+        source_(node),
+        destination_(node, 1) {
     require(!kernel_.empty(), "attribute kernel_shape is missing");
   }
 
   void compute(Call& call) const override {
-    const Tensor x = call.input(0, "X");
+    Tensor x = call.input(0, "X");
     x.require_rank(3, kMaxRank);
+    const int64_t gap = source_.narrow(x);
     Pool pool{.type = x.type(), .mode = mode_, .batch = x.shape[0], .channels = x.shape.channels()};
     const int rank = x.shape.rank() - 2;
     Shape shape = x.shape;
@@ -47,9 +51,11 @@ class PoolOperator final : public Operator {
       shape[i + 1] = axis.output;
       taps *= double(kernel);
     }
-    pool.input = x.data;
-    pool.output = call.output(0, shape, pool.type);
-    if (const int64_t elements = shape.elements()) call.launch_step(pool, taps * double(elements));
+    const Range<void> y = destination_.open(call, shape, pool.type);
+    if (!y.data) return;
+    pool.input = x.data, pool.input_gap = gap;
+    pool.output = y.data, pool.output_gap = y.gap;
+    call.launch_step(pool, taps * double(shape.elements()), pool.bytes());
   }
 
  private:
@@ -57,6 +63,8 @@ class PoolOperator final : public Operator {
   Window window_;
   std::vector<int64_t> kernel_;
   bool ceil_mode_, count_pads_;
+  Source source_;
+  Destination destination_;
 };
 
 class GlobalPoolOperator final : public Operator {

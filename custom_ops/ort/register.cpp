@@ -35,14 +35,17 @@ std::vector<Signature> signatures(ElementType type) {
   const auto epilogue = [&](Parameter x, Parameter w) {
     return std::vector{x, w, vector, optional, vector, vector, vector, vector};
   };
+  auto pointwise = epilogue(tensor, vector);
+  pointwise.insert(pointwise.end(), {vector, vector, optional, optional});
   std::vector<Signature> all = {
       {"FusedGemm", make_fused_gemm, epilogue(tensor, tensor), {tensor}},
       {"MobileConv",
        make_mobile_conv,
        {tensor, tensor, vector, optional, vector, optional, vector, optional, vector},
        {tensor, optional}},
-      {"Pointwise", make_pointwise, epilogue(tensor, vector), {tensor}},
-      {"Pool", make_pool, {tensor}, {tensor}},
+      {"Pointwise", make_pointwise, pointwise, {tensor}, kDestination},
+      {"LayerNorm", make_layer_norm, {tensor, {kFloat}, vector}, {tensor}},
+      {"Pool", make_pool, {tensor, optional}, {tensor}, 1},
       {"GlobalPool", make_global_pool, {tensor}, {tensor}},
       {"ChannelConcat", make_channel_concat, {several}, {tensor}},
       {"ChannelGather", make_channel_gather, {tensor, {kInt32}}, {tensor}},

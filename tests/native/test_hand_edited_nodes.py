@@ -28,9 +28,10 @@ RESIZE = Case("SpatialResize", [X], {"scales": [2.0, 2.0]})
 MOBILE = Case("MobileConv", [X, ones(8, 3, 3, 1), None, ones(8, 6)], {"group": 8})
 INSERT = Case("ChannelInsert", [X, ones(2, 5, 4, 8)], {"output_start": 2, "output_channels": 8})
 GATHER = Case("ChannelGather", [X, np.array([5, 0, 2], np.int32)])
+NORM = Case("LayerNorm", [X, ones(6), ones(6)])
 SHORTCUT = {12: ones(2, 3, 2, 5), 13: ones(8, 1, 1, 5)}
 VALID = [CONV, TRANSPOSE, GEMM, MOBILE, POINTWISE, POOL, GLOBAL, CONCAT, INSERT, SPLIT, RESIZE]
-VALID += [GATHER]
+VALID += [GATHER, NORM]
 
 
 def edit(case, inputs=None, **attributes):
@@ -134,6 +135,36 @@ BAD_NODES = [
     (edit(GEMM, {0: ones(6)}), "its rank must be 2 to 5"),
     (edit(POINTWISE, {1: ones(5)}), "W has shape [5], but must be [6]"),
     (edit(POINTWISE, {0: ones()}), "X has shape [], but its rank must be 2 to 5"),
+    (edit(POINTWISE, {8: ones(6)}), "an input_scale or an input_shift, but this op takes neither"),
+    (edit(POINTWISE, {9: ones(6)}), "an input_scale or an input_shift, but this op takes neither"),
+    (edit(POINTWISE, {10: ones(1, 1, 1, 6)}), "input_gate has shape [1, 1, 1, 6], but must be [2"),
+    (edit(POINTWISE, {10: ones(2, 1, 1, 6)}, input_start=0, input_channels=4), "[2, 1, 1, 4]"),
+    (edit(POINTWISE, residual_start=0), "residual_start needs the input Z"),
+    (edit(POINTWISE, {3: X}, residual_start=1), "does not hold 6 channels from 1 on"),
+    (edit(POINTWISE, {11: X}), "destination needs the attribute output_start"),
+    (edit(POINTWISE, {11: X}, output_start=0, output_channels=8), "destination has shape"),
+    (
+        edit(POINTWISE, {0: ones(2, 5, 4, 1), 3: X}, output_start=0, output_channels=8),
+        "cannot have more channels than X",
+    ),
+    *(
+        (edit(case, **attributes), cause)
+        for case in (POINTWISE, POOL, INSERT)
+        for attributes, cause in [
+            ({"input_start": 0}, "input_start and input_channels must be given together"),
+            ({"input_channels": 6}, "input_start and input_channels must be given together"),
+            ({"input_start": 3, "input_channels": 4}, "does not hold 4 channels from 3 on"),
+            ({"input_start": 0, "input_channels": -1}, "input_channels is -1"),
+            ({"output_start": 3, "output_channels": 8}, "does not fit in 8 channels from 3 on"),
+        ]
+    ),
+    (edit(POOL, {1: X}, output_start=0, output_channels=6), "destination has shape"),
+    (edit(NORM, {0: ones(6)}), "X has shape [6], but its rank must be 2 to 5"),
+    (edit(NORM, {1: ones(1)}), "scale has shape [1], but must be [6]"),
+    (edit(NORM, {2: ones(1, 6)}), "bias has shape [1, 6], but must be [6]"),
+    (edit(NORM, epsilon=-1.0), "epsilon is -1, but must be finite and not negative"),
+    (edit(NORM, epsilon=np.nan), "but must be finite and not negative"),
+    (edit(NORM, epsilon=1), "epsilon must be of type float"),
     (edit(POOL, mode=None), "mode is missing"),
     (edit(POOL, kernel_shape=None), "kernel_shape is missing"),
     (edit(POOL, kernel_shape=[2]), "kernel_shape has 1 values"),
@@ -169,6 +200,9 @@ BAD_SIGNATURES = {
     "narrow bias": edit(CONV, {2: ones(8, dtype=HALF)}),
     "narrow Z": edit(CONV, {3: ones(2, 3, 2, 8, dtype=HALF)}),
     "narrow gate": edit(CONV, {10: ones(2, 1, 1, 6, dtype=HALF)}),
+    "narrow scale of a norm": edit(NORM, {1: ones(6, dtype=HALF)}),
+    "no scale": replace(NORM, inputs=[X]),
+    "a shortcut on a Pointwise": edit(POINTWISE, SHORTCUT),
     "float64": edit(POOL, {0: X.astype(np.float64)}),
     "mixed parts": edit(CONCAT, {1: X.astype(HALF)}),
     "int64 indices": edit(GATHER, {1: np.array([1, 0])}),

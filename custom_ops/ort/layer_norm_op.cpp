@@ -1,0 +1,48 @@
+#include <cmath>
+
+#include "core/error.hpp"
+#include "ops/layer_norm.hpp"
+#include "ort/epilogue.hpp"
+#include "ort/operator.hpp"
+
+namespace onnxfuse::ort {
+namespace {
+
+class LayerNormOperator final : public Operator {
+ public:
+  explicit LayerNormOperator(const Node& node)
+      : epsilon_(node.real("epsilon").value_or(1e-5f)),
+        constant_scale_(node.is_constant(kW)),
+        constant_bias_(node.is_constant(kB)) {
+    require(std::isfinite(epsilon_) && epsilon_ >= 0, "attribute epsilon is ", epsilon_,
+            ", but must be finite and not negative");
+  }
+
+  void compute(Call& call) const override {
+    const Tensor x = call.input(kX, "X");
+    x.require_rank(2, kMaxRank);
+    LayerNorm norm{.type = x.type(),
+                   .rows = x.shape.with_channels(1).elements(),
+                   .channels = x.shape.channels(),
+                   .epsilon = epsilon_,
+                   .input = x.data,
+                   .scale = channel_input(call, kW, "scale", x.shape.channels()),
+                   .bias = channel_input(call, kB, "bias", x.shape.channels())};
+    require(norm.scale != nullptr, "input 1 (scale) is missing");
+    norm.constant_vectors = constant_scale_ && (constant_bias_ || !norm.bias);
+    norm.output = call.output(0, x.shape, norm.type);
+    if (const int64_t elements = x.shape.elements()) call.launch_step(norm, 7.0 * double(elements));
+  }
+
+ private:
+  float epsilon_;
+  bool constant_scale_, constant_bias_;
+};
+
+}  // namespace
+
+std::unique_ptr<Operator> make_layer_norm(const Node& node) {
+  return std::make_unique<LayerNormOperator>(node);
+}
+
+}  // namespace onnxfuse::ort
