@@ -51,8 +51,9 @@ class Call:
             return self.operand_shape[-1], 0  # Its indices give the channels written.
         if not self.attrs.keys() & {"input_start", "residual_start", "output_start"}:
             return None
-        if self.op == schema.CHANNEL_INSERT:
-            return self.operand_shape[-1], self.operand_shape[-1]
+        if self.op not in schema.TUNABLE_OPS:
+            channels = self.attrs.get("input_channels", self.operand_shape[-1])
+            return channels, channels
         if operand_position(self.op, self.input_types) == _EXPAND_W:
             return self.operand_shape[-1], self.operand_shape[0]
         return self.operand_shape[-1] * self.attrs.get("group", 1), self.operand_shape[0]
@@ -156,7 +157,7 @@ class _Body:
                 x = self.slice(x, start, start + width, self.call.rank - 1)
         return self.op("Cast", x, to=_FLOAT) if self.call.input_types[index] != _FLOAT else x
 
-    def place(self, y: str, destination: int) -> str:
+    def place(self, y: str) -> str:
         """Store y as the whole output, or as the range of it that the node names."""
         if self.call.widths is None or "output_start" not in self.attrs:
             return self.store(y)
@@ -166,7 +167,7 @@ class _Body:
             self.call.rank - 1,
         )
         end = start + self.call.widths[1]
-        if self.has(destination):
+        if self.has(destination := schema.destination_position(self.call.op)):
             before = [self.slice(f"i{destination}", 0, start, last)] if start else []
             after = [self.slice(f"i{destination}", end, total, last)] if end < total else []
             return self.op("Concat", *before, self.store(y), *after, axis=last)
@@ -264,7 +265,7 @@ def _epilogue(body: _Body, x: str) -> list[str]:
     window = {name: body.attrs.get(f"pool_{name}") for name in schema.POOL_WINDOW}
     if window["kernel_shape"]:
         x = body.channels_last(body.op("MaxPool", body.channels_first(x), **window))
-    return [body.place(x, Input.DESTINATION)]
+    return [body.place(x)]
 
 
 def _conv_input(body: _Body) -> str:
@@ -328,12 +329,29 @@ def _mobile_conv(body: _Body) -> list[str]:
 
 
 def _pointwise(body: _Body) -> list[str]:
-    return _epilogue(body, body.apply("Mul", body.load(Input.X), Input.W))
+    x = body.apply("Mul", body.load(Input.X), Input.INPUT_GATE)
+    return _epilogue(body, body.apply("Mul", x, Input.W))
+
+
+def _layer_norm(body: _Body) -> list[str]:
+    def mean(x: str) -> str:
+        axes = [body.call.rank - 1]
+        if body.opset < 18:
+            return body.op("ReduceMean", x, axes=axes)
+        return body.op("ReduceMean", x, body.ints(axes))
+
+    x = body.load(Input.X)
+    centred = body.op("Sub", x, mean(x))
+    variance = mean(body.op("Mul", centred, centred))
+    variance = body.op("Add", variance, body.floats(body.attrs.get("epsilon", 1e-5)))
+    y = body.op("Div", centred, body.op("Sqrt", variance))
+    return [body.store(body.apply("Add", body.apply("Mul", y, Input.W), Input.B))]
 
 
 def _pool(body: _Body) -> list[str]:
     op = "MaxPool" if body.attrs["mode"] == "max" else "AveragePool"
-    return [body.store(body.channels_last(body.windowed(op, body.channels_first(body.load(0)))))]
+    y = body.windowed(op, body.channels_first(body.load(0)))
+    return [body.place(body.channels_last(y))]
 
 
 def _global_pool(body: _Body) -> list[str]:
@@ -355,7 +373,7 @@ def _channel_gather(body: _Body) -> list[str]:
 
 
 def _channel_insert(body: _Body) -> list[str]:
-    return [body.place(body.load(0), 1)]
+    return [body.place(body.load(0))]
 
 
 def _channel_split(body: _Body) -> list[str]:
@@ -389,6 +407,7 @@ _BODIES: dict[str, Callable[[_Body], list[str]]] = {
     schema.FUSED_GEMM: _fused_gemm,
     schema.MOBILE_CONV: _mobile_conv,
     schema.POINTWISE: _pointwise,
+    schema.LAYER_NORM: _layer_norm,
     schema.POOL: _pool,
     schema.GLOBAL_POOL: _global_pool,
     schema.CHANNEL_CONCAT: _channel_concat,

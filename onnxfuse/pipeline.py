@@ -17,11 +17,13 @@ from onnxfuse.model_io import ModelSource, borrow_model, load_model, save_model
 from onnxfuse.passes.fold_pads import fold_pads
 from onnxfuse.passes.fuse_blocks import fuse_blocks
 from onnxfuse.passes.fuse_epilogues import fuse_epilogues
+from onnxfuse.passes.fuse_gates import fuse_gates
 from onnxfuse.passes.fuse_inputs import fuse_inputs
 from onnxfuse.passes.fuse_pointwise import fuse_pointwise
 from onnxfuse.passes.gather_shuffles import gather_shuffles
 from onnxfuse.passes.layout import assign_layout
 from onnxfuse.passes.lower_gemms import lower_gemms
+from onnxfuse.passes.lower_norms import lower_norms
 from onnxfuse.passes.normalize import normalize
 from onnxfuse.passes.pad_channels import pad_channels
 from onnxfuse.passes.precision import convert
@@ -40,6 +42,8 @@ _FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (
     # Everything after this sees the channel axis last, for convs and Gemms alike.
     assign_layout,
     lower_gemms,
+    # After lower_gemms has extended the regions, and before a chain takes part of a norm.
+    lower_norms,
     regroup_sums,
     respell_activations,
     # A chain is cheapest in its producer's epilogue, so that has the first pick.
@@ -47,6 +51,8 @@ _FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (
     fuse_pointwise,
     # Takes whole Pointwise nodes, and needs the entry Transposes as they are.
     fuse_inputs,
+    # The gates that no conv took.
+    fuse_gates,
     simplify_joins,
     # Last, to drop the slices that nothing reads any more.
     simplify_moves,

@@ -24,6 +24,7 @@ FUSED_CONV_TRANSPOSE = "FusedConvTranspose"
 FUSED_GEMM = "FusedGemm"
 MOBILE_CONV = "MobileConv"
 POINTWISE = "Pointwise"
+LAYER_NORM = "LayerNorm"
 POOL = "Pool"
 GLOBAL_POOL = "GlobalPool"
 CHANNEL_CONCAT = "ChannelConcat"
@@ -40,7 +41,10 @@ TUNABLE_OPS = (*WEIGHTED_OPS, MOBILE_CONV)
 
 
 class Input(IntEnum):
-    """Input positions of the ops in EPILOGUE_OPS. FusedGemm and Pointwise end at SLOPE2."""
+    """Input positions of the ops in EPILOGUE_OPS.
+
+    FusedGemm ends at SLOPE2. After that, Pointwise has only INPUT_GATE and DESTINATION.
+    """
 
     X = 0
     W = 1
@@ -90,6 +94,7 @@ _GEMM = (*_EPILOGUE, "math", "tuning")
 _WINDOW = ("strides", "dilations", "pads")
 POOL_WINDOW = ("kernel_shape", *_WINDOW, "auto_pad", "ceil_mode")
 _OUTPUT_RANGE = ("output_start", "output_channels")
+_RANGES = ("input_start", "input_channels", *_OUTPUT_RANGE)
 _CONV = (
     *_WINDOW,
     *("group", "input_activation", "input_activation_params", "input_layout"),
@@ -114,12 +119,13 @@ ATTRIBUTES: dict[str, tuple[str, ...]] = {
         *_MOBILE_ACTIVATIONS,
         *("math", "tuning"),
     ),
-    POINTWISE: _EPILOGUE,
-    POOL: ("mode", *POOL_WINDOW, "count_include_pad"),
+    POINTWISE: (*_EPILOGUE, *_RANGES, "residual_start"),
+    LAYER_NORM: ("epsilon",),
+    POOL: ("mode", *POOL_WINDOW, "count_include_pad", *_RANGES),
     GLOBAL_POOL: ("mode",),
     CHANNEL_CONCAT: (),
     CHANNEL_GATHER: (),
-    CHANNEL_INSERT: _OUTPUT_RANGE,
+    CHANNEL_INSERT: _RANGES,
     CHANNEL_SPLIT: ("starts", "ends"),
     SPATIAL_RESIZE: ("scales", "mode", "coordinate_transformation_mode", "nearest_mode"),
 }
@@ -128,8 +134,23 @@ OPS = tuple(ATTRIBUTES)
 ORIGINS_KEY = "onnxfuse.origins"
 
 
-def revision_needed(op: str, attributes: Container[str]) -> int:
-    return 2 if op == CHANNEL_GATHER or (op == MOBILE_CONV and "input_start" in attributes) else 1
+# The attributes that revision 2 added to older ops.
+_LATER_ATTRIBUTES = {
+    MOBILE_CONV: ("input_start",),
+    POINTWISE: (*_RANGES, "residual_start"),
+    POOL: _RANGES,
+    CHANNEL_INSERT: ("input_start",),
+}
+
+
+def revision_needed(op: str, attributes: Container[str], input_count: int = 0) -> int:
+    if op in (CHANNEL_GATHER, LAYER_NORM) or (op == POINTWISE and input_count > Input.INPUT_GATE):
+        return 2
+    return 2 if any(name in attributes for name in _LATER_ATTRIBUTES.get(op, ())) else 1
+
+
+def destination_position(op: str) -> int:
+    return Input.DESTINATION if op in EPILOGUE_OPS else 1
 
 
 @dataclass(frozen=True)

@@ -58,10 +58,10 @@ def mobile(**options):
     return build(body, IMAGE, be=(40,), bd=(40,), **weights, **gate, **options)
 
 
-def dense_block(**options):
+def dense_block(first="MaxPool <kernel_shape = [2, 2]>", **options):
     body = f"""
         t = Conv (x, w0)
-        f0 = MaxPool <kernel_shape = [2, 2]> (t)
+        f0 = {first} (t)
         f1 = Conv {SAME} (f0, w1)
         c1 = Concat <axis = 1> (f0, f1)
         n = BatchNormalization (c1, gamma, beta, mean, var)

@@ -115,6 +115,50 @@ def growing_residuals(**options):
     return n.model(n.conv(x, 8), **options)
 
 
+def dual_path(sliced=True, late=None, **options):
+    """DPN: each block adds to the first channels and appends some.
+
+    With `sliced`, it takes the two paths from the last block's Concat. `late` names a tensor of the
+    first block that is read again at the end.
+    """
+    n = Network()
+    joined, first = n.conv("x", 28), {}
+    total, dense = n.split(joined, 14, 14)
+    for _ in range(3):
+        update, new = n.split(n.conv(joined, 21, 3), 14, 7)
+        total, dense = n.op("Add", total, update), n.concat(dense, new)
+        joined = n.concat(total, dense)
+        first = first or {"sum": total, "joined": joined}
+        if sliced:
+            total, dense = n.split(joined, 14, n.widths[dense])
+    y = n.conv(joined, 8)
+    return n.model(y, *([n.conv(first[late], 8)] if late else []), **options)
+
+
+def random_updates(seed):
+    """Lists of parts that are updated, extended, joined and sliced again, with stray readers."""
+    rng, n = random.Random(seed), Network()
+    joined = n.conv("x", 24)
+    parts, made = list(n.split(joined, 8, 8, 8)), [joined]
+    for _ in range(rng.randint(1, 5)):
+        fresh = n.split(n.conv(joined if rng.random() < 0.9 else rng.choice(made), 16, 3), 8, 8)
+        for index in rng.sample(range(len(parts)), rng.choice([1, 1, 2])):
+            other = fresh[0] if rng.random() < 0.8 else rng.choice(parts)
+            operands = rng.sample([parts[index], other], 2)
+            if rng.random() < 0.1:
+                parts[index] = n.op("MaxPool <kernel_shape = [1, 3], pads = [0, 1, 0, 1]>", other)
+            else:
+                parts[index] = n.op("Add", *operands)
+            made.append(parts[index])
+        if rng.random() < 0.7:
+            parts.append(fresh[1] if rng.random() < 0.5 else n.conv(joined, 8))
+        joined = n.concat(*(parts if rng.random() < 0.9 else rng.sample(parts, len(parts))))
+        made.append(joined)
+        if rng.random() < 0.5:
+            parts = list(n.split(joined, *[8] * len(parts)))
+    return n.model(n.conv(joined, 4), *(n.conv(t, 4) for t in made if rng.random() < 0.06))
+
+
 def mixed_kernels(**options):
     """MixNet: slices with depthwise filters of their own sizes, then halves with dense ones."""
     n = Network()
@@ -126,7 +170,14 @@ def mixed_kernels(**options):
 
 MODELS = {
     make.__name__: make
-    for make in (shuffle_stage, ghost_block, scales_block, growing_residuals, mixed_kernels)
+    for make in (
+        shuffle_stage,
+        ghost_block,
+        scales_block,
+        growing_residuals,
+        dual_path,
+        mixed_kernels,
+    )
 }
 
 

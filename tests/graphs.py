@@ -10,6 +10,7 @@ import onnxruntime
 from onnxfuse.pipeline import optimize
 from onnxfuse.protos import all_nodes
 from onnxfuse.runtime.library import get_library_path
+from tests.races import assert_no_races
 
 # Unequal sizes, so that a wrong axis shows.
 X = "float[2,4,5,7] x"
@@ -96,6 +97,7 @@ def check(model, sizes=None, inputs=None, tolerance=None, **options):
     result = optimize(model, **options)
     assert model.SerializeToString() == before
     onnx.checker.check_model(result.model, full_check=True)
+    assert_no_races(result.model)
     inputs = feeds(model, sizes) if inputs is None else inputs
     tolerance = tolerance or TOLERANCE[result.report.precision]
     expected = run(model, inputs)

@@ -37,6 +37,7 @@ class RandomGraph:
         steps += [self.split, self.slice, self.pad, self.resize, self.shuffle, self.depth_to_space]
         steps += [self.linear, self.reduce, self.no_rule, self.no_op, self.flatten_and_back]
         steps += [self.head, self.split_and_join, self.control_flow, self.shuffle_unit]
+        steps += [self.layer_norm, self.gated_residual]
         for _ in range(count):
             x = self.values[-1] if self.chance(0.75) else self.random.choice(self.values)
             result = self.random.choice(steps)(x)
@@ -226,6 +227,24 @@ class RandomGraph:
             gate = self.op("Expand", gate, self.op("Shape", x))
         gated = self.either_way("Mul", x, gate)
         return Value(self.either_way("Add", x, gated) if self.chance(0.3) else gated, x.shape)
+
+    def gated_residual(self, x):
+        return Value(self.either_way("Add", self.squeeze_excite(x), x), x.shape)
+
+    def layer_norm(self, x):
+        """Over the channels. A large epsilon keeps nearly equal values from magnifying errors."""
+        rank, channels = len(x.shape), x.shape[1]
+        last = self.op("Transpose", x, perm=[0, *range(2, rank), 1])
+        scale, bias = self.normal(channels), self.normal(channels)
+        if self.opset >= 17 and self.chance(0.7):
+            y = self.op("LayerNormalization", last, scale, bias, epsilon=0.5)
+        else:
+            centred = self.op("Sub", last, self.with_axes("ReduceMean", last, [rank - 1], 18))
+            squares = self.op("Pow", centred, self.constant(2))
+            variance = self.with_axes("ReduceMean", squares, [rank - 1], 18)
+            root = self.op("Sqrt", self.either_way("Add", variance, self.constant(0.5)))
+            y = self.either_way("Add", self.op("Mul", self.op("Div", centred, root), scale), bias)
+        return Value(self.op("Transpose", y, perm=[0, rank - 1, *range(1, rank - 1)]), x.shape)
 
     def head(self, x):
         size, filters = math.prod(x.shape[1:]), self.random.choice([3, 4])

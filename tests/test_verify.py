@@ -79,9 +79,12 @@ def test_layers_names_the_broken_node(sample, fused_sample, precision):
 
 
 @pytest.mark.parametrize("precision", ["keep", "fp16", "bf16"])
-def test_layers_finds_nothing_in_a_correct_model(sample, fused_sample, precision):
-    layers = verify(sample("yolo"), fused_sample("yolo", precision), layers=True).layers
-    assert layers.compared > 20
+@pytest.mark.parametrize(("block_fusion", "tensors"), [(True, 20), (False, 34)])
+def test_layers_finds_nothing_in_a_correct_model(sample, precision, block_fusion, tensors):
+    """The parts of a Concat that is written in place are not tensors of their own."""
+    fused = onnxfuse.optimize(sample("yolo"), precision=precision, block_fusion=block_fusion).model
+    layers = verify(sample("yolo"), fused, layers=True).layers
+    assert layers.compared >= tensors
     assert (layers.first_divergence, layers.first_overflow) == (None, None)
 
 

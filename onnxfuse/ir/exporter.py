@@ -118,7 +118,7 @@ def _write_node(node: Node, proto: onnx.NodeProto, functions: Functions) -> None
         operand = node.inputs[operand_position(node.op, types)]
         call = Call(node.op, types, node.outputs[0].dtype, rank, node.attrs, operand.shape or ())
         proto.domain, proto.overload = schema.DOMAIN, functions.overload_for(call)
-        revision = schema.revision_needed(node.op, node.attrs)
+        revision = schema.revision_needed(node.op, node.attrs, len(node.inputs))
         proto.attribute.append(onnx.helper.make_attribute("revision", revision))
     origins = {
         tensor.name: tensor.origin or schema.TensorOrigin(tensor.name)

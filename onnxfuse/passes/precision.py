@@ -122,7 +122,8 @@ class _Converter:
             return None
         if node.keep_fp32:
             return "it matches a keep-fp32 pattern"
-        for tensor in data:
+        # A norm's scale and bias stay float32, but they set the size of its result.
+        for tensor in node.inputs if node.op == schema.LAYER_NORM else data:
             if isinstance(tensor, Constant) and not in_range(tensor.array, self.dtype):
                 return f"the values of {tensor.name!r} are out of range for {type_name(self.dtype)}"
         return None

@@ -81,7 +81,7 @@ _BODY = """
     narrow = Conv (denser, narrow_w)
     expanded = Conv (narrow, expand_w)
     clipped = Relu (expanded)
-    spatial = Conv <pads = [1, 1, 1, 1], group = 40> (clipped, spatial_w)
+    spatial = Conv <pads = [1, 1, 1, 1], group = 48> (clipped, spatial_w)
     means = GlobalAveragePool (spatial)
     hidden = Conv (means, squeeze_w, b)
     weights = Conv (hidden, expand_w)
@@ -100,6 +100,18 @@ _BODY = """
     renewed = Conv (filtered, half_w)
     rejoined = Concat <axis = 1> (kept, renewed)
     unit = Conv (rejoined, unit_w)
+
+    pixels = Transpose <perm = [0, 2, 3, 1]> (mixed)
+    standard = LayerNormalization <epsilon = 0.01> (pixels, gamma, beta)
+    planes = Transpose <perm = [0, 3, 1, 2]> (standard)
+    attended = Mul (planes, gate)
+    merged = Add (attended, trunk)
+    source = Conv (merged, source_w)
+    one, two, three = Split <axis = 1> (source, thirds)
+    added = Add (one, two)
+    smoothed = AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (two)
+    gathered = Concat <axis = 1> (three, added, smoothed)
+    ranges = Conv (gathered, narrow_w)
 """
 
 
@@ -109,7 +121,8 @@ def original() -> onnx.ModelProto:
         for i, spelling in enumerate(_SPELLINGS)
     )
     activated = [f"a{i}" for i in range(len(_SPELLINGS))]
-    outputs = [f"float[?,?,?,?] {name}" for name in ("image", "gates", "block", "unit", *activated)]
+    maps = ("image", "gates", "block", "unit", "ranges", *activated)
+    outputs = [f"float[?,?,?,?] {name}" for name in maps]
     return graphs.build(
         _BODY + branches,
         inputs="float[2,3,9,5] x",
@@ -131,9 +144,9 @@ def original() -> onnx.ModelProto:
         entry_w=(8, 3, 7, 7),
         again_w=(8, 16, 1, 1),
         narrow_w=(8, 24, 1, 1),
-        expand_w=(40, 8, 1, 1),
-        spatial_w=(40, 1, 3, 3),
-        squeeze_w=(8, 40, 1, 1),
+        expand_w=(48, 8, 1, 1),
+        spatial_w=(48, 1, 3, 3),
+        squeeze_w=(8, 48, 1, 1),
         odd_w=(14, 8, 1, 1),
         half_w=(7, 7, 1, 1),
         half_spatial_w=(7, 1, 3, 3),
@@ -141,6 +154,8 @@ def original() -> onnx.ModelProto:
         by_group=[2, 2, 7, 4, 6],
         as_before=[2, 14, 4, 6],
         halves=[7, 7],
+        source_w=(24, 8, 1, 1),
+        thirds=[8, 8, 8],
         low=-0.5,
         high=0.75,
         parts=[8, 16],

@@ -15,6 +15,12 @@ pytestmark = pytest.mark.gpu
 # The kernels that each group of cases must reach between them.
 KERNELS = {
     "pointwise": {"pointwise"},
+    "gate": {"pointwise_gated", "pointwise_gated_scalar"},
+    "unweighted_ranges": {
+        *("pointwise", "pointwise_gated", "pointwise_gated_scalar", "channel_copy"),
+        *("pool_2x2", "pool_3x3", "pool_5x5", "pool_general"),
+    },
+    "layer_norm": {"layer_norm_3", "layer_norm_4", "layer_norm_8", "layer_norm_general"},
     "pool": {"pool_2x2", "pool_3x3", "pool_5x5", "pool_general"},
     "global_pool": {"global_pool"},
     "channels": {"channel_copy"},
@@ -27,7 +33,8 @@ KERNELS = {
 @pytest.mark.parametrize("group", GROUPS)
 def test_op_matches_its_reference(group, dtype):
     cases = make_cases(group, DTYPES[dtype])
-    kernels = [launches[0].kernel for launches in check_cases(cases, "cuda")]
+    # A node that copies its destination does so first.
+    kernels = [launches[-1].kernel for launches in check_cases(cases, "cuda")]
     for case, kernel in zip(cases, kernels, strict=True):
         assert case.gpu_kernel in (None, kernel), case
     assert set(kernels) >= KERNELS.get(group, set())

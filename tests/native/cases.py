@@ -12,7 +12,9 @@ import numpy as np
 from tests.native import reference
 from tests.native.block_cases import block_cases, range_cases
 from tests.native.harness import Case
+from tests.native.norm_cases import layer_norm_cases
 from tests.native.reference import ACTIVATIONS, channels_first, standard, wide
+from tests.native.unweighted_cases import gate_cases, unweighted_range_cases
 
 # They call for 16-byte, 4-byte and 2-byte accesses.
 CHANNELS = (24, 6, 5)
@@ -349,6 +351,7 @@ def empty_cases(v):
         ("FusedConvTranspose", [x, w], {}, (0, 4, 6, 16)),
         ("FusedGemm", [v.grid(2, 0, 8), v.grid(16, 8)], {}, (2, 0, 16)),
         ("Pointwise", [x, v.vector(8)], {}, (0, 4, 6, 8)),
+        ("LayerNorm", [x, v.vector(8)], {}, (0, 4, 6, 8)),
         ("Pool", [x], {"mode": "max", "kernel_shape": [2, 2]}, (0, 3, 5, 8)),
         ("GlobalPool", [x], {"mode": "average"}, (0, 1, 1, 8)),
         ("ChannelConcat", [x, x], {}, (0, 4, 6, 16)),
@@ -366,6 +369,9 @@ GROUPS = {
     "ranges": range_cases,
     "blocks": block_cases,
     "pointwise": pointwise_cases,
+    "gate": gate_cases,
+    "unweighted_ranges": unweighted_range_cases,
+    "layer_norm": layer_norm_cases,
     "pool": pool_cases,
     "global_pool": global_pool_cases,
     "channels": channel_cases,

@@ -95,7 +95,7 @@ def test_a_tensor_that_the_caller_keeps_is_not_fused_away(kept, inputs):
 
 @pytest.mark.parametrize(
     ("name", "left"),
-    [("dense_block", {"ChannelInsert": 1}), ("cross_stage", {}), ("yolo_stage", {})],
+    [("dense_block", {}), ("cross_stage", {}), ("yolo_stage", {})],
 )
 def test_writers_share_one_block_of_memory(name, left):
     model = MODELS[name]()
@@ -108,12 +108,13 @@ def test_writers_share_one_block_of_memory(name, left):
 
 @pytest.mark.parametrize("opset", [9, 11, 22])
 def test_ranges_have_a_body_in_every_opset(opset):
-    assert copies(check(models.dense_block(opset=opset), SIZES)) == {"ChannelInsert": 1}
+    assert copies(check(models.dense_block(opset=opset), SIZES)) == {}
+    assert copies(check(models.dense_block("Abs", opset=opset), SIZES)) == {"ChannelInsert": 1}
 
 
 def test_channels_that_are_read_later_are_not_overwritten():
     result = check(models.cross_stage(tail="c = Conv (joined, w3) y = Add (c, right)"), SIZES)
-    assert copies(result) == {"ChannelSplit": 1, "ChannelInsert": 1}
+    assert copies(result) == {"ChannelInsert": 1}
 
 
 def test_a_range_used_as_z_may_turn_out_to_broadcast():

@@ -36,8 +36,8 @@ def half(model, **options):
     [
         ("shuffle_stage", [8, 16, 8, 16, 16, 16, 16, 16, 16, 8], {"ChannelGather": 2}),
         ("ghost_block", [32, 24, 24, 5, 48, 16, 16, 5], {}),
-        ("scales_block", [48, 16, 16, 8], {"ChannelSplit": 1, "ChannelConcat": 1}),
-        ("growing_residuals", [16, 32, 48, 8], {"ChannelSplit": 2, "ChannelConcat": 2}),
+        ("scales_block", [48, 16, 16, 8], {"ChannelInsert": 1}),
+        ("growing_residuals", [16, 32, 48, 8], {}),
         ("mixed_kernels", [80, 24, 32, 24, 16, 16, 8], {}),
     ],
 )
@@ -118,7 +118,7 @@ def test_a_half_that_is_read_after_the_unit_is_not_overwritten():
     left, right = n.split(n.shuffle(n.conv("x", 28)), 14, 14)
     unit = n.concat(left, n.conv(n.conv(right, 8), 14))
     result = half(n.model(n.op("Add", n.conv(unit, 14), n.conv(right, 14, 3)), n.conv(right, 4)))
-    assert copies(result) == {"ChannelGather": 1, "ChannelSplit": 1, "ChannelInsert": 1}
+    assert copies(result) == {"ChannelGather": 1, "ChannelInsert": 1}
 
 
 def test_a_shuffle_is_folded_into_the_dense_convs_that_read_it():

@@ -1,0 +1,37 @@
+"""Small models with gates and norms between their convs, for the CPU and the GPU tests."""
+
+from tests.graphs import build
+
+# The Reshapes name their sizes, so only the batch is free.
+IMAGE = "float[N,3,30,37] x"
+
+
+def gated_residual(join="Add (gated, t)", gate="GlobalAveragePool (c)", channels=16, **options):
+    """SE-ResNet."""
+    body = f"""
+        t = Conv (x, w0) c = Conv (t, w1)
+        mean = {gate} e = Conv (mean, w1) gate = Sigmoid (e)
+        gated = Mul (c, gate)
+        joined = {join}
+        r = Relu (joined) y = Conv (r, w2)
+    """
+    weights = {"w0": (channels, 3, 1, 1), "w1": (channels, channels, 1, 1)}
+    return build(body, IMAGE, w2=(8, channels, 3, 3), **weights, **options)
+
+
+def normalized_block():
+    """ConvNeXt."""
+    body = """
+        t = Conv (x, w0) c = Conv <group = 96, pads = [1, 1, 1, 1]> (t, w1)
+        last = Transpose <perm = [0, 2, 3, 1]> (c)
+        n = LayerNormalization (last, gamma, beta) m = MatMul (n, w2)
+        first = Transpose <perm = [0, 3, 1, 2]> (m) y = Add (first, t)
+    """
+    weights = {"w0": (96, 3, 1, 1), "w1": (96, 1, 3, 3), "w2": (96, 96)}
+    return build(body, IMAGE, gamma=(96,), beta=(96,), **weights)
+
+
+MODELS = {
+    "gated_residual": gated_residual,
+    "normalized_block": normalized_block,
+}
