@@ -33,12 +33,15 @@ from onnxfuse.passes.respell_activations import respell_activations
 from onnxfuse.passes.share_channels import share_channels
 from onnxfuse.passes.simplify_joins import simplify_joins
 from onnxfuse.passes.simplify_moves import simplify_moves
+from onnxfuse.passes.unroll_sums import unroll_sums
 from onnxfuse.protos import all_graphs, all_nodes
 from onnxfuse.report import Leftover, Report
 
 _FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (
     # Before layout, which would otherwise carry the Pad into the region.
     fold_pads,
+    # Before layout too, which would carry the extra axis along.
+    unroll_sums,
     # Everything after this sees the channel axis last, for convs and Gemms alike.
     assign_layout,
     lower_gemms,

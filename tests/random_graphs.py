@@ -37,7 +37,7 @@ class RandomGraph:
         steps += [self.split, self.slice, self.pad, self.resize, self.shuffle, self.depth_to_space]
         steps += [self.linear, self.reduce, self.no_rule, self.no_op, self.flatten_and_back]
         steps += [self.head, self.split_and_join, self.control_flow, self.shuffle_unit]
-        steps += [self.layer_norm, self.gated_residual]
+        steps += [self.layer_norm, self.radix_sum, self.gated_residual]
         for _ in range(count):
             x = self.values[-1] if self.chance(0.75) else self.random.choice(self.values)
             result = self.random.choice(steps)(x)
@@ -245,6 +245,18 @@ class RandomGraph:
             root = self.op("Sqrt", self.either_way("Add", variance, self.constant(0.5)))
             y = self.either_way("Add", self.op("Mul", self.op("Div", centred, root), scale), bias)
         return Value(self.op("Transpose", y, perm=[0, rank - 1, *range(1, rank - 1)]), x.shape)
+
+    def radix_sum(self, x):
+        radix, channels = self.random.randint(2, 3), self.random.choice([1, 3, 4])
+        ones = [1] * self.axes
+        wide = self.conv(x, radix * channels, ones)
+        terms = self.op("Reshape", wide, self.ints([0, radix, channels, *x.shape[2:]]))
+        if self.chance(0.5):
+            gate = self.op("Sigmoid", self.op("GlobalAveragePool", wide))
+            gate = self.op("Reshape", gate, self.ints([0, radix, channels, *ones]))
+            terms = self.either_way("Mul", terms, gate)
+        y = self.with_axes("ReduceSum", terms, [1], 13, keepdims=0)
+        return Value(y, resized(x, 1, channels))
 
     def head(self, x):
         size, filters = math.prod(x.shape[1:]), self.random.choice([3, 4])

@@ -33,6 +33,8 @@ UNWEIGHTED_KERNELS = {
     "scales_block": {"pointwise": 1, "channel_copy": 1},
     "growing_residuals": {"pointwise": 2},
     "dual_path": {"pointwise": 3, "channel_copy": 4},
+    "split_attention": {},
+    "sliced_attention": {"pointwise": 1, "pointwise_gated": 2},
     "gated_residual": {"pointwise_gated": 1},
     "normalized_block": {"layer_norm_3": 1, "pointwise": 1},
 }
