@@ -14,6 +14,11 @@ struct TileWork {
   double products, loads, prologue, epilogue;  // in clocks
 };
 
+// A row that starts or ends inside a 32-byte sector is slower to fetch.
+bool straddles(const ConvProblem& problem) {
+  return (problem.input_pitch() | problem.group_channels()) * size_of(problem.type) % 32 != 0;
+}
+
 TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProblem& problem) {
   TileWork work{.copies = double(ceil_div(plan.copies, variant.split))};
   work.steps = std::min<double>(work.copies * plan.steps_per_copy, plan.steps);
@@ -30,10 +35,7 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
       spans(problem.shortcut.channels);
   work.products = products * share * variant.tile_rows() / 64 *
                   (0.189 * variant.columns + (variant.prologue ? 0 : 5.0));
-  // A row that starts or ends inside a 32-byte sector is slower to fetch.
-  const bool straddles =
-      (problem.input_pitch() | problem.group_channels()) * size_of(problem.type) % 32 != 0;
-  work.loads = rows * ((plan.rank ? 0.98 : 0.42) + 0.3 * straddles) +
+  work.loads = rows * ((plan.rank ? 0.98 : 0.42) + 0.3 * straddles(problem)) +
                1.1e-4 * (work.input_bytes + work.streamed_weight_bytes);
   work.prologue = work.copies * (!variant.prologue ? 0 : problem.prologue.gate ? 171 : 321);
   const Epilogue& epilogue = problem.epilogue;
@@ -53,7 +55,8 @@ double clocks(const Variant& variant, const Schedule& plan, const TileWork& work
   const double input_waits =
       plan.input_stages < work.copies * turns ? 830 * work.copies / plan.input_stages : 0;
   const double weight_waits = plan.resident_weights ? 0 : 974 * work.steps / plan.weight_stages;
-  const double issue = 129 * work.steps + 43 * work.copies + work.prologue;
+  const double issue =
+      129 * work.steps + (plan.halo_axes == 1 ? 66 : 43) * work.copies + work.prologue;
   const double main_loop =
       cost::overlapped(issue, work.products, work.loads, input_waits, weight_waits);
 
@@ -88,18 +91,22 @@ double predict(const Variant& variant, const Schedule& plan, const ConvProblem& 
   const TileWork work = tile_work(variant, plan, problem);
   const double load = double(plan.blocks) / device.multiprocessors;
   const double l2 =
-      1e-7 * plan.tiles * variant.split * (work.input_bytes + 0.7 * work.streamed_weight_bytes);
+      1e-7 * plan.tiles * variant.split *
+      ((straddles(problem) ? 2.3 : 1) * work.input_bytes + 0.7 * work.streamed_weight_bytes);
+  // Blocks that fetch the same straddling weights queue for them.
+  const double queue = straddles(problem) * 2.2e-3 * work.steps * plan.blocks / plan.tiles_n;
   // Narrow tiles write parts of lines, and few blocks cannot keep the memory busy.
   const bool ragged = problem.output_pitch() * size_of(problem.type) % 64 != 0;
   const double narrowness =
       plan.tiles_n > 1 ? 64.0 / std::min<int>(variant.columns * size_of(problem.type), 256) : 0;
-  // Many tiles in flight push out of L2 the rows that their neighbours are about to read.
-  const bool evicts =
-      variant.blocks_per_sm > 1 && problem.taps() > 1 && problem.bytes() > 4.0 * device.l2_bytes;
-  const double memory = cost::memory(problem, device) *
-                        (0.75 + (ragged ? 2.5 : 0.18) * narrowness + 0.05 * evicts) *
+  const double partial_lines = (!ragged ? 0.18 : problem.groups > 1 ? 0.7 : 2.5) * narrowness;
+  // Many rows in flight push out of L2 those that their neighbours are about to read.
+  const bool streams = problem.taps() > 1 && problem.bytes() > 4.0 * device.l2_bytes;
+  const double evictions =
+      streams * 0.1 * std::log2(variant.tile_rows() * variant.blocks_per_sm / 64.0);
+  const double memory = cost::memory(problem, device) * (0.75 + partial_lines + evictions) *
                         (1 + 1.6 * std::max(1 - load, 0.0));
-  return overhead(variant, plan, load) +
+  return overhead(variant, plan, load) + queue +
          cost::overlapped(clocks(variant, plan, work, device) / cost::kClocksPerMicrosecond, l2,
                           memory);
 }

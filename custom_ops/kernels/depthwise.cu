@@ -238,14 +238,16 @@ class Depthwise final : public ConvKernel {
     const int taps = p->axes[2].kernel, classes = p->classes;
     const double windows =
         1.0 * problem.taps() / taps * classes * ceil_div(ceil_div(taps, classes), p->window_taps);
-    const double load = variant_.run * (variant_.shared ? 3.0 : 1) + 5.0;
+    const double load = 2.6 + (variant_.run == 1 ? 18 : variant_.shared ? 12 : 2.1);
     const double strip = problem.taps() * (variant_.pixels * variant_.run + load) +
-                         windows * ((variant_.pixels << p->doubles) * load + 40) +
-                         30 * variant_.run + 120;
+                         windows * ((variant_.pixels << p->doubles) * load + 120) +
+                         54 * variant_.run + 130;
     const double threads = 1.0 * p->items * problem.filters / variant_.run / device.multiprocessors;
-    const double clocks = cost::overlapped(threads * strip / 90, windows * 900 + 2.0 * strip);
-    return 1.5 + cost::overlapped(clocks / cost::kClocksPerMicrosecond,
-                                  (0.85 + 0.03 * p->classes) * cost::memory(problem, device));
+    const double latency =
+        windows * (93 + 530 * variant_.pixels / kLongStrip) + 1.9 * strip + 17 * problem.taps();
+    const double clocks = cost::overlapped(threads * strip / 82, latency);
+    return 1.8 + cost::overlapped(clocks / cost::kClocksPerMicrosecond,
+                                  (1 + 0.03 * p->classes) * cost::memory(problem, device));
   }
 
   void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,

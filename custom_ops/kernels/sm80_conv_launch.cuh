@@ -34,10 +34,10 @@ class Kernel final : public ConvKernel {
     const double area = variant_.rows * variant_.columns;
     const double loads = (variant_.rows + variant_.columns) * (variant_.vectors ? 1.44
                                                                : p.paired_loads ? 8
-                                                                                : 20);
+                                                                                : 16);
     const double step = cost::overlapped(area / (variant_.exact ? 3 : 8.4), loads);
     const double epilogue = area / 5.5 + 33;
-    const double latency = steps * (variant_.vectors ? 990 : p.paired_loads ? 1400 : 2440) + 190;
+    const double latency = steps * (variant_.vectors ? 990 : p.paired_loads ? 1400 : 4100) + 190;
     const double rounds = ceil_div<int64_t>(count, device.multiprocessors);
     const double clocks =
         cost::overlapped(rounds * (steps * step + epilogue), std::ceil(rounds / 3) * latency);

@@ -86,12 +86,12 @@ class Kernel final : public ConvKernel {
     const double parts = 1 + (p.team_steps - 1.0) / p.strip_steps.value();
     const double rows = p.team_steps * kStepRows + parts * (variant_.height - 1);
     const double row =
-        130.0 + 12.0 * variant_.height * variant_.spans + 60.0 * !problem.epilogue.first.is_clamp();
+        71.0 + 16.0 * variant_.height * variant_.spans + 60.0 * !problem.epilogue.first.is_clamp();
     const double clocks =
         ceil_div(plan.blocks, device.multiprocessors) * rows * teams_of(variant_.height) * row;
-    return 1.6 + 0.25 * variant_.height +
+    return 2.4 + 0.13 * variant_.height +
            cost::overlapped(clocks / cost::kClocksPerMicrosecond,
-                            0.95 * cost::memory(problem, device));
+                            1.1 * cost::memory(problem, device));
   }
 
   void run(const ConvProblem& given, const ConvBuffers& buffers, const Device& device,

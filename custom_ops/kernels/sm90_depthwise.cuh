@@ -168,7 +168,7 @@ template <class T> void add_filters(KernelTable& table) {
   add_filter<T, false, 3, 1, 7, 4, 2>(table);
   add_filter<T, false, 3, 2, 7, 4, 2>(table);
   add_filter<T, false, 5, 1, 7, 2>(table);
-  add_filter<T, false, 5, 2, 4, 2>(table);
+  add_filter<T, false, 5, 2, 7, 4, 2>(table);
   add_filter<T, false, 7, 1, 7, 2>(table);
   add_filter<T, false, 7, 2, 7, 2>(table);
   add_filter<T, true, 3, 1, 7, 2>(table);
