@@ -66,8 +66,12 @@ AWKWARD = [
     Case(2, (19, 9), 24, 72, 5, 2, 2, groups=24, input_gap=8),
     Case(1, (9, 10), 8, 136, 3, pad=2, dilation=2, groups=8),
     Case(37, (301,), 72, 72, 17, pad=16, end_pad=0, groups=72, activation="Silu"),
-    Case(5, (7, 13), 40, 40, (1, 33), pad=(1, 16), groups=40, activation="Gelu"),
-    Case(3, (11, 70), 40, 40, (7, 9), pad=(3, 4), groups=40),
+    # The widest banded filters, on strips of four samples, two and one.
+    *(
+        Case(7, (7, width), 40, 40, kernel, pad=(1, kernel[1] // 2), groups=40, activation="Gelu")
+        for kernel in [(1, 17), (1, 33), (7, 9)]
+        for width in (13, 29, 127)
+    ),
     Case(2, (9, 11), 200, 136, activation="Gelu", residual="Add"),
     Case(2, (211,), 20, 20, 29, 3, 40, dilation=2, groups=20, residual="Add"),
     Case(2, (61, 9), 8, 16, (11, 2), (4, 1), (9, 0), dilation=(6, 1), groups=8, **RESNET),

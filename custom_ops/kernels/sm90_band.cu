@@ -55,20 +55,25 @@ Schedule schedule(const Variant& variant, const ConvProblem& problem, const Devi
            .pad_left = int(width.pad)};
   const auto across = [&](int shift) { return ceil_div(int(width.output), kColumns >> shift); };
   const auto strips = [&](int shift) { return across(shift) * ceil_div(p.batch, 1 << shift); };
-  // Narrow strips read more margin, so they have to save a tenth of the work.
-  for (const int shift : {1, 2})
-    if (1.1 * strips(shift) < strips(p.sample_shift)) p.sample_shift = shift;
-  p.box_width = (kColumns >> p.sample_shift) + 4 * (variant.spans - 1);
   const int slabs = ceil_div(p.channels, kChannels), teams = teams_of(variant.height);
+  const auto lay_out = [&](int shift) {
+    p.sample_shift = shift;
+    p.box_width = (kColumns >> shift) + 4 * (variant.spans - 1);
+    p.copy_bytes = (p.box_width << shift) * kStepRows * kRowBytes;
+    p.stage_bytes = kStagingBytes + round_up(p.copy_bytes, 512);  // the swizzle's period
+    return teams * (kStages * p.stage_bytes + int(sizeof(Control)));
+  };
+  // Narrow strips read more margin, so they have to save a tenth of the work, and to fit.
+  int best = 0;
+  for (const int shift : {1, 2})
+    if (1.1 * strips(shift) < strips(best) && lay_out(shift) <= device.shared_bytes_per_block)
+      best = shift;
+  const int shared_bytes = lay_out(best);
   p.slabs = Divisor(slabs), p.strips_across = Divisor(across(p.sample_shift));
   p.strip_steps = Divisor(ceil_div(int(height.output), kStepRows));
   p.steps = strips(p.sample_shift) * p.strip_steps.value();
   p.team_steps = ceil_div(p.steps, std::max(1, device.multiprocessors * teams / slabs));
-
-  p.copy_bytes = (p.box_width << p.sample_shift) * kStepRows * kRowBytes;
-  p.stage_bytes = kStagingBytes + round_up(p.copy_bytes, 512);  // the swizzle's period
-  return {p, ceil_div(ceil_div(p.steps, p.team_steps) * slabs, teams),
-          teams * (kStages * p.stage_bytes + int(sizeof(Control)))};
+  return {p, ceil_div(ceil_div(p.steps, p.team_steps) * slabs, teams), shared_bytes};
 }
 
 class Kernel final : public ConvKernel {
