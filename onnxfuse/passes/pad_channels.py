@@ -25,6 +25,8 @@ _MAX_GROWTH = 1.5
 # Pixels that straddle the GPU's memory sectors cost more than up to a third more channels do.
 _SECTOR_BYTES = 32
 _MAX_SECTOR_GROWTH = 1.34
+# Convs on 1x1 maps have a kernel of their own, which reads this many channels as fast one by one.
+_MAX_UNPADDED_FLAT = 32
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,8 @@ def _plan(family: list[Group]) -> dict[Group, _Padding]:
     """The groups that grow. Their layouts depend on each other, so one obstacle leaves them all."""
     counts = {group.channels for group in family}
     tensors = [tensor for group in family for tensor in group.tensors]
-    # Convs on 1x1 maps have a kernel of their own, which takes any count.
-    if 0 in counts or counts == {1} or all(set((t.shape or ())[1:-1]) <= {1} for t in tensors):
+    is_flat = all(set((tensor.shape or ())[1:-1]) <= {1} for tensor in tensors)
+    if 0 in counts or max(counts) <= (_MAX_UNPADDED_FLAT if is_flat else 1):
         return {}
     element_bytes = min(numpy_type(tensor.dtype).itemsize for tensor in tensors)
     cuts = {group: tuple(sorted(own)) for group, own in _cuts(family).items()}
@@ -99,7 +101,10 @@ def _plan(family: list[Group]) -> dict[Group, _Padding]:
         return {group: padding for group, padding in paddings.items() if padding.holes()}
 
     sectors = padded_to(_SECTOR_BYTES)
-    if all(not g.is_fixed and p.width <= _MAX_SECTOR_GROWTH * p.real for g, p in sectors.items()):
+    if not is_flat and all(
+        not group.is_fixed and padding.width <= _MAX_SECTOR_GROWTH * padding.real
+        for group, padding in sectors.items()
+    ):
         return sectors
     vectors = padded_to(_VECTOR_BYTES)
     for group, padding in vectors.items():

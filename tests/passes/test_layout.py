@@ -255,6 +255,13 @@ def test_channels_are_padded_to_sectors_where_cheap_and_else_to_vectors(
     assert filters(check(model, precision=precision)) == [padded, padded, 5]
 
 
+@pytest.mark.parametrize(("channels", "padded"), [(30, 30), (84, 88), (120, 120)])
+def test_wide_single_positions_are_padded_to_vectors(channels, padded):
+    body = "a = Conv(x, u) p = GlobalAveragePool(a) h = Conv(p, w) r = Sigmoid(h) y = Conv(r, v)"
+    weights = {"u": (16, 4, 1, 1), "w": (channels, 16, 1, 1), "v": (5, channels, 1, 1)}
+    assert filters(check(build(body, **weights), precision="fp16")) == [16, padded, 5]
+
+
 def test_channels_that_another_op_sees_are_not_padded():
     model = build(PADDED, X, "float[?,?,?,?] y, float[?,?,?,?] p", **PADDED_WEIGHTS)
     assert filters(check(model, precision="fp16")) == [18, 18, 5]
