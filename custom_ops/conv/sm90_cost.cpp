@@ -33,9 +33,12 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
   const double products =
       (problem.transposed ? 1 : problem.taps()) * spans(problem.group_channels()) +
       spans(problem.shortcut.channels);
+  // The narrowest products wait for their rows from shared memory.
   work.products = products * share * variant.tile_rows() / 64 *
-                  (0.189 * variant.columns + (variant.prologue ? 0 : 5.0));
-  work.loads = rows * ((plan.rank ? 0.98 : 0.42) + 0.3 * straddles(problem)) +
+                  (0.189 * std::max(variant.columns, 40) + (variant.prologue ? 0 : 5.0));
+  const double weight_rows = work.streamed_weight_bytes / plan.row_bytes;
+  work.loads = rows * (plan.rank ? 0.98 : 0.42) +
+               straddles(problem) * (0.3 * rows + 2 * weight_rows) +
                1.1e-4 * (work.input_bytes + work.streamed_weight_bytes);
   work.prologue = work.copies * (!variant.prologue ? 0 : problem.prologue.gate ? 171 : 321);
   const Epilogue& epilogue = problem.epilogue;
@@ -92,7 +95,7 @@ double predict(const Variant& variant, const Schedule& plan, const ConvProblem& 
   const double load = double(plan.blocks) / device.multiprocessors;
   const double l2 =
       1e-7 * plan.tiles * variant.split *
-      ((straddles(problem) ? 2.3 : 1) * work.input_bytes + 0.7 * work.streamed_weight_bytes);
+      ((straddles(problem) ? 2.3 : 1) * work.input_bytes + 0.43 * work.streamed_weight_bytes);
   // Blocks that fetch the same straddling weights queue for them.
   const double queue = straddles(problem) * 2.2e-3 * work.steps * plan.blocks / plan.tiles_n;
   // Narrow tiles write parts of lines, and few blocks cannot keep the memory busy.

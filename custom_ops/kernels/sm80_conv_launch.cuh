@@ -36,7 +36,7 @@ class Kernel final : public ConvKernel {
                                                                : p.paired_loads ? 8
                                                                                 : 16);
     const double step = cost::overlapped(area / (variant_.exact ? 3 : 8.4), loads);
-    const double epilogue = area / 5.5 + 33;
+    const double epilogue = area / (p.aligned_output ? 5.5 : 2.5) + 33;
     const double latency = steps * (variant_.vectors ? 990 : p.paired_loads ? 1400 : 4100) + 190;
     const double rounds = ceil_div<int64_t>(count, device.multiprocessors);
     const double clocks =

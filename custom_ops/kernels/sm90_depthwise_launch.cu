@@ -53,8 +53,8 @@ double warp_clocks(const Variant& variant, const Params& p, const ConvProblem& p
   const double row = 2.0 * variant.size * variant.size * depth + 15.7 +
                      36 * !epilogue.first.is_clamp() + 76 * !epilogue.is_common() +
                      4.2 * (problem.excitation.hidden > 0);
-  const double clocks =
-      101 + variant.rows * row + 7.5 * p.box_height * variant.size * variant.stride * depth;
+  const double load = variant.stride == 1 ? 7.5 : variant.form == Form::kExpanded ? 15 : 12;
+  const double clocks = 101 + variant.rows * row + load * p.box_height * variant.size * depth;
   if (variant.form != Form::kExpanded) return clocks;
   const Activation& activation = problem.expansion.activation;
   const double block = 40.5 + 45 * !activation.is_clamp() +
@@ -76,8 +76,10 @@ double predict_conv(const Variant& variant, const Schedule& plan, const ConvProb
                          0.0167 * p.copy_bytes + 58 * variant.rows * (expands ? groups : 1));
   const double chain = turns * (2.1 * warp + 517 + (p.stages == 1 ? 0.0048 * p.copy_bytes : 0));
   const double narrowness = !expands && p.slabs.value() > 1 ? 16.0 / plan.channels : 0;
-  const double memory = cost::memory(problem, device) * (0.8 + 0.1 * narrowness);
-  const double start = 1.7 + 0.57 * expands + 0.29 * (plan.shared_bytes * resident > 114000) +
+  const double rereads = expands ? 1.25 : 1.0 * p.box_height / (variant.rows * variant.stride);
+  const double memory = cost::memory(problem, device) * (0.55 + 0.1 * narrowness + 0.2 * rereads);
+  const double start = 1.54 + 0.04 * variant.rows + 0.57 * expands +
+                       0.29 * (plan.shared_bytes * resident > 114000) +
                        8.6e-4 * resident * groups * variant.size * variant.size;
   const auto smooth_max = [](auto... times) { return std::pow((std::pow(times, 4) + ...), 0.25); };
   return start +
