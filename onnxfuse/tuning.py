@@ -19,6 +19,9 @@ from onnxfuse.runtime.runner import Runner
 _RECORD_FORMAT = "1"
 # A smaller lead than this is timing noise, and would make the choice vary from run to run.
 _MIN_GAIN = 0.02
+# Kernels are timed alone. In a network the heuristic's choice, which leaves its neighbours room to
+# start early, more than makes up a smaller lead than this.
+_MIN_GAIN_MICROSECONDS = 0.6
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,8 @@ def choose(problem: str, nodes: int, measurements: Sequence[native.Measurement])
         raise OnnxfuseError(f"no kernel gave a correct result for {problem}")
     default = measurements[0]
     best = min(usable, key=lambda entry: entry.microseconds)
-    if default in usable and best.microseconds > (1 - _MIN_GAIN) * default.microseconds:
+    margin = max(_MIN_GAIN * default.microseconds, _MIN_GAIN_MICROSECONDS)
+    if default in usable and default.microseconds - best.microseconds < margin:
         best = default
     return Choice(
         problem,
