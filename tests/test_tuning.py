@@ -15,6 +15,7 @@ from onnxfuse.runtime.native import Measurement
     ("measured", "winner", "rejected"),
     [
         ([(10, True), (8, True), (9, True)], "k1", ()),
+        ([(10, True), (9.9, True)], "k0", ()),
         ([(100, True), (99, True)], "k0", ()),
         ([(3, True), (2.5, True)], "k0", ()),
         ([(10, True), (1, False), (9, True)], "k2", ("k1",)),
