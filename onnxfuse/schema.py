@@ -143,7 +143,7 @@ _LATER_ATTRIBUTES = {
 }
 
 
-def revision_needed(op: str, attributes: Container[str], input_count: int = 0) -> int:
+def revision_needed(op: str, attributes: Container[str], input_count: int) -> int:
     if op in (CHANNEL_GATHER, LAYER_NORM) or (op == POINTWISE and input_count > Input.INPUT_GATE):
         return 2
     return 2 if any(name in attributes for name in _LATER_ATTRIBUTES.get(op, ())) else 1

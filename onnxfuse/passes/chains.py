@@ -194,6 +194,12 @@ def is_gate(gate: Tensor, gated: Tensor) -> bool:
     return set((gate.shape or ())[1:-1]) == {1} != set((gated.shape or ())[1:-1])
 
 
+def fits_input_gate(gate: Tensor, x: Tensor) -> bool:
+    """Whether `gate` has exactly one value for each sample and channel of `x`."""
+    assert x.shape is not None
+    return gate.shape == (x.shape[0], *[1] * (len(x.shape) - 2), x.shape[-1])
+
+
 def _extend(chain: Chain, step: Step, can_scale: Callable[[Array], bool]) -> Chain | None:
     if isinstance(step, Affine):
         linear = not (chain.activation or chain.activation2 or chain.after)

@@ -5,7 +5,7 @@ from onnxfuse.ir.graph import Node, Tensor
 from onnxfuse.passes.numerics import numpy_type
 from onnxfuse.schema import Input
 
-_VECTOR_BYTES = 16
+VECTOR_BYTES = 16
 _MAX_SEARCHED_NODES = 256
 # Ops with no weights to show how wide their range is.
 _UNWEIGHTED = (schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT)
@@ -18,7 +18,7 @@ _UNORDERED = ("Shape", "Size", "CastLike", "EyeLike", "")
 
 
 def is_aligned(channels: int, dtype: int) -> bool:
-    return channels * numpy_type(dtype).itemsize % _VECTOR_BYTES == 0
+    return channels * numpy_type(dtype).itemsize % VECTOR_BYTES == 0
 
 
 def width(tensor: Tensor) -> int:

@@ -2,6 +2,7 @@
 
 from onnxfuse import schema
 from onnxfuse.ir.graph import Graph, Node, Tensor
+from onnxfuse.passes.chains import fits_input_gate
 from onnxfuse.schema import Input
 
 
@@ -25,9 +26,7 @@ def _gating(product: Tensor) -> Node | None:
         return None
     if node.attrs != {"residual": "Mul"} or len(node.inputs) != Input.Z + 1:
         return None
-    shape = node.inputs[Input.X].shape
-    assert shape is not None
-    is_gate = node.inputs[Input.Z].shape == (shape[0], *[1] * (len(shape) - 2), shape[-1])
+    is_gate = fits_input_gate(node.inputs[Input.Z], node.inputs[Input.X])
     return node if is_gate and _is_plain(node) else None
 
 

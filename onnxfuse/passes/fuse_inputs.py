@@ -2,6 +2,7 @@
 
 from onnxfuse import schema
 from onnxfuse.ir.graph import FLOAT, Graph, Node
+from onnxfuse.passes.chains import fits_input_gate
 from onnxfuse.passes.convs import regroups_input
 from onnxfuse.passes.views import channels_last
 from onnxfuse.schema import Input
@@ -32,7 +33,7 @@ def _can_absorb(conv: Node, pointwise: Node) -> bool:
     assert weight is not None
     # With a larger kernel or a stride, the conv would multiply each element more than once.
     per_pixel = {*weight[1:-1], *conv.attrs["strides"], conv.attrs["group"]} == {1}
-    is_gate = gate.shape == (shape[0], *[1] * (len(shape) - 2), shape[-1])
+    is_gate = fits_input_gate(gate, pointwise.inputs[Input.X])
     is_gate &= pointwise.attrs["residual"] == "Mul" and shape[-1] == weight[-1]
     return per_pixel and is_gate
 

@@ -14,10 +14,10 @@ import numpy as np
 from onnxfuse import schema
 from onnxfuse.ir.graph import Array, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.passes.channel_groups import Group, channel_families, is_depthwise
+from onnxfuse.passes.channel_ranges import VECTOR_BYTES
 from onnxfuse.passes.numerics import numpy_type
 from onnxfuse.schema import Input, TensorOrigin
 
-_VECTOR_BYTES = 16
 # Bounds the work for each part of a Concat or Split, so that the pass takes linear time.
 _MAX_SEGMENTS = 128
 # A tensor may grow by this factor, and one vector more.
@@ -106,7 +106,7 @@ def _plan(family: list[Group]) -> dict[Group, _Padding]:
         for group, padding in sectors.items()
     ):
         return sectors
-    vectors = padded_to(_VECTOR_BYTES)
+    vectors = padded_to(VECTOR_BYTES)
     for group, padding in vectors.items():
         if group.is_fixed or padding.width > _MAX_GROWTH * padding.real + padding.multiple:
             return {}
