@@ -14,6 +14,7 @@ from onnxfuse.ir.exporter import export_model
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
 from onnxfuse.model_io import ModelSource, borrow_model, load_model, save_model
+from onnxfuse.passes.drop_casts import drop_casts
 from onnxfuse.passes.fold_pads import fold_pads
 from onnxfuse.passes.fuse_blocks import fuse_blocks
 from onnxfuse.passes.fuse_epilogues import fuse_epilogues
@@ -44,6 +45,8 @@ _FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (
     unroll_sums,
     # Everything after this sees the channel axis last, for convs and Gemms alike.
     assign_layout,
+    # While a Pointwise node is still one BatchNorm.
+    drop_casts,
     lower_gemms,
     # After lower_gemms has extended the regions, and before a chain takes part of a norm.
     lower_norms,
