@@ -6,10 +6,10 @@ memory figures count every process.
 
 import argparse
 import json
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -100,15 +100,19 @@ def call_overhead(path: Path, name: str, session: Any) -> dict[str, float]:
 
 
 def alternating_sizes(session: Any, name: str) -> dict[str, float]:
-    """One run at each size in turn, against the sum of each size's time when it is repeated."""
-    feeds = [{name: image(size)} for size in SIZES]
-    runs: dict[str, Callable[[], object]] = {
-        str(size): partial(session.run, None, feed) for size, feed in zip(SIZES, feeds, strict=True)
-    }
-    runs["alternating"] = lambda: [session.run(None, feed) for feed in feeds]
-    result = medians_ms(runs, rounds=8)
+    """Three runs at a size each, against the mean time of three runs at one size.
+
+    Both sides read three arrays and time three runs, so that only the sizes differ.
+    """
+
+    def runs_at(sizes: Iterable[int]) -> Callable[[], object]:
+        feeds = [{name: image(size)} for size in sizes]
+        return lambda: [session.run(None, feed) for feed in feeds]
+
+    runs = {str(size): runs_at([size] * len(SIZES)) for size in SIZES}
+    result = medians_ms({**runs, "alternating": runs_at(SIZES)}, rounds=16)
     alternating = result.pop("alternating")
-    staying = sum(result.values())
+    staying = statistics.mean(result.values())
     return {"staying_ms": staying, "alternating_ms": alternating, "ratio": alternating / staying}
 
 
