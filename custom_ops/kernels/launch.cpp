@@ -1,6 +1,7 @@
 #include "kernels/launch.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "core/portable.hpp"
 
@@ -15,6 +16,14 @@ int bytes_for_even_share(const LaunchShape& shape, const Device& device) {
   return (device.shared_bytes_per_block + kReservedBytes) / (share + 1) - kReservedBytes + 128;
 }
 
+// Always to the device's limit, so that threads launching with different sizes cannot undercut each
+// other.
+void raise_shared_limit(const void* kernel, const Device& device) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  device.shared_bytes_per_block),
+             "raising a kernel's shared memory limit");
+}
+
 }  // namespace
 
 void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
@@ -22,12 +31,6 @@ void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
   last_launch_went_backwards = shape.backwards;
   const int shared_bytes =
       std::max(shape.shared_bytes, shape.even ? bytes_for_even_share(shape, device) : 0);
-  // Always the device's limit, so that threads launching with different sizes cannot undercut
-  // each other.
-  if (shared_bytes > 48 * 1024)
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    device.shared_bytes_per_block),
-               "raising a kernel's shared memory limit");
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   // Only Hopper has machine code with the wait in it; later GPUs run the sm_80 PTX.
@@ -41,7 +44,18 @@ void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
   }
   const cudaLaunchConfig_t config{shape.grid, shape.block, size_t(shared_bytes),
                                   stream,     attributes,  count};
-  check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  // Raising the limit takes half a microsecond, so a thread does it once for each kernel, and again
+  // if a launch is refused, as it would be in a new context.
+  thread_local std::set<std::pair<int, const void*>> raised;
+  const bool large = shared_bytes > 48 * 1024;
+  if (large && raised.insert({device.ordinal, kernel}).second) raise_shared_limit(kernel, device);
+  cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
+  if (large && status == cudaErrorInvalidValue) {
+    cudaGetLastError();
+    raise_shared_limit(kernel, device);
+    status = cudaLaunchKernelExC(&config, kernel, arguments);
+  }
+  check_cuda(status, "launching a kernel");
 }
 
 }  // namespace onnxfuse
