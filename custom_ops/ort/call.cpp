@@ -1,9 +1,9 @@
 #include "ort/call.hpp"
 
+#include <algorithm>
 #include <atomic>
 
 #include "core/error.hpp"
-#include "ort/node.hpp"
 #include "ort/status.hpp"
 
 namespace onnxfuse::ort {
@@ -134,6 +134,15 @@ Scratch Call::scratch(size_t bytes) {
 
 void Call::finish() {
   if (!launched_) launch([] { return "empty"; }, [] { return Work{}; });
+}
+
+ConstantInputs::ConstantInputs(const Node& node, std::initializer_list<size_t> inputs) {
+  for (const size_t input : inputs)
+    if (input < node.input_count() && !node.is_constant(input)) others_.push_back(input);
+}
+
+bool ConstantInputs::hold(Call& call) const {
+  return std::ranges::none_of(others_, [&](size_t input) { return call.has_input(input); });
 }
 
 }  // namespace onnxfuse::ort

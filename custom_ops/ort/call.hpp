@@ -3,12 +3,14 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "api/trace.hpp"
 #include "core/data_type.hpp"
 #include "core/device.hpp"
 #include "ops/shape.hpp"
 #include "ort/abi.hpp"
+#include "ort/node.hpp"
 
 namespace onnxfuse::ort {
 
@@ -84,6 +86,16 @@ class Call {
   cudaStream_t stream_ = nullptr;
   int64_t bytes_ = 0;
   bool launched_ = false;
+};
+
+// Whether the node's inputs at these positions are all initializers or left out.
+class ConstantInputs {
+ public:
+  ConstantInputs(const Node& node, std::initializer_list<size_t> inputs);
+  bool hold(Call& call) const;
+
+ private:
+  std::vector<size_t> others_;
 };
 
 }  // namespace onnxfuse::ort

@@ -1,7 +1,5 @@
 #include "ort/convolution.hpp"
 
-#include <algorithm>
-
 #include "core/error.hpp"
 #include "ops/cpu_conv.hpp"
 
@@ -61,15 +59,6 @@ Shape ConvGeometry::fit(const Shape& x, const Tensor& w, ConvProblem& problem) c
   }
   if (problem.channels == 1) problem.channels_first_input = false;  // the layouts are the same
   return shape;
-}
-
-ConstantInputs::ConstantInputs(const Node& node, std::initializer_list<size_t> inputs) {
-  for (const size_t input : inputs)
-    if (input < node.input_count() && !node.is_constant(input)) others_.push_back(input);
-}
-
-bool ConstantInputs::hold(Call& call) const {
-  return std::ranges::none_of(others_, [&](size_t input) { return call.has_input(input); });
 }
 
 void* Convolver::scratch(size_t bytes) {

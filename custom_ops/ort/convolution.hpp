@@ -27,16 +27,6 @@ class ConvGeometry {
   std::vector<int64_t> output_padding_;
 };
 
-// Whether the node's inputs at these positions are all initializers or left out.
-class ConstantInputs {
- public:
-  ConstantInputs(const Node& node, std::initializer_list<size_t> inputs);
-  bool hold(Call& call) const;
-
- private:
-  std::vector<size_t> others_;
-};
-
 // Runs the convolutions and blocks of one call, on the node's provider.
 class Convolver final : public PartRunner {
  public:

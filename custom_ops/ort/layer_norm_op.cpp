@@ -11,9 +11,7 @@ namespace {
 class LayerNormOperator final : public Operator {
  public:
   explicit LayerNormOperator(const Node& node)
-      : epsilon_(node.real("epsilon").value_or(1e-5f)),
-        constant_scale_(node.is_constant(kW)),
-        constant_bias_(node.is_constant(kB)) {
+      : epsilon_(node.real("epsilon").value_or(1e-5f)), constants_(node, {kW, kB}) {
     require(std::isfinite(epsilon_) && epsilon_ >= 0, "attribute epsilon is ", epsilon_,
             ", but must be finite and not negative");
   }
@@ -29,14 +27,14 @@ class LayerNormOperator final : public Operator {
                    .scale = channel_input(call, kW, "scale", x.shape.channels()),
                    .bias = channel_input(call, kB, "bias", x.shape.channels())};
     require(norm.scale != nullptr, "input 1 (scale) is missing");
-    norm.constant_vectors = constant_scale_ && (constant_bias_ || !norm.bias);
+    norm.constant_vectors = constants_.hold(call);
     norm.output = call.output(0, x.shape, norm.type);
     if (const int64_t elements = x.shape.elements()) call.launch_step(norm, 7.0 * double(elements));
   }
 
  private:
   float epsilon_;
-  bool constant_scale_, constant_bias_;
+  ConstantInputs constants_;
 };
 
 }  // namespace
