@@ -93,9 +93,12 @@ double predict(const Variant& variant, const Schedule& plan, const ConvProblem& 
                const Device& device) {
   const TileWork work = tile_work(variant, plan, problem);
   const double load = double(plan.blocks) / device.multiprocessors;
-  const double l2 =
-      1e-7 * plan.tiles * variant.split *
-      ((straddles(problem) ? 2.3 : 1) * work.input_bytes + 0.43 * work.streamed_weight_bytes);
+  // A row of weights across two cache lines takes two requests, which shows in a long stream.
+  const bool splits_lines = !variant.halo && plan.tiles > 2 * device.multiprocessors &&
+                            problem.group_channels() * size_of(problem.type) % plan.row_bytes != 0;
+  const double l2 = 1e-7 * plan.tiles * variant.split *
+                    ((straddles(problem) ? 2.3 : 1) * work.input_bytes +
+                     (splits_lines ? 0.9 : 0.43) * work.streamed_weight_bytes);
   // Blocks that fetch the same straddling weights queue for them.
   const double queue = straddles(problem) * 2.2e-3 * work.steps * plan.blocks / plan.tiles_n;
   // Narrow tiles write parts of lines, and few blocks cannot keep the memory busy.

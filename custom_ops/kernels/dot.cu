@@ -81,8 +81,8 @@ class Dot final : public ConvKernel {
     const double per_sm = std::ceil(warps / 8 / device.multiprocessors) * 8;
     const double clocks = cost::overlapped(per_sm * (94 + loads * (0.86 + 3.3 / lanes + 2.1 * run)),
                                            std::ceil(loads / kAtOnce) * 1530 + loads * run * 0.9);
-    return 0.8 +
-           cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
+    return 0.8 + cost::overlapped(clocks / cost::kClocksPerMicrosecond,
+                                  0.82 * cost::memory(problem, device));
   }
 
   void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,

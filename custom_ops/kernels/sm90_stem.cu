@@ -91,8 +91,9 @@ class Kernel final : public ConvKernel {
     const double tile = p.products * variant_.rows * variant_.columns / 128.0 +
                         p.planes * p.plane_words * (p.pixel_stride > 4 ? 0.8 : 0.25) +
                         variant_.rows * variant_.columns / 20.0;
-    const double clocks = 2.4 * cost::overlapped(per_sm * tile, turns * (tile + 1500)) +
-                          p.products * variant_.columns * 3;
+    const double clocks =
+        (variant_.rows > 128 ? 3.4 : 2.4) * cost::overlapped(per_sm * tile, turns * (tile + 1500)) +
+        p.products * variant_.columns * 3;
     return 1.2 +
            cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
   }
@@ -111,6 +112,7 @@ class Kernel final : public ConvKernel {
 };
 
 template <class T> void add_tiles(KernelTable& table) {
+  table.push_back(std::make_unique<Kernel>(Variant{kDataTypeOf<T>, 64, 32}, conv<T, 1, 32>));
   table.push_back(std::make_unique<Kernel>(Variant{kDataTypeOf<T>, 128, 64}, conv<T, 2, 64>));
   table.push_back(std::make_unique<Kernel>(Variant{kDataTypeOf<T>, 128, 32}, conv<T, 2, 32>));
   table.push_back(std::make_unique<Kernel>(Variant{kDataTypeOf<T>, 256, 32}, conv<T, 4, 32>));
