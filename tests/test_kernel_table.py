@@ -46,13 +46,26 @@ def test_true_float32_is_never_given_tf32():
 
 
 def test_the_family_switch_leaves_hopper_out(monkeypatch):
-    case = Case(32, (56, 56), 64, 64, 3, pad=1)
+    case = Case(32, (14, 14), 256, 256, 3, pad=1)
     monkeypatch.setenv("ONNXFUSE_FAMILY", "sm80")
     assert names(case)[0].startswith("sm80_f16")
     assert not [name for name in names(case) if name.startswith("sm90")]
     monkeypatch.setenv("ONNXFUSE_FAMILY", "volta")
     with pytest.raises(OnnxfuseError, match="ONNXFUSE_FAMILY is 'volta'"):
         names(case)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        Case(8, (256, 256), 32, 2),
+        Case(1, (256, 256), 64, 3, 3, pad=1),
+        Case(1, (320, 320), 24, 1, 2, 2, transposed=True, activation="Sigmoid"),
+    ],
+    ids=["segmentation", "restoration", "text_detection"],
+)
+def test_a_head_with_few_filters_gets_the_kernel_for_them(head):
+    assert names(head)[0].startswith("narrow")
 
 
 @pytest.mark.parametrize(

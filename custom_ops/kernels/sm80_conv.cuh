@@ -228,10 +228,13 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
     accumulator.template store<16>(p.out, nullptr, p.aligned_output ? nullptr : staging);
     if (p.aligned_output) return;
     __syncwarp();
+    // With few filters, the lanes share several rows.
+    const int count = min(kColumns, end_filter - first_filter - column);
+    const int shift = min(32 - __clz(count - 1), 5);
 #pragma unroll 1
-    for (int i = lane; i < min(kColumns, end_filter - first_filter - column); i += 32) {
-#pragma unroll 8
-      for (int r = 0; r < kRows; ++r)
+    for (int i = lane & ((1 << shift) - 1); i < count; i += 32) {
+#pragma unroll 4
+      for (int r = lane >> shift; r < kRows; r += 32 >> shift)
         if (const int pixel = pixels()[row + r]; pixel >= 0)
           *p.out.output_at<T>(pixel, first_filter + column + i) = staging[r][i];
     }

@@ -217,8 +217,9 @@ def test_float32_keeps_the_precision_asked_for(channels, element_type, bound):
         Case(1, (128, 128), 64, 64, 5, pad=2, groups=64),
         Case(1, (128, 128), 72, 72, 3, pad=1, groups=3),
         Case(1, (128, 128), 3, 64, 3, pad=1),
+        Case(1, (128, 128), 64, 3, 2, 2, transposed=True),
     ],
-    ids=["3x3", "1x1", "depthwise", "depthwise_5x5", "groups_of_24", "stem"],
+    ids=["3x3", "1x1", "depthwise", "depthwise_5x5", "groups_of_24", "stem", "head"],
 )
 def test_the_far_end_of_a_huge_tensor(sample, batch):
     case, operands = sample.but(batch=batch), make_operands(sample)
