@@ -5,6 +5,7 @@ before each call. cuDNN runs through torch: "fused" is its one call for bias, re
 "bare" the convolution alone. The copy is an elementwise kernel that moves as many bytes.
 """
 
+import contextlib
 import math
 import statistics
 from collections.abc import Callable
@@ -68,6 +69,9 @@ LAYERS = (
     Layer("1-D, 7 taps", (32, 2048, 128), 128, 7),
     Layer("3x3x3", (4, 16, 56, 56, 64), 64, 3),
     Layer("Transposed 2x2 stride 2", (8, 64, 64, 128), 64, 2, 2, transposed=True),
+    Layer("Head, 1x1", (8, 256, 256, 32), 2),
+    Layer("Head, 3x3", (8, 256, 256, 64), 3, 3),
+    Layer("Head, transposed 2x2", (8, 320, 320, 24), 1, 2, 2, transposed=True),
 )
 
 
@@ -161,10 +165,10 @@ def compare(layer: Layer) -> list[str]:
     source = torch.empty(size // 8 * 4, dtype=torch.uint8, device="cuda").view(torch.float)
     target = torch.empty_like(source)
     copy = microseconds(lambda: torch.neg(source, out=target))
-    cudnn = [
-        "" if layer.transposed else f"{microseconds(fused):.1f}",
-        f"{microseconds(unfused):.1f}",
-    ]
+    cudnn = ["", f"{microseconds(unfused):.1f}"]
+    if not layer.transposed:
+        with contextlib.suppress(RuntimeError):  # cuDNN has no fused kernel for some shapes
+            cudnn[0] = f"{microseconds(fused):.1f}"
     floor = 1e3 * floor_ms(flops, size)
     sizes = f"{'x'.join(map(str, layer.shape))} to {layer.filters}"
     return [layer.kind, sizes, *cudnn, f"{ours:.1f}", f"{floor:.1f}", f"{copy / ours:.0%}"]
