@@ -22,9 +22,9 @@ from onnxfuse.schema import Input, TensorOrigin
 _MAX_SEGMENTS = 128
 # A tensor may grow by this factor, and one vector more.
 _MAX_GROWTH = 1.5
-# Pixels that straddle the GPU's memory sectors cost more than up to a third more channels do.
-_SECTOR_BYTES = 32
-_MAX_SECTOR_GROWTH = 1.34
+# Pixels that straddle the GPU's cache lines, or its memory sectors, cost more than a few more
+# channels do. Each entry is a size in bytes, and the growth that it is worth.
+_BOUNDARIES = ((128, 1.07), (32, 1.34))
 # Convs on 1x1 maps have a kernel of their own, which reads this many channels as fast one by one.
 _MAX_UNPADDED_FLAT = 32
 
@@ -100,12 +100,13 @@ def _plan(family: list[Group]) -> dict[Group, _Padding]:
         paddings = {group: _Padding(own, size // element_bytes) for group, own in cuts.items()}
         return {group: padding for group, padding in paddings.items() if padding.holes()}
 
-    sectors = padded_to(_SECTOR_BYTES)
-    if not is_flat and all(
-        not group.is_fixed and padding.width <= _MAX_SECTOR_GROWTH * padding.real
-        for group, padding in sectors.items()
-    ):
-        return sectors
+    for size, growth in () if is_flat else _BOUNDARIES:
+        paddings = padded_to(size)
+        if all(
+            not group.is_fixed and padding.width <= growth * padding.real
+            for group, padding in paddings.items()
+        ):
+            return paddings
     vectors = padded_to(VECTOR_BYTES)
     for group, padding in vectors.items():
         if group.is_fixed or padding.width > _MAX_GROWTH * padding.real + padding.multiple:

@@ -240,11 +240,12 @@ def filters(result):
 @pytest.mark.parametrize(
     ("precision", "channels", "padded"),
     [
-        *(("fp16", *counts) for counts in [(8, 8), (18, 24), (24, 32), (40, 48), (728, 736)]),
-        *(("keep", *counts) for counts in [(4, 4), (10, 12), (18, 24), (24, 24)]),
+        *(("fp16", *counts) for counts in [(8, 8), (18, 24), (24, 32), (40, 48), (200, 208)]),
+        *(("fp16", *counts) for counts in [(240, 256), (232, 240), (728, 768)]),
+        *(("keep", *counts) for counts in [(4, 4), (10, 12), (18, 24), (24, 24), (120, 128)]),
     ],
 )
-def test_channels_are_padded_to_sectors_where_cheap_and_else_to_vectors(
+def test_channels_are_padded_to_lines_or_sectors_where_cheap_and_else_to_vectors(
     precision, channels, padded
 ):
     weights = {
