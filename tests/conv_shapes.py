@@ -52,6 +52,9 @@ AWKWARD = [
         for batch, size, epilogue in [(3, (15, 7), RESNET), (1, (17, 37), {"activation": "Silu"})]
     ),
     Case(21, (58, 61), 136, 136, 3, pad=(1, 0), end_pad=(0, 2), groups=136, affine=True),
+    Case(3, (15, 7), 72, 72, 3, pad=1, groups=72, input_activation="Relu", **RESNET),
+    Case(2, (17, 37), 72, 72, 3, pad=2, dilation=2, groups=18, input_activation="Relu", **GAPS),
+    Case(2, (9, 7), 24, 24, 3, pad=1, groups=24, **PRE_ACTIVATION),
     Case(45, (58, 61), 72, 72, 3, pad=1, groups=72, activation="Relu"),
     Case(2, (12, 13), 24, 24, 3, (2, 1), 2, dilation=2, groups=24, residual="Add"),
     Case(2, (9, 10), 12, 36, 3, pad=1, groups=12, activation="PRelu"),

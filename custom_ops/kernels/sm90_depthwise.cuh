@@ -64,10 +64,11 @@ __device__ __forceinline__ void finish_general(const Params& p, const Origin& or
   for (int i = 0; i < 2 * kRows; ++i) words[i] = pack_pair<T>(sums[2 * i], sums[2 * i + 1]);
 }
 
-template <class T, bool kWide, int kSize, int kStride, int kRows>
+template <class T, Form kForm, int kSize, int kStride, int kRows>
 __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
                                       2) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
+  constexpr bool kWide = kForm == Form::kWide, kRelu = kForm == Form::kRectified;
   Barrier* const full = reinterpret_cast<Barrier*>(memory + p.barriers_offset);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int first_tile = blockIdx.x;
@@ -125,8 +126,8 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
       if constexpr (kWide) {
         multiply_wide<T, kSize, kStride, kRows>(input_at, weights, sums);
       } else {
-        multiply<T, kSize, kStride, kRows>(input_at, weights, sums);
-        repair<T, kSize, kStride>(
+        multiply<T, kSize, kStride, kRows, kRelu>(input_at, weights, sums);
+        repair<T, kSize, kStride, kRelu>(
             p,
             [&](int pixel) {
               return stage + swizzled(pixel * p.row_bytes + chunk * 16, p.row_bytes);
@@ -157,22 +158,24 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
   if (threadIdx.x == 0) cute::tma_store_wait<0>();
 }
 
-template <class T, bool kWide, int kSize, int kStride, int... kRows>
+template <class T, Form kForm, int kSize, int kStride, int... kRows>
 void add_filter(KernelTable& table) {
-  (add_variants(table, {kDataTypeOf<T>, kWide ? Form::kWide : Form::kPlain, kSize, kStride, kRows},
-                conv<T, kWide, kSize, kStride, kRows>),
+  (add_variants(table, {kDataTypeOf<T>, kForm, kSize, kStride, kRows},
+                conv<T, kForm, kSize, kStride, kRows>),
    ...);
 }
 
 template <class T> void add_filters(KernelTable& table) {
-  add_filter<T, false, 3, 1, 7, 4, 2>(table);
-  add_filter<T, false, 3, 2, 7, 4, 2>(table);
-  add_filter<T, false, 5, 1, 7, 2>(table);
-  add_filter<T, false, 5, 2, 7, 4, 2>(table);
-  add_filter<T, false, 7, 1, 7, 2>(table);
-  add_filter<T, false, 7, 2, 7, 2>(table);
-  add_filter<T, true, 3, 1, 7, 2>(table);
-  add_filter<T, true, 3, 2, 4>(table);
+  using enum Form;
+  add_filter<T, kPlain, 3, 1, 7, 4, 2>(table);
+  add_filter<T, kPlain, 3, 2, 7, 4, 2>(table);
+  add_filter<T, kPlain, 5, 1, 7, 2>(table);
+  add_filter<T, kPlain, 5, 2, 7, 4, 2>(table);
+  add_filter<T, kPlain, 7, 1, 7, 2>(table);
+  add_filter<T, kPlain, 7, 2, 7, 2>(table);
+  add_filter<T, kWide, 3, 1, 7, 2>(table);
+  add_filter<T, kWide, 3, 2, 4>(table);
+  add_filter<T, kRectified, 3, 1, 7, 2>(table);
 }
 
 }  // namespace onnxfuse::sm90_depthwise

@@ -91,9 +91,9 @@ class Kernel final : public ConvKernel {
   Kernel(const Variant& variant, void (*function)(Params))
       : ConvKernel(join_text("sm90_", variant.form == Form::kExpanded ? "expand_" : "",
                              variant.form == Form::kWide ? "groups16_" : "depthwise_",
-                             name_of(variant.type), "_", variant.size, "x", variant.size, "s",
-                             variant.stride, "_", variant.rows, variant.stacked ? "x8x2x" : "x16x",
-                             variant.channels),
+                             variant.form == Form::kRectified ? "relu_" : "", name_of(variant.type),
+                             "_", variant.size, "x", variant.size, "s", variant.stride, "_",
+                             variant.rows, variant.stacked ? "x8x2x" : "x16x", variant.channels),
                    kExpansion | kExcitation),
         variant_(variant),
         function_(function) {}

@@ -8,9 +8,10 @@
 namespace onnxfuse::sm90_depthwise {
 
 enum class Form {
-  kPlain,     // up to 8 channels in a group
-  kWide,      // 16
-  kExpanded,  // as kPlain, and the input is made on the spot by a 1x1 convolution
+  kPlain,      // up to 8 channels in a group
+  kWide,       // 16
+  kRectified,  // as kPlain, with a Relu on the input
+  kExpanded,   // as kPlain, and the input is made on the spot by a 1x1 convolution
 };
 
 // The 1x1 convolution's input and weights lie in chunks of channels, one after the other.
@@ -57,7 +58,7 @@ struct Origin {
     index = row * p.tiles_x.value() + column;
   }
 
-  // Neighbouring tiles interleave. Only the plain form calls this.
+  // Neighbouring tiles interleave. kExpanded never calls this.
   __device__ __forceinline__ Origin dilated(const Params& p, int rows) const {
     Origin origin = *this;
     if (const int dilation = p.dilation.value(); dilation > 1) {

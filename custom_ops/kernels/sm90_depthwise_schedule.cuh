@@ -32,10 +32,13 @@ inline bool accepts(const Variant& variant, const ConvProblem& problem) {
       (problem.stages() &&
        (!epilogue.applies() || epilogue.adds() || !expansion.applies_to_pairs())))
     return false;
+  const bool rectifies = variant.form == Form::kRectified;
+  const Prologue relu{.activation = {ActivationKind::kRelu}};
+  if (rectifies ? problem.prologue != relu || problem.stages() : problem.prologue.any())
+    return false;
   return problem.type == variant.type && problem.input_type == variant.type &&
-         !problem.channels_first_input && !problem.prologue.any() && !problem.transposed &&
-         problem.aligned && problem.has_32_bit_indices() && problem.axes[0] == Axis{} &&
-         problem.channels % 8 == 0 &&
+         !problem.channels_first_input && !problem.transposed && problem.aligned &&
+         problem.has_32_bit_indices() && problem.axes[0] == Axis{} && problem.channels % 8 == 0 &&
          (variant.form == Form::kWide ? group == 16 : 8 % group == 0) &&
          (variant.channels == (narrow ? 32 : 16) || problem.filters > variant.channels / 2);
 }

@@ -41,7 +41,7 @@ __device__ __forceinline__ int corner_of(int column, int stride, bool stacked, i
 
 // `input_at(y, x)` is the address of this warp's channels, that far from the corner of column
 // lane % 16. The upper half of the warp must be one pixel further right.
-template <class T, int kSize, int kStride, int kRows, class InputAt>
+template <class T, int kSize, int kStride, int kRows, bool kRelu = false, class InputAt>
 __device__ __forceinline__ void multiply(InputAt input_at, const uint32_t (&weights)[kSize * kSize],
                                          float (&sums)[4 * kRows]) {
 #pragma unroll
@@ -50,10 +50,15 @@ __device__ __forceinline__ void multiply(InputAt input_at, const uint32_t (&weig
     for (int s = 0; s < kSize; s += 2) {
       const char* from = input_at(y, s);
       uint32_t two_taps[4], one_tap[2];
+      const auto read = [&](auto& to) {
+        load_matrices(from, to);
+        if constexpr (kRelu)
+          for (uint32_t& word : to) word = max_of_pairs<T>(word, 0);
+      };
       if (s + 1 < kSize)
-        load_matrices(from, two_taps);
+        read(two_taps);
       else
-        load_matrices(from, one_tap);
+        read(one_tap);
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         const int r = y - row * kStride, tap = r * kSize + s;
@@ -70,7 +75,7 @@ __device__ __forceinline__ void multiply(InputAt input_at, const uint32_t (&weig
 // The zeros of the block-diagonal matrix would spread one channel's infinity or NaN to the seven
 // beside it. A thread that sees such a sum computes all of its own again, without them.
 // `pixel_at(i)` is the address of this warp's channels of the input's pixel i.
-template <class T, int kSize, int kStride, int kCount, class PixelAt>
+template <class T, int kSize, int kStride, bool kRelu = false, int kCount, class PixelAt>
 __device__ __forceinline__ void repair(const Params& p, PixelAt pixel_at, int filter,
                                        float (&sums)[kCount]) {
   float probes[2] = {};
@@ -92,7 +97,10 @@ __device__ __forceinline__ void repair(const Params& p, PixelAt pixel_at, int fi
       const int pixel = corner + (i / 4 * kStride + tap / kSize) * p.box_width + tap % kSize;
       const T* inputs = reinterpret_cast<const T*>(pixel_at(pixel));
 #pragma unroll 1
-      for (int c = 0; c < group; ++c) sum += float(inputs[first + c]) * float(*weights++);
+      for (int c = 0; c < group; ++c) {
+        const float x = float(inputs[first + c]);
+        sum += (kRelu && x < 0 ? 0 : x) * float(*weights++);
+      }
     }
 #pragma unroll
     for (int j = 0; j < kCount; ++j) sums[j] = j == i ? sum : sums[j];

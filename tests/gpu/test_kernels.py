@@ -150,6 +150,7 @@ def test_grid_of_strides_pads_and_dilations(x, w, element_type):
     [
         Case(1, (9, 10), 24, 24, 3, pad=1),
         Case(1, (9, 10), 24, 24, 3, pad=1, groups=24),
+        Case(1, (9, 10), 24, 24, 3, pad=1, groups=24, input_activation="Relu"),
         Case(1, (9, 10), 24, 24, 5, pad=2, groups=24),
         Case(1, (19, 20), 24, 24, 7, pad=3, groups=24),
         Case(1, (9, 10), 24, 24, (1, 7), pad=(0, 3), groups=24),
@@ -164,6 +165,7 @@ def test_grid_of_strides_pads_and_dilations(x, w, element_type):
     ids=[
         "dense",
         "depthwise",
+        "depthwise_after_relu",
         "depthwise_5x5",
         "depthwise_7x7",
         "depthwise_1x7",
