@@ -3,7 +3,7 @@
 from onnxfuse import schema
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Graph
 
-# These compute in float32 at any type, and round once. So far each has X as its only data.
+# These compute in float32 at any type, and round once. Before fusion, X is their only data.
 _WIDE_INSIDE = (schema.POINTWISE, schema.POOL, schema.GLOBAL_POOL, schema.SPATIAL_RESIZE)
 
 
