@@ -142,8 +142,8 @@ bool plan_rings(int room, int slots, int split, Schedule& plan) {
 
 std::string Variant::name() const {
   constexpr const char* kNames[] = {"solo", "pingpong", "paired"};
-  return join_text("sm90_", type == DataType::kFloat32 ? "tf32" : name_of(type), "_", tile_rows(),
-                   "x", columns, "_", kNames[int(consumers)], blocks_per_sm, halo ? "_halo" : "",
+  return join_text("sm90_", tensor_core_name_of(type), "_", tile_rows(), "x", columns, "_",
+                   kNames[int(consumers)], blocks_per_sm, halo ? "_halo" : "",
                    prologue ? "_prologue" : "", split > 1 ? join_text("_split", split) : "");
 }
 

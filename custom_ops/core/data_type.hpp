@@ -20,6 +20,11 @@ constexpr const char* name_of(DataType type) {
   return type == DataType::kFloat32 ? "f32" : type == DataType::kFloat16 ? "f16" : "bf16";
 }
 
+// What tensor cores make of the type.
+constexpr const char* tensor_core_name_of(DataType type) {
+  return type == DataType::kFloat32 ? "tf32" : name_of(type);
+}
+
 template <class T>
 constexpr DataType kDataTypeOf = std::is_same_v<T, float>    ? DataType::kFloat32
                                  : std::is_same_v<T, __half> ? DataType::kFloat16

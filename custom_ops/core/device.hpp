@@ -7,6 +7,9 @@
 
 namespace onnxfuse {
 
+// Of shared memory, for each resident block.
+inline constexpr int kReservedSharedBytes = 1024;
+
 struct Device {
   int ordinal = 0;
   std::string name;
@@ -14,6 +17,11 @@ struct Device {
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;  // the opt-in limit
   int l2_bytes = 0;
+
+  // How many blocks of this much shared memory one multiprocessor holds.
+  int blocks_that_fit(int shared_bytes) const {
+    return (shared_bytes_per_block + kReservedSharedBytes) / (shared_bytes + kReservedSharedBytes);
+  }
 };
 
 // The calling thread's current GPU. The facts are read once per device and live until exit.

@@ -8,12 +8,11 @@
 namespace onnxfuse {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // of shared memory, for each resident block
-
 // Shared memory that leaves no room for one block more than a multiprocessor's share.
 int bytes_for_even_share(const LaunchShape& shape, const Device& device) {
   const int share = ceil_div<int>(shape.grid.x * shape.grid.y, device.multiprocessors);
-  return (device.shared_bytes_per_block + kReservedBytes) / (share + 1) - kReservedBytes + 128;
+  return (device.shared_bytes_per_block + kReservedSharedBytes) / (share + 1) -
+         kReservedSharedBytes + 128;
 }
 
 // Always to the device's limit, so that threads launching with different sizes cannot undercut each

@@ -44,4 +44,12 @@ __device__ __forceinline__ uint32_t round_to_tf32(float value) {
   return rounded;
 }
 
+// load_matrices(), with the result ready for mma<T>().
+template <class T, int N>
+__device__ __forceinline__ void load_operands(const void* row, uint32_t (&to)[N]) {
+  load_matrices(row, to);
+  if constexpr (sizeof(T) == 4)
+    for (uint32_t& word : to) word = round_to_tf32(__uint_as_float(word));
+}
+
 }  // namespace onnxfuse

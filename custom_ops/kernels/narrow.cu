@@ -34,8 +34,7 @@ AxisWalk walk(const Axis& axis) {
 class Kernel final : public ConvKernel {
  public:
   Kernel(DataType type, int rows, void (*function)(Params))
-      : ConvKernel(
-            join_text("narrow_", type == DataType::kFloat32 ? "tf32" : name_of(type), "_", rows)),
+      : ConvKernel(join_text("narrow_", tensor_core_name_of(type), "_", rows)),
         type_(type),
         rows_(rows),
         function_(function) {}
@@ -123,8 +122,7 @@ class Kernel final : public ConvKernel {
     p.slot_pitch = int(pixel_units | 1) * 16;
     p.staging_offset = p.slots_offset + int(slots) * p.slot_pitch;
     const int bytes = p.staging_offset + rows_ * staging_pitch(p.tile_columns) * sizeof(float);
-    const int resident =
-        std::min(blocks_per_sm(rows_), (device.shared_bytes_per_block + 1024) / (bytes + 1024));
+    const int resident = std::min(blocks_per_sm(rows_), device.blocks_that_fit(bytes));
     if (resident == 0) return {};
     const int slabs = p.groups.value() * p.column_tiles.value();
     p.tiles = ceil_div(p.pixels, rows_);

@@ -209,21 +209,17 @@ template <class T, int kTilesM> struct Block {
       for (auto& block : sums) block[i] = header().bias[i / 4 * 8 + lane % 4 * 2 + i % 2];
     }
     const char* weights = memory + p.weights_offset + lane % 8 * p.weight_pitch + lane / 8 % 2 * 16;
-    const auto read = [](const char* from, auto& to) {
-      load_matrices(from, to);
-      if constexpr (sizeof(T) == 4)
-        for (uint32_t& word : to) word = round_to_tf32(__uint_as_float(word));
-    };
 #pragma unroll 2
     for (int step = 0; step < p.steps; ++step) {
       const Tap tap = taps()[2 * step + lane / 16];
       uint32_t a[kTilesM][4], b[2];
 #pragma unroll
       for (int m = 0; m < kTilesM; ++m)
-        read(memory + (tap.bits & rows.outside[m] ? 0 : rows.offset[m] + tap.offset), a[m]);
+        load_operands<T>(memory + (tap.bits & rows.outside[m] ? 0 : rows.offset[m] + tap.offset),
+                         a[m]);
 #pragma unroll
       for (int n = 0; n < kTilesN; ++n) {
-        read(weights + n * 8 * p.weight_pitch + step * 32, b);
+        load_operands<T>(weights + n * 8 * p.weight_pitch + step * 32, b);
 #pragma unroll
         for (int m = 0; m < kTilesM; ++m) mma<T>(sums[m] + 4 * n, a[m], b[0], b[1]);
       }

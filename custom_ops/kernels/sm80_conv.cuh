@@ -193,9 +193,7 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
       }
     } else {
       const auto read = [&](int at, int byte, uint32_t (&to)[4]) {
-        load_matrices(stage + tile_offset(at, byte), to);
-        if constexpr (sizeof(T) == 4)
-          for (uint32_t& word : to) word = round_to_tf32(__uint_as_float(word));
+        load_operands<T>(stage + tile_offset(at, byte), to);
       };
 #pragma unroll
       for (int byte = 0; byte < kRowBytes; byte += 32) {

@@ -19,9 +19,8 @@ class Kernel final : public ConvKernel {
  public:
   Kernel(const Variant& variant, void (*function)(Params))
       : ConvKernel(join_text(
-            "sm80_",
-            variant.type != DataType::kFloat32 || variant.exact ? name_of(variant.type) : "tf32",
-            "_", variant.rows, "x", variant.columns, variant.vectors ? "" : "_unaligned")),
+            "sm80_", variant.exact ? name_of(variant.type) : tensor_core_name_of(variant.type), "_",
+            variant.rows, "x", variant.columns, variant.vectors ? "" : "_unaligned")),
         variant_(variant),
         function_(function) {}
 

@@ -112,9 +112,8 @@ inline std::optional<Schedule> schedule(const Variant& variant, const ConvProble
     p.barriers_offset =
         expands ? plan_expansion(variant, problem, plan) : plan_plain(variant, plan);
     plan.shared_bytes = round_up(p.barriers_offset + 5 * int(sizeof(Barrier)), 128);
-    plan.blocks_per_sm =
-        std::min(warpgroups_per_sm(variant.size) * 32 / plan.channels,
-                 (device.shared_bytes_per_block + 1024) / (plan.shared_bytes + 1024));
+    plan.blocks_per_sm = std::min(warpgroups_per_sm(variant.size) * 32 / plan.channels,
+                                  device.blocks_that_fit(plan.shared_bytes));
     const int per_slab = std::max(1, device.multiprocessors * plan.blocks_per_sm / slabs);
     p.tile_step = ceil_div(p.tiles, ceil_div(p.tiles, per_slab));
     plan.blocks = p.tile_step * slabs;

@@ -86,9 +86,8 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& prob
 class Kernel final : public ConvKernel {
  public:
   Kernel(const Variant& variant, void (*function)(Params))
-      : ConvKernel(join_text("sm90_image_",
-                             variant.type == DataType::kFloat32 ? "tf32" : name_of(variant.type),
-                             "_", variant.height, "s", variant.stride, "_", variant.columns,
+      : ConvKernel(join_text("sm90_image_", tensor_core_name_of(variant.type), "_", variant.height,
+                             "s", variant.stride, "_", variant.columns,
                              variant.pools ? "_pool" : "", "_blocks", variant.blocks_per_sm),
                    kMaxPool),
         variant_(variant),

@@ -63,8 +63,7 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& prob
   p.tiles = p.tiles_x.value() * p.tiles_y.value() * int(depth.output * problem.batch);
 
   plan.shared_bytes = p.products * (variant.columns + 1) * 32 + p.planes * p.plane_words * 4;
-  plan.blocks_per_sm =
-      std::min(4, (device.shared_bytes_per_block + 1024) / (plan.shared_bytes + 1024));
+  plan.blocks_per_sm = std::min(4, device.blocks_that_fit(plan.shared_bytes));
   if (plan.blocks_per_sm == 0) return {};
   const int tiles_n = ceil_div(int(problem.filters), variant.columns);
   const int slots = std::max(1, device.multiprocessors * plan.blocks_per_sm / tiles_n);
@@ -75,9 +74,8 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& prob
 class Kernel final : public ConvKernel {
  public:
   Kernel(const Variant& variant, void (*function)(Params))
-      : ConvKernel(join_text("sm90_stem_",
-                             variant.type == DataType::kFloat32 ? "tf32" : name_of(variant.type),
-                             "_", variant.rows, "x", variant.columns)),
+      : ConvKernel(join_text("sm90_stem_", tensor_core_name_of(variant.type), "_", variant.rows,
+                             "x", variant.columns)),
         variant_(variant),
         function_(function) {}
 

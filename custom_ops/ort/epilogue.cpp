@@ -62,6 +62,15 @@ const float* channel_input(Call& call, size_t index, const char* name, int64_t c
   return channel_values(call, index, name, channels, channels).values;
 }
 
+Tensor gate_input(Call& call, Shape gated, DataType type) {
+  const Tensor gate = call.optional_input(kInputGate, "input_gate");
+  if (!gate) return gate;
+  gate.require_type(type);
+  for (int axis = 1; axis < gated.rank() - 1; ++axis) gated[axis] = 1;
+  require(gate.shape == gated, "input_gate has shape ", gate.shape, ", but must be ", gated);
+  return gate;
+}
+
 Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, DataType type,
                         const Tensor& z) {
   Pointwise step{.type = type, .input_shape = x, .residual_shape = x, .output_shape = x};

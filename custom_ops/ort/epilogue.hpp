@@ -1,4 +1,4 @@
-// The attributes and inputs 2 to 7 that the convolutions and Pointwise have in common.
+// The attributes and inputs that the convolutions and Pointwise have in common.
 #pragma once
 
 #include <string>
@@ -34,6 +34,9 @@ Epilogue read_epilogue(const Node& node);
 
 // An optional float32 input of shape [channels].
 const float* channel_input(Call& call, size_t index, const char* name, int64_t channels);
+
+// The optional input_gate, which has one value for each sample and channel of `gated`.
+Tensor gate_input(Call& call, Shape gated, DataType type);
 
 // Checks inputs 2 to 7 against a tensor of shape `x`, and returns the step that applies them to it.
 // Its input, multiplier and output are left for the caller.

@@ -140,15 +140,9 @@ class FusedConv final : public Operator {
     auto& [call, convolver, problem, buffers, shape] = job;
     buffers.input_scale = channel_input(call, kInputScale, "input_scale", problem.channels);
     buffers.input_shift = channel_input(call, kInputShift, "input_shift", problem.channels);
-    const Tensor gate = call.optional_input(kInputGate, "input_gate");
+    const Tensor gate = gate_input(call, shape.with_channels(problem.channels), problem.type);
     problem.prologue = {buffers.input_scale || buffers.input_shift, gate.present,
                         input_activation_};
-    if (!gate) return;
-    gate.require_type(problem.type);
-    Shape expected = shape.with_channels(problem.channels);
-    for (int axis = 1; axis < shape.rank() - 1; ++axis) expected[axis] = 1;
-    require(gate.shape == expected, "input_gate has shape ", gate.shape, ", but must be ",
-            expected);
     buffers.input_gate = gate.data;
   }
 

@@ -6,16 +6,6 @@
 namespace onnxfuse::ort {
 namespace {
 
-const void* read_gate(Call& call, const Tensor& x) {
-  const Tensor gate = call.optional_input(kInputGate, "input_gate");
-  if (!gate) return nullptr;
-  gate.require_type(x.type());
-  Shape expected = x.shape;
-  for (int axis = 1; axis < expected.rank() - 1; ++axis) expected[axis] = 1;
-  require(gate.shape == expected, "input_gate has shape ", gate.shape, ", but must be ", expected);
-  return gate.data;
-}
-
 class PointwiseOperator final : public Operator {
  public:
   explicit PointwiseOperator(const Node& node)
@@ -36,7 +26,7 @@ class PointwiseOperator final : public Operator {
     require(!destination_.is_range() || step.output_shape.channels() == channels, "Z has shape ",
             z.shape, ", but with output_start it cannot have more channels than X");
     step.input = x.data, step.input_gap = x_gap, step.residual_gap = z_gap;
-    step.gate = read_gate(call, x);
+    step.gate = gate_input(call, x.shape, step.type).data;
     step.multiplier = {channel_input(call, kW, "W", channels), channels == 1};
     const Range<void> y = destination_.open(call, step.output_shape, step.type);
     if (!y.data) return;

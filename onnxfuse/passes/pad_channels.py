@@ -1,4 +1,4 @@
-"""Pad channels to whole 32-byte sectors, or else 16-byte vectors, where that needs no extra node.
+"""Pad channels to whole cache lines, sectors or 16-byte vectors, where that needs no extra node.
 
 A group of tensors is cut wherever a part of a Concat or Split starts or ends, in any group of its
 family. Each segment between cuts is padded, so a part is still one range of its whole, and an
