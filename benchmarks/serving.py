@@ -19,11 +19,11 @@ import onnxruntime as ort
 
 import onnxfuse
 from benchmarks.turns import medians_ms
-from onnxfuse.model_io import load_model, save_model
+from onnxfuse.files.model_io import load_model, save_model
+from onnxfuse.measure.timing import Job, start_cuda, time_in_subprocess
 from onnxfuse.pipeline import convert_precision
 from onnxfuse.runtime import cuda, environment
 from onnxfuse.runtime.environment import CUDA_PROVIDER
-from onnxfuse.runtime.timing import Job, start_cuda, time_in_subprocess
 
 SIZES = (224, 256, 192)
 MIB = 1 << 20

@@ -29,8 +29,8 @@ from benchmarks import contenders, tables
 from benchmarks.networks import SUITE, Case, unfused_model
 from benchmarks.timeline import shares, timeline
 from benchmarks.turns import medians_ms
+from onnxfuse.harness.runner import Runner
 from onnxfuse.runtime import native
-from onnxfuse.runtime.runner import Runner
 
 # A job builds, yields once, and then yields what it measures.
 Job = Callable[[Case, argparse.Namespace, Lock], Iterator[dict[str, Any]]]

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Mapping
 
-from onnxfuse.runtime.timing import sample_ms
+from onnxfuse.measure.timing import sample_ms
 
 
 def medians_ms(

@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnxfuse.benchmark import bench
     from onnxfuse.errors import InputError, OnnxfuseError
+    from onnxfuse.measure.benchmark import bench
+    from onnxfuse.measure.tuning import tune
     from onnxfuse.parity.check import verify
     from onnxfuse.pipeline import optimize
     from onnxfuse.runtime.library import get_library_path
     from onnxfuse.runtime.session import InferenceSession
-    from onnxfuse.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -31,10 +31,10 @@ _HOMES = {
     "InferenceSession": "runtime.session",
     "InputError": "errors",
     "OnnxfuseError": "errors",
-    "bench": "benchmark",
+    "bench": "measure.benchmark",
     "get_library_path": "runtime.library",
     "optimize": "pipeline",
-    "tune": "tuning",
+    "tune": "measure.tuning",
     "verify": "parity.check",
 }
 

@@ -8,34 +8,34 @@ from dataclasses import dataclass
 
 import onnx
 
-from onnxfuse import schema
 from onnxfuse.errors import InputError
+from onnxfuse.files.model_io import ModelSource, borrow_model, load_model, save_model
+from onnxfuse.files.protos import all_graphs, all_nodes
 from onnxfuse.ir.exporter import export_model
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
-from onnxfuse.model_io import ModelSource, borrow_model, load_model, save_model
-from onnxfuse.passes.drop_casts import drop_casts
-from onnxfuse.passes.fold_pads import fold_pads
-from onnxfuse.passes.fuse_blocks import fuse_blocks
-from onnxfuse.passes.fuse_epilogues import fuse_epilogues
-from onnxfuse.passes.fuse_gates import fuse_gates
-from onnxfuse.passes.fuse_inputs import fuse_inputs
-from onnxfuse.passes.fuse_pointwise import fuse_pointwise
-from onnxfuse.passes.gather_shuffles import gather_shuffles
-from onnxfuse.passes.layout import assign_layout
-from onnxfuse.passes.lower_gemms import lower_gemms
-from onnxfuse.passes.lower_norms import lower_norms
-from onnxfuse.passes.normalize import normalize
-from onnxfuse.passes.pad_channels import pad_channels
-from onnxfuse.passes.precision import convert
-from onnxfuse.passes.raise_opset import obstacle, raise_opset
-from onnxfuse.passes.regroup_sums import regroup_sums
-from onnxfuse.passes.respell_activations import respell_activations
-from onnxfuse.passes.share_channels import share_channels
-from onnxfuse.passes.simplify_joins import simplify_joins
-from onnxfuse.passes.simplify_moves import simplify_moves
-from onnxfuse.passes.unroll_sums import unroll_sums
-from onnxfuse.protos import all_graphs, all_nodes
+from onnxfuse.ops import schema
+from onnxfuse.passes.fuse.epilogues import fuse_epilogues
+from onnxfuse.passes.fuse.gates import fuse_gates
+from onnxfuse.passes.fuse.inputs import fuse_inputs
+from onnxfuse.passes.fuse.pointwise import fuse_pointwise
+from onnxfuse.passes.fuse.simplify_joins import simplify_joins
+from onnxfuse.passes.fuse.simplify_moves import simplify_moves
+from onnxfuse.passes.layout.assign import assign_layout
+from onnxfuse.passes.lower.drop_casts import drop_casts
+from onnxfuse.passes.lower.gemms import lower_gemms
+from onnxfuse.passes.lower.norms import lower_norms
+from onnxfuse.passes.lower.regroup_sums import regroup_sums
+from onnxfuse.passes.lower.respell_activations import respell_activations
+from onnxfuse.passes.prepare.fold_pads import fold_pads
+from onnxfuse.passes.prepare.normalize import normalize
+from onnxfuse.passes.prepare.raise_opset import obstacle, raise_opset
+from onnxfuse.passes.prepare.unroll_sums import unroll_sums
+from onnxfuse.passes.target.blocks import fuse_blocks
+from onnxfuse.passes.target.gather_shuffles import gather_shuffles
+from onnxfuse.passes.target.pad_channels import pad_channels
+from onnxfuse.passes.target.precision import convert
+from onnxfuse.passes.target.share_channels import share_channels
 from onnxfuse.report import Leftover, Report
 
 _FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (

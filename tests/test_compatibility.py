@@ -4,9 +4,9 @@ import onnxruntime as ort
 import pytest
 
 import onnxfuse
-from onnxfuse import schema
+from onnxfuse.ops import schema
 from tests.compatibility.saved import MODELS, assert_gives_saved_outputs, fused_nodes, label
-from tests.graphs import attributes
+from tests.support.graphs import attributes
 
 
 def test_the_saved_models_hold_every_op_input_and_activation():

@@ -1,8 +1,8 @@
 """Real models, opt-in: ONNXFUSE_CORPUS names a folder, which is searched at any depth.
 
 A `model.onnx` with `test_data_set_*` folders beside it is a conformance case, and must give the
-outputs stored there. Any other model must pass parity on the CPU. tests/export_corpus.py writes
-the torch models.
+outputs stored there. Any other model must pass parity on the CPU. tests/support/export_corpus.py
+writes the torch models.
 """
 
 import os
@@ -13,8 +13,8 @@ import onnx
 import pytest
 
 import onnxfuse
-from onnxfuse.protos import all_nodes
-from tests.graphs import ops, run, transposes_between_convs
+from onnxfuse.files.protos import all_nodes
+from tests.support.graphs import ops, run, transposes_between_convs
 
 FOLDER = Path(os.environ["ONNXFUSE_CORPUS"]) if os.environ.get("ONNXFUSE_CORPUS") else None
 PATHS = sorted(FOLDER.rglob("*.onnx")) if FOLDER else []

@@ -14,7 +14,7 @@ import typer
 
 import onnxfuse
 from onnxfuse.cli.commands import app
-from tests.pages import ROOT, USER_PAGES, blocks, examples, run_examples
+from tests.support.pages import ROOT, USER_PAGES, blocks, examples, run_examples
 
 
 @pytest.mark.filterwarnings("ignore:onnxfuse is running on the CPU")

@@ -117,8 +117,8 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Fuse a model, check its parity, and save it."""
+    from onnxfuse.harness.inputs import parse_shapes
     from onnxfuse.runtime.environment import resolve_device
-    from onnxfuse.runtime.inputs import parse_shapes
 
     output = output or files.fused_name(model)
     files.check_output(output, sources=[model, inputs])
@@ -177,7 +177,7 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Compare an optimized model's outputs with the original's."""
-    from onnxfuse.runtime.inputs import parse_shapes
+    from onnxfuse.harness.inputs import parse_shapes
 
     result = onnxfuse.verify(
         original,
@@ -215,7 +215,7 @@ def bench(
 ) -> None:
     """Time the original and the optimized model side by side."""
     from onnxfuse.cli import page, terminal
-    from onnxfuse.runtime.inputs import parse_shapes
+    from onnxfuse.harness.inputs import parse_shapes
 
     if report:
         files.check_output(report, sources=[original, optimized, inputs])
@@ -255,7 +255,7 @@ def tune(
 ) -> None:
     """Record this GPU's fastest kernels in an optimized model."""
     from onnxfuse.cli import terminal
-    from onnxfuse.runtime.inputs import parse_shapes
+    from onnxfuse.harness.inputs import parse_shapes
 
     output = output or model
     files.check_output(output, sources=[inputs])

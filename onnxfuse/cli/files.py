@@ -43,7 +43,7 @@ def _files_of(source: Path) -> list[Path]:
     import onnx
     from google.protobuf.message import DecodeError
 
-    from onnxfuse.protos import all_tensors
+    from onnxfuse.files.protos import all_tensors
 
     try:
         model = onnx.ModelProto.FromString(source.read_bytes() if source.is_file() else b"")

@@ -11,7 +11,7 @@ from onnxfuse.cli.terminal import CONTENDER_COLUMNS, conditions, contender_cells
 from onnxfuse.report import printable
 
 if TYPE_CHECKING:
-    from onnxfuse.benchmark import Benchmark
+    from onnxfuse.measure.benchmark import Benchmark
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 

@@ -15,9 +15,9 @@ from rich.text import Text
 from onnxfuse.report import printable
 
 if TYPE_CHECKING:
-    from onnxfuse.benchmark import Benchmark, Contender
+    from onnxfuse.measure.benchmark import Benchmark, Contender
+    from onnxfuse.measure.tuning import TuneResult
     from onnxfuse.runtime.environment import Environment
-    from onnxfuse.tuning import TuneResult
 
 CONTENDER_COLUMNS = ("Median ms", "p95 ms", "Items/s", "First run ms", "GPU MiB")
 # A pipe has no width to wrap to.
@@ -53,7 +53,7 @@ def contender_cells(contender: Contender) -> list[str]:
 
 
 def conditions(result: Benchmark) -> str:
-    from onnxfuse.runtime.inputs import format_shapes  # Needs onnx, which `info` must not.
+    from onnxfuse.harness.inputs import format_shapes  # Needs onnx, which `info` must not.
 
     shapes = format_shapes(result.input_shapes)
     parts = (result.gpu or "CPU", f"ONNX Runtime {result.onnxruntime}", result.precision, shapes)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxfuse import schema
-from onnxfuse.functions import Call, Functions, operand_position
+from onnxfuse.files.protos import copy_without, standard_as_empty
 from onnxfuse.ir.graph import Constant, Graph, Node, Shape, Tensor, Variable
 from onnxfuse.ir.importer import decode_attribute
-from onnxfuse.protos import copy_without, standard_as_empty
+from onnxfuse.ops import schema
+from onnxfuse.ops.functions import Call, Functions, operand_position
 
 # IR 4 lets an initializer be something other than an input, and IR 10 has function overloads.
 _IR_WITH_CONSTANTS = 4

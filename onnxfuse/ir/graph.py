@@ -16,7 +16,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
-from onnxfuse import schema
+from onnxfuse.ops import schema
 from onnxfuse.report import Report
 
 Array = NDArray[Any]

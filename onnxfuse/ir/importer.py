@@ -7,10 +7,10 @@ from typing import Any
 import onnx
 
 from onnxfuse.errors import InputError
+from onnxfuse.files.protos import all_graphs, all_nodes, copy_of, copy_without, standard_as_empty
+from onnxfuse.files.validate import PLAIN_TYPES
 from onnxfuse.ir.graph import Constant, Context, Graph, Node, Tensor, Variable
 from onnxfuse.ir.inliner import inline_functions
-from onnxfuse.protos import all_graphs, all_nodes, copy_of, copy_without, standard_as_empty
-from onnxfuse.validate import PLAIN_TYPES
 
 _Attribute = onnx.AttributeProto
 

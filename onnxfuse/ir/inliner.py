@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
+from onnxfuse.files.protos import all_nodes, copy_of, nested_nodes, standard_as_empty, subgraphs
+from onnxfuse.files.validate import check_depth
 from onnxfuse.ir.graph import Context
-from onnxfuse.protos import all_nodes, copy_of, nested_nodes, standard_as_empty, subgraphs
-from onnxfuse.validate import check_depth
 
 _Key = tuple[str, str, str]
 

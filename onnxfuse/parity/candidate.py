@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import onnx
 
+from onnxfuse.harness.inputs import Array, Feeds
+from onnxfuse.harness.runner import Runner
 from onnxfuse.parity import probes
 from onnxfuse.parity.reference import flatten
 from onnxfuse.runtime import native
-from onnxfuse.runtime.inputs import Array, Feeds
-from onnxfuse.runtime.runner import Runner
 
 
 def run_candidate(

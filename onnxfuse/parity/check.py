@@ -7,18 +7,10 @@ from dataclasses import replace
 
 import onnx
 
-from onnxfuse import schema
 from onnxfuse.errors import InputError
-from onnxfuse.model_io import ModelSource, borrow_model
-from onnxfuse.parity import probes
-from onnxfuse.parity.candidate import run_candidate
-from onnxfuse.parity.compare import Comparison, Noise, Tolerance, compare
-from onnxfuse.parity.layers import compare_layers
-from onnxfuse.parity.reference import Reference
-from onnxfuse.parity.result import Status, Verification
-from onnxfuse.protos import all_nodes
-from onnxfuse.runtime import environment
-from onnxfuse.runtime.inputs import (
+from onnxfuse.files.model_io import ModelSource, borrow_model
+from onnxfuse.files.protos import all_nodes
+from onnxfuse.harness.inputs import (
     VERIFY_SIZES,
     Array,
     CannotGenerateError,
@@ -31,8 +23,16 @@ from onnxfuse.runtime.inputs import (
     input_specs,
     load_inputs,
 )
-from onnxfuse.runtime.runner import RunError
-from onnxfuse.runtime.textures import Texture, patchy_noise, printed_page
+from onnxfuse.harness.runner import RunError
+from onnxfuse.harness.textures import Texture, patchy_noise, printed_page
+from onnxfuse.ops import schema
+from onnxfuse.parity import probes
+from onnxfuse.parity.candidate import run_candidate
+from onnxfuse.parity.compare import Comparison, Noise, Tolerance, compare
+from onnxfuse.parity.layers import compare_layers
+from onnxfuse.parity.reference import Reference
+from onnxfuse.parity.result import Status, Verification
+from onnxfuse.runtime import environment
 
 _SUPPLY_INPUTS = "Supply real inputs with --inputs FILE.npz (numpy.savez, one array per input name)"
 

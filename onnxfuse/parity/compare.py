@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnxfuse.runtime.inputs import Array, format_shape
+from onnxfuse.harness.inputs import Array, format_shape
 
 # How many times the unfused model's own error the fused model may make. The largest of many
 # errors varies more from run to run than their norm does.

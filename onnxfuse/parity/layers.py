@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 
 from onnxfuse.errors import InputError
+from onnxfuse.harness.inputs import Array, Feeds
+from onnxfuse.ops.schema import TensorOrigin, tensor_origins
 from onnxfuse.parity import probes
 from onnxfuse.parity.candidate import run_candidate
 from onnxfuse.parity.compare import Tolerance, compare
 from onnxfuse.parity.reference import Reference
 from onnxfuse.parity.result import Divergence, LayerReport
-from onnxfuse.runtime.inputs import Array, Feeds
-from onnxfuse.schema import TensorOrigin, tensor_origins
 
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 

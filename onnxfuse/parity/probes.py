@@ -13,7 +13,7 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxfuse.protos import all_nodes, all_tensors, copy_of, copy_without, subgraphs
+from onnxfuse.files.protos import all_nodes, all_tensors, copy_of, copy_without, subgraphs
 
 # The scalar input of a model from `with_rounding`. Each value in (0.5, 1] rounds differently.
 DITHER_INPUT = "onnxfuse/dither"

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxfuse.files.protos import all_nodes
+from onnxfuse.harness.inputs import Array, Feeds
+from onnxfuse.harness.runner import Runner, runtime_errors
 from onnxfuse.parity import probes
 from onnxfuse.parity.compare import Noise, measure_noise
-from onnxfuse.protos import all_nodes
-from onnxfuse.runtime.inputs import Array, Feeds
-from onnxfuse.runtime.runner import Runner, runtime_errors
 
 # One draw of the rounding errors can be small by luck, above all for an output of a few values.
 _DITHERS = (1.0, 0.87, 0.74, 0.61)

@@ -5,9 +5,9 @@ import shlex
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from onnxfuse.harness.inputs import format_shapes
 from onnxfuse.parity.compare import Comparison
 from onnxfuse.report import printable
-from onnxfuse.runtime.inputs import format_shapes
 
 Status = Literal["passed", "failed", "not verified"]
 

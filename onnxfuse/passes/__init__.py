@@ -1,1 +1,1 @@
-"""Graph rewrites, and the lookup tables they share. pipeline.py lists them in order."""
+"""Graph rewrites, one folder for each phase. pipeline.py lists them in order."""

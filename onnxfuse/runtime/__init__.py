@@ -1,1 +1,1 @@
-"""Everything that touches ONNX Runtime, CUDA or the native library."""
+"""What a server needs: the session, CUDA and the native library."""

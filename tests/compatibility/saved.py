@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from onnxfuse import schema
+from onnxfuse.ops import schema
 from onnxfuse.runtime import native
-from tests.graphs import TOLERANCE, assert_close
+from tests.support.graphs import TOLERANCE, assert_close
 
 MODELS = sorted(Path(__file__).parent.glob("*/*.onnx"))
 

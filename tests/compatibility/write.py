@@ -10,8 +10,9 @@ import numpy as np
 import onnx
 
 import onnxfuse
-from onnxfuse import schema, tuning
-from tests import graphs
+from onnxfuse.measure import tuning
+from onnxfuse.ops import schema
+from tests.support import graphs
 
 PRECISIONS = ("fp32", "fp16")
 

@@ -7,9 +7,9 @@ import pytest
 
 import onnxfuse
 from onnxfuse.runtime import native
-from tests import attention_graphs, channel_graphs
-from tests.block_graphs import MODELS, SIZES, random_joins
-from tests.graphs import TOLERANCE, assert_close, feeds, run
+from tests.support import attention_graphs, channel_graphs
+from tests.support.block_graphs import MODELS, SIZES, random_joins
+from tests.support.graphs import TOLERANCE, assert_close, feeds, run
 
 pytestmark = pytest.mark.gpu
 

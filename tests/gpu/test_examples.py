@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.pages import USER_PAGES, examples, run_examples
+from tests.support.pages import USER_PAGES, examples, run_examples
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:running without a CUDA graph")]
 

@@ -8,9 +8,16 @@ import numpy as np
 import pytest
 
 from onnxfuse.runtime import native
-from tests.conv_cases import ACTIVATIONS, TYPES, Case, make_operands, reference, reference_gate
-from tests.conv_shapes import AWKWARD, BLOCKS, STEM, random_case
 from tests.gpu.device_memory import Buffer
+from tests.support.conv_cases import (
+    ACTIVATIONS,
+    TYPES,
+    Case,
+    make_operands,
+    reference,
+    reference_gate,
+)
+from tests.support.conv_shapes import AWKWARD, BLOCKS, STEM, random_case
 
 pytestmark = pytest.mark.gpu
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse import schema
-from onnxfuse.runtime.textures import printed_page
+from onnxfuse.harness.textures import printed_page
+from onnxfuse.ops import schema
 from sample_models.generate import BUILDERS
-from tests.faults import shift_one_bias
+from tests.support.faults import shift_one_bias
 
 pytestmark = pytest.mark.gpu
 

@@ -3,8 +3,9 @@
 import pytest
 
 import onnxfuse
-from onnxfuse import schema, tuning
-from onnxfuse.protos import copy_of
+from onnxfuse.files.protos import copy_of
+from onnxfuse.measure import tuning
+from onnxfuse.ops import schema
 from onnxfuse.runtime import native
 from tests.gpu.serving import image, open_session, seeded_model
 

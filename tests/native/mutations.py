@@ -5,7 +5,7 @@ import math
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxfuse import schema
+from onnxfuse.ops import schema
 
 # Small, or past a limit. AddressSanitizer aborts where a huge valid output would get an error.
 INTEGERS = (-(2**63), -(2**31), -1, 0, 0, 1, 1, 2, 2, 3, 4, 7, 2**31 - 1, 2**32, 2**63 - 1)

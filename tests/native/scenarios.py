@@ -10,7 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxfuse
-from onnxfuse import schema
+from onnxfuse.ops import schema
 from onnxfuse.runtime import native
 from tests.native.cases import Values, conv
 from tests.native.harness import build_model, check_cases, open_session

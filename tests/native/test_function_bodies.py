@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from onnxfuse.functions import Call, Functions, operand_position
+from onnxfuse.ops.functions import Call, Functions, operand_position
 from tests.native.cases import GROUPS, RESIZE_MODES, Values, make_cases
 from tests.native.harness import (
     DTYPES,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxfuse import schema
+from onnxfuse.ops import schema
 from tests.native.harness import Case, build_model, onnx_type, open_session
 
 

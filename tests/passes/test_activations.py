@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from onnxfuse import schema
+from onnxfuse.ops import schema
 from onnxfuse.pipeline import optimize
-from tests.graphs import attributes, build, check, nodes, ops, run
+from tests.support.graphs import attributes, build, check, nodes, ops, run
 
 NUMBERS = {
     "zero": 0.0,

@@ -6,9 +6,9 @@ import pytest
 
 import onnxfuse
 from onnxfuse.runtime import native
-from tests import block_graphs as models
-from tests.block_graphs import IMAGE, MODELS, SIZES
-from tests.graphs import Y, attributes, check, feeds, nodes, ops, run
+from tests.support import block_graphs as models
+from tests.support.block_graphs import IMAGE, MODELS, SIZES
+from tests.support.graphs import Y, attributes, check, feeds, nodes, ops, run
 
 COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 150))
 SMALL = {"N": 2, "H": 3, "W": 5}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.graphs import batch_norm, build, check, nodes, ops
+from tests.support.graphs import batch_norm, build, check, nodes, ops
 
 NORM = "BatchNormalization(wide, gamma, beta, mean, var)"
 ISLANDS = {

@@ -6,7 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from onnxfuse.pipeline import optimize
-from tests.graphs import (
+from tests.support.graphs import (
     X,
     assert_close,
     attributes,

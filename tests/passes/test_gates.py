@@ -2,10 +2,10 @@
 
 import pytest
 
-from onnxfuse.schema import Input
-from tests.attention_graphs import gated_residual
-from tests.block_graphs import SIZES
-from tests.graphs import Y, attributes, check, initializer, nodes
+from onnxfuse.ops.schema import Input
+from tests.support.attention_graphs import gated_residual
+from tests.support.block_graphs import SIZES
+from tests.support.graphs import Y, attributes, check, initializer, nodes
 
 
 def gates(result):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from onnxfuse.ops.schema import Input
 from onnxfuse.pipeline import optimize
-from onnxfuse.schema import Input
-from tests.graphs import (
+from tests.support.graphs import (
     X,
     attributes,
     batch_norm,

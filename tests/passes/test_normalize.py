@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 from onnxfuse.errors import InputError
-from onnxfuse.passes import normalize
+from onnxfuse.passes.prepare import normalize
 from onnxfuse.pipeline import optimize
-from tests.graphs import (
+from tests.support.graphs import (
     X,
     Y,
     assert_close,

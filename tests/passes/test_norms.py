@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.graphs import Y, attributes, build, check, initializer, nodes, ops
+from tests.support.graphs import Y, attributes, build, check, initializer, nodes, ops
 
 FLOAT, FLOAT16, BFLOAT16 = (getattr(onnx.TensorProto, t) for t in ("FLOAT", "FLOAT16", "BFLOAT16"))
 OP = "n = LayerNormalization <epsilon = 0.01> (t, gamma, beta)"

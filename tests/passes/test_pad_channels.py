@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import onnxfuse
-from onnxfuse import schema
+from onnxfuse.ops import schema
 from onnxfuse.runtime import native
-from tests.channel_graphs import MODELS, Network, random_network
-from tests.graphs import attributes, check, feeds, initializer, nodes, ops, run
+from tests.support.channel_graphs import MODELS, Network, random_network
+from tests.support.graphs import attributes, check, feeds, initializer, nodes, ops, run
 
 COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 100))
 SIZES = {"N": 2, "H": 5, "W": 7}

@@ -6,9 +6,9 @@ import onnx
 import pytest
 
 from onnxfuse.errors import InputError
+from onnxfuse.ops.schema import PRECISIONS, Input
 from onnxfuse.pipeline import convert_precision, optimize
-from onnxfuse.schema import PRECISIONS, Input
-from tests.graphs import (
+from tests.support.graphs import (
     X,
     assert_close,
     attributes,

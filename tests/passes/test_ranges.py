@@ -6,13 +6,13 @@ import onnx
 import pytest
 
 from onnxfuse import optimize
+from onnxfuse.ops.schema import Input
 from onnxfuse.runtime import native
-from onnxfuse.schema import Input
-from tests.block_graphs import SIZES
-from tests.channel_graphs import Network, dual_path, random_updates
-from tests.graphs import attributes, check, feeds, nodes, ops, run
 from tests.passes.test_blocks import SMALL, copies
-from tests.races import assert_no_races
+from tests.support.block_graphs import SIZES
+from tests.support.channel_graphs import Network, dual_path, random_updates
+from tests.support.graphs import attributes, check, feeds, nodes, ops, run
+from tests.support.races import assert_no_races
 
 COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 100))
 POOL = "AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]>"

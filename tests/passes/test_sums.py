@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.attention_graphs import split_attention
-from tests.block_graphs import SIZES
-from tests.graphs import Y, attributes, build, check, initializer, nodes, ops
+from tests.support.attention_graphs import split_attention
+from tests.support.block_graphs import SIZES
+from tests.support.graphs import Y, attributes, build, check, initializer, nodes, ops
 
 
 def input_channels(result):

@@ -1,0 +1,131 @@
+"""Find the tensors whose channels must be laid out alike.
+
+Tensors joined by per-channel ops form a group, with one channel count. A ChannelConcat or
+ChannelSplit makes one group a range of another, and the groups so linked form a family.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnxfuse.ir.graph import FLOAT_TYPES, Graph, Node, Tensor
+from onnxfuse.ops import schema
+from onnxfuse.ops.schema import Input
+
+_PER_CHANNEL_OPS = (schema.POOL, schema.GLOBAL_POOL, schema.SPATIAL_RESIZE)
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+# Tensors of one node that belong to one group.
+_Side = list[Tensor]
+
+
+@dataclass(eq=False)
+class Group:
+    tensors: list[Tensor]
+    #: 0 unless all the tensors have one known count.
+    channels: int
+    #: Whether something that cannot be rewritten makes or sees one of the tensors.
+    is_fixed: bool
+    #: Each linked group, with the number that it gives to this one's channel 0.
+    links: list[tuple[Group, int]] = field(default_factory=list)
+
+
+def channel_families(graph: Graph) -> list[list[Group]]:
+    groups = _groups(graph)
+    for node in graph.nodes:
+        for whole, part, start in _ranges(node):
+            groups[part].links.append((groups[whole], start))
+            groups[whole].links.append((groups[part], -start))
+    families, seen = [], set()
+    for first in groups.values():
+        if first not in seen:
+            seen.add(first)
+            families.append(family := [first])
+            for group in family:  # The list grows as it is read.
+                fresh = dict.fromkeys(other for other, _ in group.links if other not in seen)
+                family += fresh
+                seen.update(fresh)
+    return families
+
+
+def is_depthwise(node: Node) -> bool:
+    weight = node.inputs[Input.W].shape
+    return weight is not None and weight[-1] == 1 and 1 < node.attrs.get("group", 1) == weight[0]
+
+
+def _channels(tensor: Tensor) -> int:
+    count = tensor.shape[-1] if tensor.shape and tensor.dtype in FLOAT_TYPES else 0
+    return count if isinstance(count, int) else 0
+
+
+def _ranges(node: Node) -> list[tuple[Tensor, Tensor, int]]:
+    """The whole tensor, the part and the part's first channel, for each part that a node copies."""
+    ranges: list[tuple[Tensor, Tensor, int]] = []
+    if node.kind == schema.CHANNEL_SPLIT:
+        parts = zip(node.outputs, node.attrs["starts"], strict=True)
+        ranges += [(node.inputs[0], part, start) for part, start in parts]
+    elif node.kind == schema.CHANNEL_CONCAT:
+        start = 0
+        for part in node.inputs:
+            ranges.append((node.outputs[0], part, start))
+            start += _channels(part)
+    return ranges
+
+
+def _keeps_last_axis(reshape: Node) -> bool:
+    """Whether a reshape regroups only the other axes, and would for any number of channels."""
+    x = reshape.inputs[0]
+    if not 1 < _channels(x) == _channels(reshape.outputs[0]):
+        return False
+    if reshape.kind != "Reshape":
+        return True
+    target = reshape.constant(1)
+    # A 0 copies the input's size on that axis.
+    return target is not None and target.ndim == 1 and 0 not in target[len(x.shape or ()) - 1 : -1]
+
+
+def _sides(node: Node) -> list[_Side]:
+    """The node's tensors that may be padded, each as often as the node names it."""
+    if node.kind in _PER_CHANNEL_OPS or (node.kind in _RESHAPES and _keeps_last_axis(node)):
+        return [[node.inputs[0], node.outputs[0]]]
+    if node.kind in (schema.CHANNEL_CONCAT, schema.CHANNEL_SPLIT):
+        return [[tensor] for tensor in (*node.inputs, *node.outputs)]
+    if node.kind == schema.CHANNEL_GATHER:
+        return [[node.inputs[0]], [node.outputs[0]]]
+    if node.kind not in schema.EPILOGUE_OPS:
+        return []
+    reads = [t for t in (node.inputs[Input.X], node.input(Input.INPUT_GATE)) if t is not None]
+    y, z = node.outputs[0], node.input(Input.Z)
+    writes: _Side = [y] if z is None or (z.shape and z.shape[-1] == 1) else [y, z]
+    is_last = "input_layout" not in node.attrs
+    if node.kind == schema.POINTWISE or (is_depthwise(node) and is_last):
+        return [reads + writes]
+    if node.attrs.get("group", 1) == 1:
+        return [reads, writes] if is_last else [writes]
+    return []
+
+
+def _groups(graph: Graph) -> dict[Tensor, Group]:
+    sides: dict[Tensor, list[_Side]] = {}
+    for node in graph.nodes:
+        for side in _sides(node):
+            for tensor in side:
+                sides.setdefault(tensor, []).append(side)
+
+    def is_fixed(tensor: Tensor) -> bool:
+        is_known = len(sides[tensor]) == 1 + len(tensor.readers)
+        return tensor.is_output or tensor.producer is None or not is_known
+
+    groups: dict[Tensor, Group] = {}
+    for first in sides:
+        if first in groups:
+            continue
+        tensors, seen = [first], {first}
+        for tensor in tensors:  # The list grows as it is read.
+            fresh = dict.fromkeys(t for side in sides[tensor] for t in side if t not in seen)
+            tensors += fresh
+            seen.update(fresh)
+        counts = set(map(_channels, tensors))
+        group = Group(tensors, counts.pop() if len(counts) == 1 else 0, any(map(is_fixed, tensors)))
+        groups |= dict.fromkeys(tensors, group)
+    return groups

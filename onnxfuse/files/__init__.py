@@ -1,0 +1,1 @@
+"""Model files and ONNX messages: reading, checking and writing them."""

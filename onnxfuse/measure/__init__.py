@@ -1,0 +1,1 @@
+"""Timing: `bench` and `tune`."""

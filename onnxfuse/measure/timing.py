@@ -1,0 +1,144 @@
+"""Times one model under one setting, in a process of its own.
+
+A fresh process makes first-run time and GPU memory independent of what was timed before, and
+keeps a failed graph capture from spoiling the other contenders.
+"""
+
+import json
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnx import TensorProto, helper
+
+import onnxfuse
+from onnxfuse.harness.inputs import Feeds
+from onnxfuse.harness.runner import LOG_FATAL_ONLY, RunError, runtime_errors
+from onnxfuse.runtime import cuda, environment
+from onnxfuse.runtime.environment import CPU_PROVIDER, CUDA_PROVIDER
+from onnxfuse.runtime.library import get_library_path
+
+_MIN_RUNS = 10
+_WORKER = "from onnxfuse.measure.timing import serve; serve()"
+
+
+@dataclass(frozen=True)
+class Job:
+    model_path: str
+    feeds: Feeds
+    device: str
+    seconds: float
+    with_library: bool = False
+    cuda_options: dict[str, int] = field(default_factory=dict)
+    #: Tries ONNX Runtime's CUDA graph, and does without if the model cannot be captured.
+    cuda_graph: bool = False
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    p95_ms: float
+    runs: int
+    #: Creating the session and running it once, with CUDA already started.
+    first_run_ms: float
+    #: Growth of the GPU's used memory, which counts other processes too.
+    gpu_memory_bytes: int | None
+    cuda_graph: bool
+
+
+def time_in_subprocess(job: Job) -> Timing:
+    # The worker must import this very package, even when it is run from a checkout.
+    roots = [str(Path(onnxfuse.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    worker = subprocess.run(
+        [sys.executable, "-P", "-c", _WORKER],
+        input=pickle.dumps(job),
+        capture_output=True,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, roots))},
+        check=False,
+    )
+    if worker.returncode == 0:
+        return Timing(**json.loads(worker.stdout.splitlines()[-1]))
+    if job.cuda_graph:
+        return time_in_subprocess(replace(job, cuda_graph=False))
+    lines = worker.stderr.decode(errors="replace").strip().splitlines()
+    raise RunError(lines[-1] if lines else f"the process ended with status {worker.returncode}")
+
+
+def serve() -> None:
+    """The worker's side: a job on standard input, its timing on standard output."""
+    try:
+        with runtime_errors():
+            timing = _time(pickle.load(sys.stdin.buffer))
+    except RunError as error:
+        sys.exit(str(error))
+    print("\n" + json.dumps(asdict(timing)))
+
+
+def sample_ms(run: Callable[[], object], seconds: float) -> list[float]:
+    """Wall times of `run` over about `seconds`, after a warm-up a fifth as long."""
+    samples: list[float] = []
+    for duration, least in ((seconds / 5, 3), (seconds, _MIN_RUNS)):
+        samples, end = [], time.perf_counter() + duration
+        while len(samples) < least or time.perf_counter() < end:
+            start = time.perf_counter()
+            run()
+            samples.append(1e3 * (time.perf_counter() - start))
+    return samples
+
+
+def start_cuda() -> ort.InferenceSession:
+    """Pays the costs that a process pays once, whatever model it serves. Keep the result alive."""
+    environment.resolve_device("cuda")
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "start", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    session = ort.InferenceSession(model.SerializeToString(), providers=[CUDA_PROVIDER])
+    session.run(None, {"x": np.zeros(1, np.float32)})
+    return session
+
+
+def _time(job: Job) -> Timing:
+    on_gpu = job.device == "cuda"
+    started = start_cuda() if on_gpu else None
+    values = {
+        name: ort.OrtValue.ortvalue_from_numpy(array, job.device, 0)
+        for name, array in job.feeds.items()
+    }
+    memory_before = cuda.used_memory_bytes() if on_gpu else 0
+
+    start = time.perf_counter()
+    options = ort.SessionOptions()
+    options.log_severity_level = LOG_FATAL_ONLY
+    if job.with_library:
+        options.register_custom_ops_library(get_library_path())
+    settings = {**job.cuda_options, **({"enable_cuda_graph": 1} if job.cuda_graph else {})}
+    provider: Any = (CUDA_PROVIDER, settings) if on_gpu else CPU_PROVIDER
+    session = ort.InferenceSession(job.model_path, options, [provider], enable_fallback=0)
+    if on_gpu and CUDA_PROVIDER not in session.get_providers():
+        raise RunError("ONNX Runtime could not start its CUDA provider")
+    binding = session.io_binding()
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for output in session.get_outputs():
+        binding.bind_output(output.name, job.device)
+    run_options = ort.RunOptions()
+    # Without the entry, every call would pay for a failed look-up of it.
+    run_options.add_run_config_entry("gpu_graph_id", "1")
+    session.run_with_iobinding(binding, run_options)
+    first_run_ms = 1e3 * (time.perf_counter() - start)
+
+    samples = sample_ms(lambda: session.run_with_iobinding(binding, run_options), job.seconds)
+    memory = cuda.used_memory_bytes() - memory_before if started else None
+    p95_ms = float(np.percentile(samples, 95))
+    return Timing(
+        statistics.median(samples), p95_ms, len(samples), first_run_ms, memory, job.cuda_graph
+    )

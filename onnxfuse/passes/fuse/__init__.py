@@ -1,0 +1,1 @@
+"""Merges chains of ops into single nodes."""

@@ -1,0 +1,50 @@
+"""Move a squeeze-excite multiply into the Pointwise node that reads it, as its `input_gate`."""
+
+from onnxfuse.analysis.chains import fits_input_gate
+from onnxfuse.ir.graph import Graph, Node, Tensor
+from onnxfuse.ops import schema
+from onnxfuse.ops.schema import Input
+
+
+def fuse_gates(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.kind != schema.POINTWISE:
+            continue
+        x, z = node.inputs[Input.X], node.input(Input.Z)
+        if multiply := _gating(x):
+            _absorb(graph, node, multiply)
+        elif z is not None and _commutes(node, z) and (multiply := _gating(z)):
+            node.inputs[Input.Z] = x
+            _absorb(graph, node, multiply)
+    graph.tidy()
+
+
+def _gating(product: Tensor) -> Node | None:
+    """The tensor's producer, if that only multiplies by a gate, and for one reader."""
+    node = product.producer
+    if node is None or node.kind != schema.POINTWISE or product.sole_reader is None:
+        return None
+    if node.attrs != {"residual": "Mul"} or len(node.inputs) != Input.Z + 1:
+        return None
+    is_gate = fits_input_gate(node.inputs[Input.Z], node.inputs[Input.X])
+    return node if is_gate and _is_plain(node) else None
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether X meets Z as it is."""
+    has_vectors = any(node.input(index) is not None for index in (Input.W, Input.B))
+    return not has_vectors and "activation" not in node.attrs
+
+
+def _commutes(node: Node, z: Tensor) -> bool:
+    """Whether X and Z may change places. The per-channel vectors are as long as X is wide."""
+    x = node.inputs[Input.X]
+    return _is_plain(node) and (x.shape or ())[-1:] == (z.shape or ())[-1:]
+
+
+def _absorb(graph: Graph, node: Node, multiply: Node) -> None:
+    node.inputs[Input.X] = multiply.inputs[Input.X]
+    node.set_input(Input.INPUT_GATE, multiply.inputs[Input.Z])
+    node.pattern = ("Gate", *node.pattern)
+    node.keep_fp32 |= multiply.keep_fp32
+    graph.remove(multiply)

@@ -1,0 +1,1 @@
+"""Stores feature maps channels-last."""

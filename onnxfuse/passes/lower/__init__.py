@@ -1,0 +1,1 @@
+"""Turns standard ops and spelled-out formulas into the forms that fuse."""

@@ -1,0 +1,1 @@
+"""Brings a graph to the plain spelling that the later phases match."""

@@ -1,0 +1,229 @@
+"""Infer shapes, fold constants and drop no-ops, in one sweep so that each feeds the others."""
+
+import warnings
+
+import numpy as np
+import onnx
+
+from onnxfuse.files.validate import PLAIN_TYPES
+from onnxfuse.ir.graph import Array, Constant, Graph, Node, Tensor, Variable
+from onnxfuse.ir.shapes import infer, positional_proto, sizes_of, volume
+from onnxfuse.passes.prepare.runtime_ops import expand_runtime_op
+
+# Any constant expression folds up to the first size. Only conv weights are worth the second.
+MAX_FOLDED_ELEMENTS = 1 << 16
+MAX_FOLDED_WEIGHT_BYTES = 256 << 20
+MAX_FOLDED_TOTAL_BYTES = 4 << 30
+
+# Deterministic ops that exporters leave on constants. DequantizeLinear is left out on purpose:
+# it marks a quantized conv.
+_FOLDABLE = frozenset(
+    """Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat ConstantOfShape Div Equal Exp
+    Expand Flatten Floor Gather Greater GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg
+    Not Or Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    Relu Reshape Sigmoid Slice Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze
+    Where""".split()  # noqa: SIM905
+)
+# ONNX's evaluator takes an older BatchNormalization with a momentum to be in training mode.
+_FIRST_FOLDABLE_OPSET = {"BatchNormalization": 14}
+_CONSTANT_TYPES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+def normalize(graph: Graph) -> None:
+    """Normalize a graph and, as the sweep reaches them, its subgraphs."""
+    weights = _weight_expressions(graph)
+    pending = graph.nodes[::-1]
+    while pending:
+        node = pending.pop()
+        if (
+            node.kind == "If"
+            and (condition := node.constant(0)) is not None
+            and condition.size == 1
+        ):
+            pending += reversed(_inline_branch(graph, node, bool(condition.item())))
+            continue
+        if expanded := expand_runtime_op(graph, node):
+            pending += reversed(expanded)
+            continue
+        for subgraph, outer in node.captures():
+            _bind(subgraph, outer)
+            normalize(subgraph)
+        if node.kind == "Constant":
+            _lift_constant(graph, node)
+        elif node.kind:
+            _simplify(graph, node, is_weight=node in weights)
+    graph.tidy()
+
+
+def _simplify(graph: Graph, node: Node, is_weight: bool) -> None:
+    if node.op in ("Add", "Sub", "Mul", "Div") and len(node.inputs) == 2:
+        _skip_expands(node)
+    infer(graph, node)
+    if node.opaque or node.graphs:
+        return
+    if node.op == "CastLike" and node.inputs[1].dtype:
+        node.op, node.attrs["to"] = "Cast", node.inputs.pop().dtype
+    if node.op in ("Add", "Sum") and len(node.inputs) == 2 and graph.version >= 7:
+        node.op = "Add"
+    if _is_no_op(node):
+        graph.bypass(node, node.inputs[0])
+    elif not any(output.is_output for output in node.outputs):
+        values = _known_from_shapes(node) or _evaluate(graph, node, is_weight)
+        for output, value in zip(list(node.outputs), values, strict=False):
+            graph.redirect(output, graph.own(Constant(output.name, value)))
+
+
+def _skip_expands(node: Node) -> None:
+    """Drop an operand's Expand where the other operand makes it broadcast that far anyway."""
+    for index in range(2):
+        expand, other = node.inputs[index].producer, node.inputs[1 - index].shape
+        if expand is None or expand.kind != "Expand" or other is None:
+            continue
+        target = sizes_of(expand.inputs[1])
+        if target is not None and len(target) <= len(other):
+            pairs = zip(reversed(target), reversed(other), strict=False)
+            if all(size in (1, given) for size, given in pairs):
+                node.inputs[index] = expand.inputs[0]
+
+
+def _is_no_op(node: Node) -> bool:
+    if not node.inputs or any(t.readers or t.is_output for t in node.outputs[1:]):
+        return False
+    source, result = node.inputs[0], node.outputs[0]
+    if node.op == "Dropout":
+        training = node.constant(2)
+        return node.input(2) is None or (training is not None and not training.any())
+    if node.op in ("Concat", "Sum"):
+        return len(node.inputs) == 1
+    if node.op == "Cast":
+        return source.dtype == result.dtype
+    if node.op == "Slice" and set(node.ints("steps", 4, [1]) or ()) != {1}:
+        return False
+    if node.op in ("Reshape", "Expand", "Slice"):
+        return source.shape is not None and source.shape == result.shape
+    if node.op == "Pad":
+        pads = node.ints("pads", 1)
+        return pads is not None and not any(pads)
+    if node.op in ("AveragePool", "MaxPool"):  # An adaptive pool to the size that its input has.
+        window = {*node.attrs["kernel_shape"], *node.attrs.get("strides", ())}
+        return window == {1} and not any(node.attrs.get("pads", ()))
+    return node.op == "Identity"
+
+
+def _lift_constant(graph: Graph, node: Node) -> None:
+    if len(node.attrs) != 1 or len(node.outputs) != 1 or node.inputs:
+        node.opaque = True
+        return
+    output = node.outputs[0]
+    ((name, value),) = node.attrs.items()
+    if name == "value" and isinstance(value, onnx.AttributeProto):
+        output.dtype, output.shape = value.t.data_type, tuple(value.t.dims)
+        if value.t.data_type in PLAIN_TYPES:
+            graph.redirect(output, graph.own(Constant(output.name, value.t)))
+    elif name in _CONSTANT_TYPES:
+        constant = Constant(output.name, np.array(value, _CONSTANT_TYPES[name]))
+        graph.redirect(output, graph.own(constant))
+    if output.is_output:  # The node stays, so its readers need a constant under another name.
+        for constant in graph.constants[-1:]:
+            if constant.name == output.name:
+                constant.name = graph.context.tensor_names.fresh(output.name)
+
+
+def _known_from_shapes(node: Node) -> list[Array]:
+    output = node.outputs[0]
+    sizes = output.sizes
+    if node.op == "Size" and node.inputs[0].shape is not None:
+        number, symbols = volume(node.inputs[0].shape)
+        sizes = None if symbols else (number,)
+    if sizes is None or output.shape is None or any(isinstance(size, str) for size in sizes):
+        return []
+    values = np.array(sizes, np.int64).astype(onnx.helper.tensor_dtype_to_np_dtype(output.dtype))
+    return [values if output.shape else values.reshape(())]
+
+
+def _evaluate(graph: Graph, node: Node, is_weight: bool) -> list[Array]:
+    """The node's outputs if it can be folded within the limits, or else nothing."""
+    if node.op not in _FOLDABLE or any(t.name and isinstance(t, Variable) for t in node.inputs):
+        return []
+    if graph.version < _FIRST_FOLDABLE_OPSET.get(node.op, 0):
+        return []
+    size = 0
+    for output in node.outputs:
+        elements, symbols = volume(output.shape or ())
+        if output.shape is None or symbols or output.dtype not in PLAIN_TYPES:
+            return []
+        if elements > MAX_FOLDED_ELEMENTS and not is_weight:
+            return []
+        size += elements * onnx.helper.tensor_dtype_to_np_dtype(output.dtype).itemsize
+    if size > min(MAX_FOLDED_WEIGHT_BYTES, MAX_FOLDED_TOTAL_BYTES - graph.context.folded_bytes):
+        node.reason = "too large to fold"
+        return []
+    graph.context.folded_bytes += size
+    from onnx.reference import ReferenceEvaluator  # Slow to import, and most models never need it.
+
+    feeds = {f"i{i}": t.array for i, t in enumerate(node.inputs) if isinstance(t, Constant)}
+    proto = positional_proto(node)
+    body = onnx.GraphProto(node=[proto], output=[{"name": name} for name in proto.output])
+    try:
+        with warnings.catch_warnings(action="error"):
+            values = list(ReferenceEvaluator(body, opsets={"": graph.version}).run(None, feeds))
+    except Exception:  # The evaluator has no error type of its own. ONNX Runtime will decide.
+        return []
+    arrays = [np.asarray(value) for value in values]
+    for output, array in zip(node.outputs, arrays, strict=True):
+        expected = onnx.helper.tensor_dtype_to_np_dtype(output.dtype)
+        if array.shape != output.shape or array.dtype != expected:
+            return []
+    return arrays
+
+
+def _weight_expressions(graph: Graph) -> set[Node]:
+    """The nodes that a conv's weight is computed by."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        operands = node.inputs if node in found else []
+        if node.kind in ("Conv", "ConvTranspose"):
+            operands = node.inputs[1:]
+        found.update(t.producer for t in operands if t.producer and t.producer.kind in _FOLDABLE)
+    return found
+
+
+def _bind(subgraph: Graph, outer: list[Tensor]) -> None:
+    """Tell a subgraph what is known of the tensors that it captures, and of its inputs."""
+    for index, (inner, tensor) in enumerate(zip(subgraph.captured, outer, strict=True)):
+        if isinstance(inner, Constant):  # An earlier sweep bound it.
+            continue
+        inner.dtype, inner.shape = tensor.dtype, tensor.shape
+        if isinstance(tensor, Variable):
+            inner.sizes, inner.container = tensor.sizes, tensor.container
+        elif not inner.is_output:
+            subgraph.captured[index] = subgraph.own(tensor.alias(inner.name))
+            subgraph.redirect(inner, subgraph.captured[index])
+    for variable in subgraph.inputs:
+        # Nothing enforces a body's declared sizes, and a carried tensor may grow. Trust the rank.
+        assert variable.declaration is not None
+        declared = variable.declaration.type.tensor_type
+        if declared.HasField("shape") and declared.shape.dim:
+            variable.shape = tuple(subgraph.context.symbol() for _ in declared.shape.dim)
+
+
+def _inline_branch(graph: Graph, node: Node, condition: bool) -> list[Node]:
+    """Replace an If by the branch that it always takes, and return the nodes moved here."""
+    branch: Graph = node.attrs["then_branch" if condition else "else_branch"]
+    outer = dict(zip(branch.captured, dict(node.captures())[branch], strict=True))
+    for inner, tensor in outer.items():
+        branch.redirect(inner, tensor)
+    results = list(node.outputs)
+    graph.remove(node)
+    graph.nodes += branch.nodes
+    graph.constants += branch.constants
+    moved = list(branch.nodes)
+    for source, result in zip(branch.outputs, results, strict=True):
+        source.is_output = False
+        moved.append(graph.add("Identity", [outer.get(source, source)], [result]))
+    return moved

@@ -1,0 +1,1 @@
+"""Shapes the fused graph for the kernels: types, padding, blocks and shared buffers."""

@@ -1,0 +1,180 @@
+"""Pad channels to whole cache lines, sectors or 16-byte vectors, where that needs no extra node.
+
+A group of tensors is cut wherever a part of a Concat or Split starts or ends, in any group of its
+family. Each segment between cuts is padded, so a part is still one range of its whole, and an
+aligned one. The convs that write a group gain zero filters and those that read it gain zero
+weights, so an added channel holds a finite value that reaches no real one.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from onnxfuse.analysis.channel_groups import Group, channel_families, is_depthwise
+from onnxfuse.analysis.channel_ranges import VECTOR_BYTES
+from onnxfuse.analysis.numerics import numpy_type
+from onnxfuse.ir.graph import Array, Constant, Graph, Node, Tensor, Variable
+from onnxfuse.ops import schema
+from onnxfuse.ops.schema import Input, TensorOrigin
+
+# Bounds the work for each part of a Concat or Split, so that the pass takes linear time.
+_MAX_SEGMENTS = 128
+# A tensor may grow by this factor, and one vector more.
+_MAX_GROWTH = 1.5
+# Pixels that straddle the GPU's cache lines, or its memory sectors, cost more than a few more
+# channels do. Each entry is a size in bytes, and the growth that it is worth.
+_BOUNDARIES = ((128, 1.07), (32, 1.34))
+# Convs on 1x1 maps have a kernel of their own, which reads this many channels as fast one by one.
+_MAX_UNPADDED_FLAT = 32
+
+
+@dataclass(frozen=True)
+class _Padding:
+    """A group's channels, as segments that are each filled up to a multiple."""
+
+    #: From 0 to the channel count, in order.
+    cuts: tuple[int, ...]
+    multiple: int
+
+    @property
+    def real(self) -> int:
+        return self.cuts[-1]
+
+    @property
+    def width(self) -> int:
+        return self.offset(self.real)
+
+    def offset(self, cut: int) -> int:
+        """Where a cut lies after padding."""
+        return cut + sum((a - b) % self.multiple for a, b in pairwise(self.cuts) if b <= cut)
+
+    def holes(self) -> list[tuple[int, int]]:
+        """The start and end of each run of padding."""
+        holes, reached = [], 0
+        for first, last in pairwise(self.cuts):
+            start = reached + last - first
+            reached = start + -start % self.multiple
+            holes += [(start, reached)] if start < reached else []
+        return holes
+
+    def positions(self) -> Array:
+        """Where each real channel lies after padding."""
+        is_real = np.ones(self.width, bool)
+        for start, end in self.holes():
+            is_real[start:end] = False
+        return np.flatnonzero(is_real)
+
+    def scatter(self, values: Array, axis: int, filler: int = 0) -> Array:
+        shape = list(values.shape)
+        shape[axis] = self.width
+        result = np.full(shape, filler, values.dtype)
+        np.moveaxis(result, axis, 0)[self.positions()] = np.moveaxis(values, axis, 0)
+        return result
+
+
+def pad_channels(graph: Graph) -> None:
+    padded: dict[Tensor, _Padding] = {}
+    for family in channel_families(graph):
+        for group, padding in _plan(family).items():
+            padded |= dict.fromkeys(group.tensors, padding)
+    for node in graph.nodes:
+        if any(tensor in padded for tensor in (*node.inputs, *node.outputs)):
+            _pad_node(graph, node, padded.get(node.inputs[0]), padded.get(node.outputs[0]))
+    for tensor, padding in padded.items():
+        _widen(graph, tensor, padding)
+    graph.tidy()
+
+
+def _plan(family: list[Group]) -> dict[Group, _Padding]:
+    """The groups that grow. Their layouts depend on each other, so one obstacle leaves them all."""
+    counts = {group.channels for group in family}
+    tensors = [tensor for group in family for tensor in group.tensors]
+    is_flat = all(set((tensor.shape or ())[1:-1]) <= {1} for tensor in tensors)
+    if 0 in counts or max(counts) <= (_MAX_UNPADDED_FLAT if is_flat else 1):
+        return {}
+    element_bytes = min(numpy_type(tensor.dtype).itemsize for tensor in tensors)
+    cuts = {group: tuple(sorted(own)) for group, own in _cuts(family).items()}
+
+    def padded_to(size: int) -> dict[Group, _Padding]:
+        paddings = {group: _Padding(own, size // element_bytes) for group, own in cuts.items()}
+        return {group: padding for group, padding in paddings.items() if padding.holes()}
+
+    for size, growth in () if is_flat else _BOUNDARIES:
+        paddings = padded_to(size)
+        if all(
+            not group.is_fixed and padding.width <= growth * padding.real
+            for group, padding in paddings.items()
+        ):
+            return paddings
+    vectors = padded_to(VECTOR_BYTES)
+    for group, padding in vectors.items():
+        if group.is_fixed or padding.width > _MAX_GROWTH * padding.real + padding.multiple:
+            return {}
+    return vectors
+
+
+def _cuts(family: list[Group]) -> dict[Group, set[int]]:
+    """Carry both ends of each group to every group that holds them. Empty if there are too many."""
+    cuts = {group: {0, group.channels} for group in family}
+    pending = [(group, cut) for group in family for cut in cuts[group]]
+    while pending:
+        group, cut = pending.pop()
+        for other, shift in group.links:
+            if 0 < cut + shift < other.channels and cut + shift not in cuts[other]:
+                if len(cuts[other]) > _MAX_SEGMENTS:
+                    return {}
+                cuts[other].add(cut + shift)
+                pending.append((other, cut + shift))
+    return cuts
+
+
+def _pad_node(graph: Graph, node: Node, read: _Padding | None, written: _Padding | None) -> None:
+    """Adjust a node's constants and attributes to its first input's and first output's padding."""
+    if node.kind in schema.EPILOGUE_OPS:
+        _pad_weights(graph, node, read, written)
+    elif node.kind == schema.CHANNEL_SPLIT and read:
+        for name in ("starts", "ends"):
+            node.attrs[name] = [read.offset(cut) for cut in node.attrs[name]]
+    elif node.kind == schema.CHANNEL_GATHER:
+        indices = node.constant(1)
+        assert indices is not None
+        indices = read.positions()[indices] if read else indices
+        indices = written.scatter(indices, 0, filler=-1) if written else indices
+        node.inputs[1] = graph.constant(f"{node.inputs[1].name}_padded", indices.astype(np.int32))
+    elif node.kind == "Reshape" and written:
+        target = node.constant(1)
+        assert target is not None
+        node.inputs[1] = graph.ints(f"{node.inputs[1].name}_padded", [*target[:-1], written.width])
+
+
+def _pad_weights(graph: Graph, node: Node, read: _Padding | None, written: _Padding | None) -> None:
+    is_dense = node.kind != schema.POINTWISE and not is_depthwise(node)
+    if written:
+        for index in (Input.W, *schema.OUTPUT_VECTORS):
+            _pad(graph, node, index, 0, written)
+        if not is_dense and node.kind != schema.POINTWISE:
+            node.attrs["group"] = written.width
+    if read:
+        for index in (*schema.INPUT_VECTORS, *([Input.W] if is_dense else [])):
+            _pad(graph, node, index, -1, read)
+
+
+def _pad(graph: Graph, node: Node, index: int, axis: int, padding: _Padding) -> None:
+    constant = node.input(index)
+    if isinstance(constant, Constant):
+        values = padding.scatter(constant.array, axis)
+        node.inputs[index] = graph.constant(f"{constant.name}_padded", values, constant.dtype)
+
+
+def _widen(graph: Graph, tensor: Tensor, padding: _Padding) -> None:
+    assert isinstance(tensor, Variable)
+    assert tensor.shape is not None
+    width = padding.width
+    if tensor.original:
+        tensor.origin = TensorOrigin(tensor.name)
+        tensor.name = graph.context.tensor_names.fresh(f"{tensor.name}_padded")
+    if tensor.origin is not None:
+        holes = tuple((start, end) for start, end in padding.holes() if end < width)
+        tensor.origin = replace(tensor.origin, channels=padding.real, holes=holes)
+    tensor.shape, tensor.declaration, tensor.original = (*tensor.shape[:-1], width), None, False

@@ -1,0 +1,194 @@
+"""Convert the floating-point type that a graph computes in, keeping its inputs and outputs.
+
+Convs and matrix products convert. An op that is safe in the new type follows when all its data
+already has that type. Every other op keeps its own type, and gets its inputs cast back.
+"""
+
+import numpy as np
+
+from onnxfuse.analysis.convs import regroups_input
+from onnxfuse.analysis.numerics import in_range, numpy_type, type_name
+from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT_TYPES, Constant, Graph, Node, Tensor, Variable
+from onnxfuse.ir.shapes import op_schema
+from onnxfuse.ops import schema
+from onnxfuse.ops.schema import Input, TensorOrigin
+from onnxfuse.report import Leftover
+
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", *schema.WEIGHTED_OPS)
+# Ops that both the CPU and the CUDA provider run in bfloat16.
+_MOVES = frozenset(
+    "Concat Flatten Gather Identity Reshape Slice Split Squeeze Transpose Unsqueeze".split()  # noqa: SIM905
+)
+# Ops that the CUDA provider runs in float16, and that keep any running sum in float32 there.
+_SAFE = _MOVES | frozenset(
+    """Abs Add AveragePool Clip DepthToSpace Div Elu Erf Expand Gelu GlobalAveragePool GlobalMaxPool
+    HardSigmoid HardSwish LayerNormalization LeakyRelu Max MaxPool Min Mul Neg Pad PRelu ReduceMax
+    ReduceMin Relu Resize Sigmoid Softmax Softplus SpaceToDepth Sub Sum Tanh Tile Upsample
+    Where""".split()  # noqa: SIM905
+)
+_FIRST_FLOAT16_OPSET = {"Clip": 12}
+# Ops that stay in float32 but whose results are no larger than a feature map's values.
+_BOUNDED = frozenset(
+    """BatchNormalization GroupNormalization InstanceNormalization LayerNormalization LRN Mish
+    ReduceMean""".split()  # noqa: SIM905
+)
+_ANY_TYPE = ("Cast", "Shape", "Size")
+
+
+def convert(graph: Graph, dtype: int, emulate: bool = False) -> bool:
+    """Return whether anything changed.
+
+    With `emulate`, an op that has no kernel for the type runs in float32 between roundings.
+    """
+    converter = _Converter(graph, dtype, emulate)
+    for node in list(graph.nodes):
+        converter.visit(node)
+    graph.tidy()
+    return bool(converter.was)
+
+
+class _Converter:
+    def __init__(self, graph: Graph, dtype: int, emulate: bool) -> None:
+        self.graph = graph
+        self.dtype = dtype
+        self.emulate = emulate
+        self.was: dict[Tensor, int] = {}
+        self.casts: dict[tuple[Tensor, int], Tensor] = {}
+        #: Tensors in another type that an op may cast to the new one.
+        self.castable: set[Tensor] = set()
+
+    def visit(self, node: Node) -> None:
+        positions = self._data_positions(node)
+        data = [node.inputs[index] for index in positions]
+        converts = bool(data) and self._converts(node, data)
+        # A conv that regroups its input rounds it on the way, so no Cast is needed.
+        reads_any = node.kind in schema.CONV_OPS and regroups_input(node)
+        emulated = converts and not self._has_kernel(node)
+        for index, tensor in enumerate(node.inputs):
+            if converts and index in positions:
+                if not (reads_any and index == Input.X and tensor.dtype == FLOAT):
+                    tensor = self._cast(tensor, self.dtype)
+                tensor = self._cast(tensor, FLOAT) if emulated else tensor
+            elif tensor in self.was and node.kind not in _ANY_TYPE:
+                tensor = self._cast(tensor, self.was[tensor])
+            if tensor is not node.inputs[index]:
+                node.inputs[index] = tensor
+        if converts:
+            for index in range(len(node.outputs)):
+                self._retype(node, index, emulated)
+        elif self._is_bounded(node, data):
+            self.castable.add(node.outputs[0])
+
+    def _data_positions(self, node: Node) -> list[int]:
+        """The inputs that have the result's type. A Resize's scales, for one, do not."""
+        if not node.kind or node.graphs or node.outputs[0].dtype not in FLOAT_TYPES:
+            return []
+        present = [index for index, tensor in enumerate(node.inputs) if tensor.name]
+        if node.op == schema.CHANNEL_CONCAT:
+            return present
+        if node.domain == schema.DOMAIN:
+            typed = [Input.X, Input.Z, Input.INPUT_GATE]
+            typed += [Input.W] if node.op in schema.WEIGHTED_OPS else []
+            return [index for index in present if index in typed]
+        definition = op_schema(node.op, self.graph.version)
+        assert definition is not None
+        formals, result = definition.inputs, definition.outputs[0].type_str
+        return [i for i in present if formals[min(i, len(formals) - 1)].type_str == result]
+
+    def _is_ready(self, tensor: Tensor) -> bool:
+        return tensor.dtype == self.dtype or tensor in self.castable
+
+    def _converts(self, node: Node, data: list[Tensor]) -> bool:
+        if node.outputs[0].dtype == self.dtype or not (self._has_kernel(node) or self.emulate):
+            return False
+        variables = [tensor for tensor in data if isinstance(tensor, Variable)]
+        if node.op in _PRODUCTS:
+            if any(t.producer and t.producer.op == "DequantizeLinear" for t in variables):
+                return False
+        elif not self._is_safe(node):
+            return False
+        elif node.op == schema.CHANNEL_CONCAT and _stays_in_region(node.outputs[0]):
+            if not any(map(self._is_ready, variables)):
+                return False
+        elif not variables or not all(map(self._is_ready, variables)):
+            return False
+        reason = self._objection(node, data)
+        if reason is not None:
+            self.graph.context.report.kept_wide.append(Leftover(node.label, reason))
+        return reason is None
+
+    def _objection(self, node: Node, data: list[Tensor]) -> str | None:
+        if self.dtype == FLOAT:
+            return None
+        if node.keep_fp32:
+            return "it matches a keep-fp32 pattern"
+        # A norm's scale and bias stay float32, but they set the size of its result.
+        for tensor in node.inputs if node.op == schema.LAYER_NORM else data:
+            if isinstance(tensor, Constant) and not in_range(tensor.array, self.dtype):
+                return f"the values of {tensor.name!r} are out of range for {type_name(self.dtype)}"
+        return None
+
+    def _has_kernel(self, node: Node) -> bool:
+        if node.domain == schema.DOMAIN or self.dtype == FLOAT:
+            return True
+        if self.dtype == BFLOAT16:
+            return node.op in _MOVES
+        return self.graph.version >= _FIRST_FLOAT16_OPSET.get(node.op, 0)
+
+    def _is_safe(self, node: Node) -> bool:
+        if node.domain == schema.DOMAIN:
+            return True
+        if node.op != "Split" and any(tensor.name for tensor in node.outputs[1:]):
+            return False
+        if self.dtype == FLOAT:
+            return node.op in _SAFE or node.op in ("ReduceMean", "InstanceNormalization")
+        is_square = node.op == "Mul" and node.inputs[0] is node.inputs[1]
+        is_quotient = node.op == "Div" and isinstance(node.inputs[1], Variable)
+        return node.op in _SAFE and not is_square and not is_quotient
+
+    def _is_bounded(self, node: Node, data: list[Tensor]) -> bool:
+        """Whether a node kept its type only for want of a kernel, or for its inner sums."""
+        if not data or node.keep_fp32:
+            return False
+        lacks_kernel = self._is_safe(node) and not self._has_kernel(node)
+        variables = [tensor for tensor in data if isinstance(tensor, Variable)]
+        fits = node.op in _BOUNDED or (lacks_kernel and self._objection(node, data) is None)
+        return fits and bool(variables) and all(map(self._is_ready, variables))
+
+    def _cast(self, tensor: Tensor, dtype: int) -> Tensor:
+        if tensor.dtype == dtype:
+            return tensor
+        if (tensor, dtype) not in self.casts:
+            name = f"{tensor.name}_{type_name(dtype)}"
+            cast: Tensor
+            if isinstance(tensor, Constant):
+                cast = self.graph.constant(name, np.asarray(tensor.array, numpy_type(dtype)))
+            else:
+                cast = self.graph.variable(name, dtype, tensor.shape)
+                self.graph.add("Cast", [tensor], [cast], {"to": dtype})
+            self.casts[tensor, dtype] = cast
+        return self.casts[tensor, dtype]
+
+    def _retype(self, node: Node, index: int, emulated: bool) -> None:
+        output = node.outputs[index]
+        if not output.name:
+            return
+        converted, was = output, output.dtype
+        if output.is_output:
+            name = f"{output.name}_{type_name(self.dtype)}"
+            converted = node.outputs[index] = self.graph.variable(name, was, output.shape)
+            converted.origin = TensorOrigin(output.name)
+            self.graph.redirect(output, converted)
+            self.graph.add("Cast", [converted], [output], {"to": was})
+            self.casts[converted, was] = output
+        converted.dtype = self.dtype
+        self.was[converted] = was
+        if emulated:
+            exact = self.graph.variable(f"{output.name}_unrounded", FLOAT, output.shape)
+            node.outputs[index] = exact
+            self.graph.add("Cast", [exact], [converted], {"to": self.dtype})
+
+
+def _stays_in_region(tensor: Tensor) -> bool:
+    """Whether only our ops read the tensor, so that it would soon be narrowed anyway."""
+    return not tensor.is_output and all(node.domain == schema.DOMAIN for node in tensor.readers)

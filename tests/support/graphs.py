@@ -1,0 +1,142 @@
+"""Small seeded models from ONNX text, and the parity assertion that the optimizer's tests share."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+
+from onnxfuse.files.protos import all_nodes
+from onnxfuse.pipeline import optimize
+from onnxfuse.runtime.library import get_library_path
+from tests.support.races import assert_no_races
+
+# Unequal sizes, so that a wrong axis shows.
+X = "float[2,4,5,7] x"
+Y = "float[?,?,?,?] y"
+
+
+def build(body, inputs=X, outputs=Y, opset=18, functions="", dtype=np.float32, **weights):
+    """Parse a graph body. A weight is a tuple (the shape of seeded values), a number or a list.
+
+    Floats get `dtype`, and ints become int64. An array is kept as it is.
+    """
+    local = ', "local": 1' if functions else ""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": {opset}{local}]>'
+        f"g ({inputs}) => ({outputs}) {{ {body} }} {functions}"
+    )
+    random = np.random.default_rng(0)
+    for name, value in weights.items():
+        if isinstance(value, tuple):
+            fan_in = np.prod(value[1:]) if len(value) > 1 and value[0] > 1 else 1
+            value = (random.normal(size=value) / np.sqrt(fan_in)).astype(dtype)
+        elif not isinstance(value, np.ndarray):
+            value = np.array(value)
+            value = value.astype(dtype) if value.dtype.kind == "f" else value
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    return model
+
+
+def batch_norm(channels):
+    """Weights for `BatchNormalization(x, gamma, beta, mean, var)`."""
+    vector = (channels,)
+    variance = np.linspace(0.5, 2, channels).tolist()
+    return {"gamma": vector, "beta": vector, "mean": vector, "var": variance}
+
+
+def feeds(model, sizes=None, seed=0):
+    """Seeded inputs. `sizes` gives the symbolic dimensions by name."""
+    random = np.random.default_rng(seed)
+    stored = {tensor.name for tensor in model.graph.initializer}
+    values = {}
+    for value in model.graph.input:
+        if value.name not in stored:
+            declared = value.type.tensor_type
+            shape = [dim.dim_value or sizes[dim.dim_param] for dim in declared.shape.dim]
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
+            values[value.name] = np.asarray(random.normal(scale=2, size=shape)).astype(dtype)
+    return values
+
+
+def run(model, inputs, optimized=False, library=False):
+    """Run a model or a path on the CPU provider, by default with its own graph rewrites off.
+
+    With `library`, our ops run on its CPU kernels, not as their function bodies.
+    """
+    options = onnxruntime.SessionOptions()
+    if library:
+        options.register_custom_ops_library(get_library_path())
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return session.run(None, inputs)
+
+
+def assert_close(actual, expected, tolerance):
+    """Each element is within `tolerance` of its tensor's largest finite magnitude."""
+    assert len(actual) == len(expected)
+    for got, want in zip(actual, expected, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        peak = np.abs(want[np.isfinite(want)]).max(initial=0)
+        np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * peak)
+
+
+# Some tens of roundings at each type's precision.
+TOLERANCE = {"keep": 1e-5, "fp32": 1e-5, "tf32": 1e-5, "fp16": 2**-7, "bf16": 2**-4}
+
+
+def check(model, sizes=None, inputs=None, tolerance=None, **options):
+    """Optimize, assert that the result is valid and equal to the original, and return it."""
+    before = model.SerializeToString()
+    result = optimize(model, **options)
+    assert model.SerializeToString() == before
+    onnx.checker.check_model(result.model, full_check=True)
+    assert_no_races(result.model)
+    inputs = feeds(model, sizes) if inputs is None else inputs
+    tolerance = tolerance or TOLERANCE[result.report.precision]
+    expected = run(model, inputs)
+    assert_close(run(result.model, inputs), expected, tolerance)
+    assert_close(run(result.model, inputs, optimized=True, library=True), expected, tolerance)
+    return result
+
+
+def ops(result):
+    return Counter(node.op_type for node in all_nodes(result.model, functions=False))
+
+
+def nodes(result, op):
+    return [node for node in all_nodes(result.model, functions=False) if node.op_type == op]
+
+
+def attributes(node):
+    values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+
+
+def initializer(model, name):
+    (tensor,) = (t for t in model.graph.initializer if t.name == name)
+    return onnx.numpy_helper.to_array(tensor)
+
+
+def transposes_between_convs(model):
+    """The names of the main graph's Transposes that have a conv both before and after them."""
+
+    def reached(order, reads, writes):
+        tensors, found = set(), set()
+        for node in order:
+            if node.op_type == "Shape":
+                continue
+            if "Conv" in node.op_type or tensors.intersection(reads(node)):
+                tensors.update(filter(None, writes(node)))
+                found.update(node.output[:1] if node.op_type == "Transpose" else ())
+        return found
+
+    after = reached(model.graph.node, lambda n: n.input, lambda n: n.output)
+    before = reached(reversed(model.graph.node), lambda n: n.output, lambda n: n.input)
+    return after & before
