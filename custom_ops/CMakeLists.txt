@@ -33,12 +33,12 @@ get_filename_component(cuda_root "${nvcc}/../.." ABSOLUTE)
 find_library(cudart libcudart_static.a PATHS "${cuda_root}" PATH_SUFFIXES lib64 lib
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
-file(GLOB host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp ort/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp cpu/*.cpp ort/*.cpp)
 add_library(onnxfuse SHARED)
 
 if(ONNXFUSE_HOST_ONLY)
-  list(APPEND host_sources api/info.cpp api/reply.cpp api/trace.cpp conv/blocks.cpp
-       conv/planner.cpp conv/problem.cpp host/no_gpu.cpp)
+  list(APPEND host_sources api/info.cpp api/reply.cpp api/trace.cpp plan/blocks.cpp
+       plan/planner.cpp host/no_gpu.cpp)
 else()
   find_in_python_packages(cutlass cutlass_library/source/include)
   if(NOT cutlass)
@@ -56,9 +56,9 @@ else()
 
   # Hopper's own instructions need sm_90a. Everything else runs from Ampere on, through PTX where
   # there is no machine code, and has sm_90 code for the sake of dependent launches.
-  file(GLOB cuda_sources CONFIGURE_DEPENDS api/*.cu kernels/*.cu)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS api/*.cu kernels/*.cu)
   foreach(source IN LISTS cuda_sources)
-    if(source MATCHES "/sm90_[^/]*$")
+    if(source MATCHES "/sm90/[^/]*$")
       set(targets -gencode=arch=compute_90a,code=sm_90a)
     else()
       set(targets -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80
@@ -76,7 +76,7 @@ else()
   endif()
   set_property(GLOBAL PROPERTY JOB_POOLS compilers=${jobs})
 
-  file(GLOB gpu_host_sources CONFIGURE_DEPENDS api/*.cpp conv/*.cpp kernels/*.cpp)
+  file(GLOB_RECURSE gpu_host_sources CONFIGURE_DEPENDS api/*.cpp plan/*.cpp kernels/*.cpp)
   target_sources(onnxfuse PRIVATE ${cuda_sources} ${gpu_host_sources})
   target_include_directories(onnxfuse SYSTEM PRIVATE "${cutlass}")
   set_target_properties(onnxfuse PROPERTIES

@@ -4,8 +4,8 @@
 
 #include "api/measure.hpp"
 #include "api/reply.hpp"
-#include "conv/kernel.hpp"
 #include "core/error.hpp"
+#include "plan/kernel.hpp"
 
 namespace onnxfuse {
 namespace {

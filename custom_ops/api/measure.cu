@@ -2,9 +2,9 @@
 #include <memory>
 
 #include "api/measure.hpp"
-#include "conv/blocks.hpp"
-#include "conv/kernel.hpp"
-#include "conv/reference.hpp"
+#include "ops/conv_reference.hpp"
+#include "plan/blocks.hpp"
+#include "plan/kernel.hpp"
 
 namespace onnxfuse {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "conv/planner.hpp"
+#include "plan/planner.hpp"
 
 namespace onnxfuse {
 

@@ -1,6 +1,5 @@
 // Takes the place of the CUDA kernels in a host-only build (ONNXFUSE_HOST_ONLY).
-#include "api/delay.hpp"
-#include "conv/kernel.hpp"
+#include "core/delay.hpp"
 #include "core/error.hpp"
 #include "ops/channel_copy.hpp"
 #include "ops/channel_gather.hpp"
@@ -8,6 +7,7 @@
 #include "ops/pointwise.hpp"
 #include "ops/pool.hpp"
 #include "ops/resize.hpp"
+#include "plan/kernel.hpp"
 
 namespace onnxfuse {
 namespace {

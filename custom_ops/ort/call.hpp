@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "api/trace.hpp"
 #include "core/data_type.hpp"
 #include "core/device.hpp"
+#include "core/trace.hpp"
 #include "ops/shape.hpp"
 #include "ort/abi.hpp"
 #include "ort/node.hpp"

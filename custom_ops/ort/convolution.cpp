@@ -1,7 +1,7 @@
 #include "ort/convolution.hpp"
 
 #include "core/error.hpp"
-#include "ops/cpu_conv.hpp"
+#include "cpu/conv.hpp"
 
 namespace onnxfuse::ort {
 namespace {

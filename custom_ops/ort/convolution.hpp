@@ -3,10 +3,10 @@
 
 #include <vector>
 
-#include "conv/blocks.hpp"
-#include "conv/planner.hpp"
 #include "ort/call.hpp"
 #include "ort/window.hpp"
+#include "plan/blocks.hpp"
+#include "plan/planner.hpp"
 
 namespace onnxfuse::ort {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "api/reply.hpp"
 #include "core/error.hpp"
+#include "core/json.hpp"
 #include "ort/status.hpp"
 
 namespace onnxfuse::ort {

@@ -3,8 +3,8 @@
 #include <deque>
 #include <vector>
 
-#include "api/reply.hpp"
 #include "core/error.hpp"
+#include "core/json.hpp"
 #include "ort/epilogue.hpp"
 #include "ort/operator.hpp"
 #include "ort/status.hpp"

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "conv/problem.hpp"
+#include "ops/conv.hpp"
 #include "ort/node.hpp"
 
 namespace onnxfuse::ort {

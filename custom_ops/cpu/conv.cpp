@@ -1,0 +1,92 @@
+#include "cpu/conv.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "ops/conv_reference.hpp"
+
+namespace onnxfuse {
+namespace {
+
+// As float32 [tap, channel in group, filter], so that the innermost loop runs along the filters.
+template <class T>
+std::vector<float> transpose_weights(const ConvProblem& problem, const ConvBuffers& buffers) {
+  const int64_t terms = problem.taps() * problem.group_channels();
+  const T* from = static_cast<const T*>(buffers.weights);
+  std::vector<float> weights(terms * problem.filters);
+  for (int64_t filter = 0; filter < problem.filters; ++filter)
+    for (int64_t term = 0; term < terms; ++term)
+      weights[term * problem.filters + filter] = float(*from++);
+  return weights;
+}
+
+// One sample after the prologue, as channels-last float32.
+template <class T>
+void prepare_sample(const ConvProblem& problem, const ConvBuffers& buffers, int64_t sample,
+                    float* prepared) {
+  for (int64_t pixel = 0; pixel < problem.input_area(); ++pixel)
+    for (int64_t channel = 0; channel < problem.channels; ++channel)
+      *prepared++ = prepared_input<T>(problem, buffers, sample, pixel, channel);
+}
+
+void add_tap(const ConvProblem& problem, const float* pixel, const float* weights,
+             float* __restrict__ sums) {
+  const int64_t channels = problem.group_channels(), filters = problem.group_filters();
+  for (int64_t first = 0; first < problem.filters; first += filters)
+    for (int64_t c = 0; c < channels; ++c) {
+      const float x = *pixel++, *row = weights + c * problem.filters;
+      for (int64_t filter = first; filter < first + filters; ++filter)
+        sums[filter] += x * row[filter];
+    }
+}
+
+void add_window(const ConvProblem& problem, const float* sample, const float* weights,
+                const int64_t (&at)[3], float* sums) {
+  const auto& [depth, height, width] = problem.axes;
+  const int64_t tap_size = problem.group_channels() * problem.filters;
+  for (int64_t t = 0; t < depth.kernel; ++t) {
+    const int64_t d = source_position(depth, problem.transposed, at[0], t);
+    for (int64_t r = 0; r < height.kernel; ++r) {
+      const int64_t h = source_position(height, problem.transposed, at[1], r);
+      for (int64_t s = 0; s < width.kernel; ++s, weights += tap_size) {
+        const int64_t w = source_position(width, problem.transposed, at[2], s);
+        if (d < 0 || h < 0 || w < 0) continue;
+        const int64_t source = (d * height.input + h) * width.input + w;
+        add_tap(problem, sample + source * problem.channels, weights, sums);
+      }
+    }
+  }
+}
+
+template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& buffers) {
+  const auto& [depth, height, width] = problem.axes;
+  const std::vector<float> weights = transpose_weights<T>(problem, buffers);
+  std::vector<float> prepared(problem.input_area() * problem.channels), sums(problem.filters);
+  const T* residual = static_cast<const T*>(buffers.epilogue.residual);
+  T* const y = static_cast<T*>(buffers.output);
+  int64_t stored = 0;
+  for (int64_t sample = 0; sample < problem.batch; ++sample) {
+    prepare_sample<T>(problem, buffers, sample, prepared.data());
+    for (int64_t pixel = 0; pixel < problem.output_area(); ++pixel) {
+      const int64_t at[3] = {pixel / (width.output * height.output),
+                             pixel / width.output % height.output, pixel % width.output};
+      std::ranges::fill(sums, 0.f);
+      add_window(problem, prepared.data(), weights.data(), at, sums.data());
+      for (int64_t filter = 0; filter < problem.filters; ++filter) {
+        const float z = residual ? float(residual[residual_index(problem, sample, at, filter)]) : 0;
+        y[stored++] =
+            T(finish_element(problem.epilogue, buffers.epilogue, filter, sums[filter], z));
+      }
+      stored += problem.output_gap;
+    }
+  }
+}
+
+}  // namespace
+
+const char* run_on_cpu(const ConvProblem& problem, const ConvBuffers& buffers) {
+  with_type(problem.type, [&]<class T>(T) { convolve<T>(problem, buffers); });
+  return "cpu_conv";
+}
+
+}  // namespace onnxfuse

@@ -1,0 +1,174 @@
+// One warp's part of a depthwise tile on tensor cores: eight channels of 16 columns by kRows rows.
+//
+// Eight channels of one tap form an 8x8 block-diagonal matrix, and two taps make one product. The
+// warp keeps its weights in registers, and uses each input row for all the outputs that it feeds.
+// Sum 4y + 2s + e is output row y, this lane's column of strip s, and the lane's filter e.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "kernels/depthwise/sm90/params.cuh"
+#include "kernels/device/mma.cuh"
+
+namespace onnxfuse::sm90_depthwise {
+
+// This lane's part of each tap's matrix: input channels 2q and 2q + 1 to filter g, for lane 4g + q.
+// Whatever the multiplier, a warp's eight filters read within one aligned run of eight channels.
+template <int kTaps>
+__device__ __forceinline__ void load_weights(const Params& p, int first_channel,
+                                             uint32_t (&to)[kTaps]) {
+  const int filter = threadIdx.x % 32 / 4, channel = threadIdx.x % 4 * 2, group = p.group_channels;
+  const int own = p.multiplier.divide(first_channel + filter) % 8;  // an input channel of its group
+  const bool used = first_channel < p.out.filters && (own ^ channel) < max(group, 2);
+  const auto* from =
+      static_cast<const uint16_t*>(p.weights) + (first_channel + filter) * kTaps * group;
+  if (group == 1) {
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) to[tap] = used ? uint32_t(from[tap]) << own % 2 * 16 : 0;
+  } else {
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap)
+      to[tap] =
+          used ? *reinterpret_cast<const uint32_t*>(from + tap * group + (channel & (group - 1)))
+               : 0;
+  }
+}
+
+// The top left input pixel of output column `column` (0 to 15), counted through the tile's input.
+__device__ __forceinline__ int corner_of(int column, int stride, bool stacked, int box_pixels) {
+  return column / 8 * (stacked ? box_pixels / 2 : 8 * stride) + column % 8 * stride;
+}
+
+// `input_at(y, x)` is the address of this warp's channels, that far from the corner of column
+// lane % 16. The upper half of the warp must be one pixel further right.
+template <class T, int kSize, int kStride, int kRows, bool kRelu = false, class InputAt>
+__device__ __forceinline__ void multiply(InputAt input_at, const uint32_t (&weights)[kSize * kSize],
+                                         float (&sums)[4 * kRows]) {
+#pragma unroll
+  for (int y = 0; y < (kRows - 1) * kStride + kSize; ++y) {
+#pragma unroll
+    for (int s = 0; s < kSize; s += 2) {
+      const char* from = input_at(y, s);
+      uint32_t two_taps[4], one_tap[2];
+      const auto read = [&](auto& to) {
+        load_matrices(from, to);
+        if constexpr (kRelu)
+          for (uint32_t& word : to) word = max_of_pairs<T>(word, 0);
+      };
+      if (s + 1 < kSize)
+        read(two_taps);
+      else
+        read(one_tap);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        const int r = y - row * kStride, tap = r * kSize + s;
+        if (r < 0 || r >= kSize) continue;
+        if (s + 1 < kSize)
+          mma<T>(sums + 4 * row, two_taps, weights[tap], weights[tap + 1]);
+        else
+          mma<T>(sums + 4 * row, one_tap, weights[tap]);
+      }
+    }
+  }
+}
+
+// The zeros of the block-diagonal matrix would spread one channel's infinity or NaN to the seven
+// beside it. A thread that sees such a sum computes all of its own again, without them.
+// `pixel_at(i)` is the address of this warp's channels of the input's pixel i.
+template <class T, int kSize, int kStride, bool kRelu = false, int kCount, class PixelAt>
+__device__ __forceinline__ void repair(const Params& p, PixelAt pixel_at, int filter,
+                                       float (&sums)[kCount]) {
+  float probes[2] = {};
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i) probes[i % 2] = fmaf(sums[2 * i], 0, probes[i % 2]);
+  if (probes[0] == probes[1]) [[likely]]
+    return;
+  const int group = p.group_channels;
+  filter = opaque(filter);
+#pragma unroll 1
+  for (int i = 0; i < kCount; ++i) {
+    const int own = filter + i % 2, first = p.multiplier.divide(own) % 8 & ~(group - 1);
+    const int corner =
+        corner_of(opaque(threadIdx.x) % 32 / 4 + i / 2 % 2 * 8, kStride, p.stacked, p.box_pixels);
+    const T* weights = static_cast<const T*>(p.weights) + own * kSize * kSize * group;
+    float sum = p.out.bias_of(own);
+#pragma unroll 1
+    for (int tap = 0; tap < kSize * kSize; ++tap) {
+      const int pixel = corner + (i / 4 * kStride + tap / kSize) * p.box_width + tap % kSize;
+      const T* inputs = reinterpret_cast<const T*>(pixel_at(pixel));
+#pragma unroll 1
+      for (int c = 0; c < group; ++c) {
+        const float x = float(inputs[first + c]);
+        sum += (kRelu && x < 0 ? 0 : x) * float(*weights++);
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) sums[j] = j == i ? sum : sums[j];
+  }
+}
+
+// The tile's part of the spatial mean, for the filter lane / 8 % 2 and the strip lane / 16.
+template <int kRows>
+__device__ __forceinline__ float add_up(const Params& p, const Origin& origin,
+                                        const float (&results)[4 * kRows]) {
+  const int lane = threadIdx.x % 32, rows = p.out.extents[1].value() - origin.y;
+  float sums[4] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * kRows; ++i)
+    if (i / 4 < rows) sums[i % 4] += results[i];
+  const int columns = p.out.extents[2].value() - origin.x - lane / 4;
+  if (columns <= 0) sums[0] = sums[1] = 0;
+  if (columns <= (p.stacked ? 0 : 8)) sums[2] = sums[3] = 0;
+  // Each exchange halves what a lane holds, down to one strip of one filter.
+  const auto exchange = [&](float first, float second, int bit) {
+    return (lane & bit ? second : first) + __shfl_xor_sync(~0u, lane & bit ? first : second, bit);
+  };
+  float sum = exchange(exchange(sums[0], sums[2], 16), exchange(sums[1], sums[3], 16), 8);
+  sum += __shfl_xor_sync(~0u, sum, 4);
+  return p.stacked ? sum : sum + __shfl_xor_sync(~0u, sum, 16);
+}
+
+// The tiles are added up later, in a fixed order. Call this after stage_results(), whose fence
+// would wait for the store.
+__device__ __forceinline__ void write_total(const Params& p, const Origin& origin, int filter,
+                                            float sum) {
+  const int lane = threadIdx.x % 32, sample = origin.sample + lane / 16;
+  if (lane & (p.stacked ? 4 : 20) || sample >= p.batch) return;
+  const int64_t tile = sample * p.tiles_x.value() * p.tiles_y.value() + origin.index;
+  p.sums[tile * p.out.filters + filter + lane / 8 % 2] = sum;
+}
+
+// The whole epilogue where it is a common one with no residual. Returns add_up() of the results if
+// they are wanted, and there a clamp cannot wait for the rounding.
+template <class T, int kRows>
+__device__ __forceinline__ float finish_common(const Params& p, const Origin& origin,
+                                               float (&sums)[4 * kRows],
+                                               uint32_t (&words)[2 * kRows]) {
+  p.out.common.activate<T>(sums);
+  if (p.sums) p.out.common.clamp(sums);
+  p.out.common.round<T>(sums, words);
+  return p.sums ? add_up<kRows>(p, origin, sums) : 0;
+}
+
+// Puts results where a TMA store takes them from. `chunk` is this warp's 16 bytes of each pixel.
+template <int kRows>
+__device__ __forceinline__ void stage_results(char* staging, int row_bytes, bool stacked, int chunk,
+                                              const uint32_t (&words)[2 * kRows]) {
+  const int lane = threadIdx.x % 32, pitch = (stacked ? 8 : 16) * row_bytes;
+  const int pixel = lane % 8 + lane / 8 % 2 * (stacked ? 8 * kRows : 8);
+  // Rows are whole multiples of eight pixels, so they share one swizzle.
+  char* const to =
+      staging + swizzled(pixel * row_bytes + chunk * 16, row_bytes) + lane / 16 * pitch;
+  const auto at = [&](int y) -> auto& {
+    return *reinterpret_cast<cute::uint128_t*>(to + y * pitch);
+  };
+#pragma unroll
+  for (int y = 0; y + 1 < kRows; y += 2)
+    cute::SM90_U32x4_STSM_N::copy(words[2 * y], words[2 * y + 1], words[2 * y + 2],
+                                  words[2 * y + 3], at(y));
+  if constexpr (kRows % 2)
+    cute::SM90_U32x2_STSM_N::copy(words[2 * kRows - 2], words[2 * kRows - 1], at(kRows - 1));
+  cute::tma_store_fence();
+}
+
+}  // namespace onnxfuse::sm90_depthwise

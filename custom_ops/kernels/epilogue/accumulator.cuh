@@ -1,0 +1,184 @@
+// One thread's share of a tile of sums in the tensor cores' layout, and its way to global memory.
+//
+// The hardware gives a thread two neighbouring columns in every eight. Kernels permute the filters
+// of the weight tile (see column_of) so that these columns are runs of 16 bytes of neighbouring
+// filters. The results then go from registers to memory in whole sectors, with no staging.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
+#include "kernels/epilogue/general.cuh"
+
+namespace onnxfuse {
+
+// The tile is kTilesM blocks of 16 rows in each warp, by kColumns.
+template <class T, int kTilesM, int kColumns> struct Accumulator {
+  static constexpr int kRun = 16 / sizeof(T);  // neighbouring filters held by one thread
+  static constexpr int kChunk = 4 * kRun;      // and by a quad
+  static constexpr int kChunks = kColumns / kChunk;
+  static constexpr int kRows = 2 * kTilesM;  // row i is lane / 4 + 8 * (i % 2) of block i / 2
+  using Run = Vector<T, kRun>;
+
+  float sums[kTilesM][kColumns / 2];
+  int pixels[kRows];  // the output pixel of each row, or -1
+  int first_filter;   // of this thread's first run
+  int end_filter;
+
+  // The column of the weight tile that must hold its filter number `filter`.
+  static __device__ __forceinline__ int column_of(int filter) {
+    return filter % kRun / 2 * (kChunks * 8) + filter / kRun * 2 + filter % 2;
+  }
+
+  // Where element i of a run lies among all the sums.
+  static __device__ __forceinline__ int index_of(int row, int chunk, int i) {
+    return row / 2 * (kColumns / 2) + (i / 2 * kChunks + chunk) * 4 + row % 2 * 2 + i % 2;
+  }
+
+  __device__ __forceinline__ float& at(int row, int chunk, int i) {
+    return sums[row / 2][index_of(row % 2, chunk, i)];
+  }
+
+  // Starts a tile of the filters from `begin` up to `end`, from `bias` if that is not null.
+  __device__ __forceinline__ void start(int begin, int end, const float* bias,
+                                        bool aligned = true) {
+    first_filter = begin + threadIdx.x % 4 * kRun, end_filter = end;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const int filter = first_filter + chunk * kChunk;
+      Vector<float, kRun> values{};
+      if (aligned) {
+        if (bias && filter < end) values = Vector<float, kRun>::load(bias + filter);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+          if (bias && filter + i < end) values.words[i] = bias[filter + i];
+      }
+#pragma unroll
+      for (int i = 0; i < kRows * kRun; ++i) at(i / kRun, chunk, i % kRun) = values[i % kRun];
+    }
+  }
+
+  // Starts copying a residual that has the output's shape, so that the main loop hides the wait.
+  // `slots` is this thread's first of kChunks * kRows runs of shared memory, 32 apart.
+  __device__ __forceinline__ void prefetch_residual(const OutputStage& stage, Run* slots) const {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const T* from = static_cast<const T*>(stage.residual) +
+                      int64_t(pixels[row]) * stage.residual_pitch + first_filter;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        if (pixels[row] >= 0 && first_filter + chunk * kChunk < end_filter)
+          __pipeline_memcpy_async(slots + (chunk * kRows + row) * 32, from + chunk * kChunk, 16);
+    }
+    __pipeline_commit();
+  }
+
+  // store() for an aligned output and a common epilogue, with its residual prefetched.
+  __device__ __forceinline__ void store_common(const OutputStage& stage, const Run* prefetched) {
+    auto& values = reinterpret_cast<float (&)[kTilesM * kColumns / 2]>(sums);
+    stage.common.activate<T>(values);
+    if (prefetched) {
+      __pipeline_wait_prior(0);
+#pragma unroll
+      for (int run = 0; run < kChunks * kRows; ++run) {
+        const Run z = prefetched[run * 32];
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) at(run % kRows, run / kRows, i) += z[i];
+      }
+    }
+    uint32_t words[sizeof(values) / sizeof(float) * sizeof(T) / 4];
+    stage.common.round<T>(values, words);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      T* const to = stage.output_at<T>(pixels[row], first_filter);
+      const int count = pixels[row] < 0 ? 0 : end_filter - first_filter;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        if (chunk * kChunk < count)
+          *reinterpret_cast<uint4*>(to + chunk * kChunk) = run_of(words, row, chunk);
+    }
+  }
+
+  // One run, from words that hold the sums in their own order.
+  static __device__ __forceinline__ uint4 run_of(const uint32_t* words, int row, int chunk) {
+    const auto word = [&](int i) { return words[index_of(row, chunk, i * kRun / 4) * 4 / kRun]; };
+    return {word(0), word(1), word(2), word(3)};
+  }
+
+  // Runs the epilogue and stores, kBatch values at a time. The loop stays rolled, because a copy
+  // of the activations for each batch would overflow the instruction cache. `prefetched` is null,
+  // or what prefetch_residual() was given. An output whose runs are not aligned needs `staging`, a
+  // tile in shared memory that receives the results instead.
+  template <int kBatch = 32>
+  __device__ __forceinline__ void store(const OutputStage& stage, const Run* prefetched = nullptr,
+                                        T (*staging)[kColumns] = nullptr) {
+    const bool aligned = !staging;
+    constexpr int kWanted = kBatch / (kRows * kRun);
+    constexpr int kGroup = kWanted < 1 ? 1 : kWanted < kChunks ? kWanted : kChunks;  // chunks
+    constexpr int kRuns = kGroup * kRows;
+    const int groups =
+        ceil_div(end_filter - first_filter + int(threadIdx.x % 4) * kRun, kGroup * kChunk);
+#pragma unroll 1
+    for (int group = 0; group < min(groups, kChunks / kGroup); ++group) {
+      float values[kRuns * kRun];
+      select<0, kChunks / kGroup>(group, [&](auto index) {
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+          const int chunk = index * kGroup + run % kGroup;
+#pragma unroll
+          for (int i = 0; i < kRun; ++i) values[run * kRun + i] = at(run / kGroup, chunk, i);
+        }
+      });
+      const int base = first_filter + group * kGroup * kChunk;
+      const auto offset_of = [](int i) { return i / kRun % kGroup * kChunk + i % kRun; };
+      const auto filter_of = [=](int i) { return base + offset_of(i); };
+      const auto exists = [&](int run) {
+        return pixels[run / kGroup] >= 0 && filter_of(run * kRun) < end_filter;
+      };
+      stage.finish(values, base, offset_of, [&] {
+        Run z[kRuns];
+        if (prefetched) {
+          __pipeline_wait_prior(0);
+#pragma unroll
+          for (int run = 0; run < kRuns; ++run)
+            z[run] = prefetched[((group * kGroup + run % kGroup) * kRows + run / kGroup) * 32];
+        } else {
+#pragma unroll
+          for (int run = 0; run < kRuns; ++run) {
+            const int filter = filter_of(run * kRun), count = aligned ? kRun : end_filter - filter;
+            z[run] = exists(run) ? stage.load_residual<T, kRun>(pixels[run / kGroup], filter,
+                                                                aligned, count)
+                                 : Run{};
+          }
+        }
+        stage.combine(values, z);
+      });
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const int filter = filter_of(run * kRun), lane = threadIdx.x % 32;
+        T* to = stage.output_at<T>(pixels[run / kGroup], filter);
+        const Run result = Run::from_floats(values + run * kRun);
+        if (staging)
+          result.store(staging[run / kGroup * 8 + lane / 4] + filter - first_filter +
+                       lane % 4 * kRun);
+        else if (exists(run))
+          result.store(to);
+      }
+    }
+  }
+
+ private:
+  // Calls `body` with `index` as a constant, which registers need.
+  template <int kBegin, int kEnd, class Body>
+  static __device__ __forceinline__ void select(int index, Body body) {
+    constexpr int kMiddle = (kBegin + kEnd) / 2;
+    if constexpr (kEnd - kBegin == 1)
+      body(std::integral_constant<int, kBegin>{});
+    else if (index < kMiddle)
+      select<kBegin, kMiddle>(index, body);
+    else
+      select<kMiddle, kEnd>(index, body);
+  }
+};
+
+}  // namespace onnxfuse

@@ -1,0 +1,205 @@
+// Persistent implicit-GEMM convolution for Hopper: TMA (im2col) -> wgmma -> registers -> memory.
+//
+// A block is one or two consumer warpgroups, then a warp that loads inputs and one that loads
+// weights. kernels/gemm/sm90/schedule.hpp describes the choices that are made at launch.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/epilogue/accumulator.cuh"
+#include "kernels/gemm/sm90/mainloop.cuh"
+#include "kernels/gemm/sm90/producers.cuh"
+
+namespace onnxfuse::sm90 {
+
+// The output pixel that one tap of a transposed convolution makes of an input pixel.
+__device__ __forceinline__ int scattered(const Params& p, int row, int tap) {
+  int pixel = 0, pitch = 1;
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    pixel += (p.walked[i].peel(row) * p.stride[i] + p.kernel[i].peel(tap)) * pitch;
+    pitch *= p.out.extents[2 - i].value();
+  }
+  return pixel + row * pitch;
+}
+
+// The output pixel of a position in the walk, or -1.
+__device__ __forceinline__ int pixel_at(const Params& p, int row) {
+  if (!p.halo) return row < p.pixels ? row : -1;
+  const int x = p.walked[0].peel(row), y = p.walked[1].peel(row);
+  const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
+  return x < width && y < height && row < p.planes ? (row * height + y) * width + x : -1;
+}
+
+// Warp w of every block in the cluster sends its sums to warp w of block w % split, which adds
+// them in a fixed order. Returns whether this warp holds the total.
+template <int kTilesM, int kCount>
+__device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& shared, int rank,
+                                              int warp, float (&sums)[kTilesM][kCount]) {
+  constexpr int kVectors = kTilesM * kCount / 4;
+  const int others = (1 << p.split_shift) - 1, owner = warp & others;
+  const float4* slots =
+      shared.exchange + (warp >> p.split_shift) * others * kVectors * 32 + threadIdx.x % 32;
+  if (rank != owner) {
+    const auto remote = [&](const void* local) {
+      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), owner);
+    };
+    const uint32_t to = remote(slots + (rank - (rank > owner)) * kVectors * 32);
+    const uint32_t barrier = remote(shared.exchanged);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const float* from = &sums[i * 4 / kCount][i * 4 % kCount];
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, "
+          "%4}, "
+          "[%5];" ::"r"(to + i * 512),
+          "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3]), "r"(barrier)
+          : "memory");
+    }
+    return false;
+  }
+  shared.exchanged->wait(0);
+#pragma unroll 1
+  for (int other = 0; other < others; ++other) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      const float4 part = slots[(other * kVectors + i) * 32];
+      float* to = &sums[i * 4 / kCount][i * 4 % kCount];
+      to[0] += part.x, to[1] += part.y, to[2] += part.z, to[3] += part.w;
+    }
+  }
+  return true;
+}
+
+// Entry i holds the scales, then the shifts, of channels 2i and 2i + 1.
+__device__ __forceinline__ void load_affine(const Params& p, const Shared& shared,
+                                            const Share& share) {
+  const int threads = p.warpgroups * 128;
+#pragma unroll 4
+  for (int i = share.begin * 32 + threadIdx.x; i < share.end * 32; i += threads) {
+    float2 scale{1, 1}, shift{0, 0};
+    if (2 * i < p.group_channels) {
+      if (p.input_scale) scale = reinterpret_cast<const float2*>(p.input_scale)[i];
+      if (p.input_shift) shift = reinterpret_cast<const float2*>(p.input_shift)[i];
+    }
+    shared.affine[i] = {scale.x, scale.y, shift.x, shift.y};
+  }
+  cutlass::arch::NamedBarrier::sync(threads, 0);
+}
+
+template <class T, int kTilesM, int kColumns, bool kPrologue>
+__device__ __forceinline__ void consume(const Params& p, const Shared& shared, const Share& share,
+                                        int warp) {
+  constexpr int kSums = kTilesM * kColumns / 2;
+  constexpr int kBatch = kTilesM * kColumns == 64 && !kPrologue ? 16 : 32;
+  using Sums = Accumulator<T, kTilesM, kColumns>;
+  auto* const slots = p.prefetches_residual
+                          ? reinterpret_cast<typename Sums::Run*>(shared.residuals) +
+                                warp * (kSums / Sums::kRun * 32) + threadIdx.x % 32
+                          : nullptr;
+  const int consumer = warp / 4;
+  const bool alternates = p.warpgroups == 2 && !p.paired;
+  Mainloop<T, kTilesM, kColumns> mainloop{p, shared, share, p.paired ? consumer * kTilesM * 64 : 0};
+  int index = share.first_tile;
+  if (alternates && consumer == 1) index += p.clusters, mainloop.skip_tile();
+  if (!p.constant_weights) wait_for_inputs();
+  if (kPrologue && !p.gated) load_affine(p, shared, share);
+
+#pragma unroll 1
+  for (int turn = 0; index < p.tiles; index += p.clusters << alternates, ++turn) {
+    const Tile tile(p, index, kColumns);
+    Sums accumulator;
+    accumulator.start(tile.first_filter, (tile.group + 1) * p.group_filters,
+                      share.rank == 0 ? p.out.bias : nullptr);
+    const int row = tile.first_row + mainloop.row_offset + warp % 4 * 16 + threadIdx.x % 32 / 4;
+#pragma unroll
+    for (int i = 0; i < 2 * kTilesM; ++i)
+      accumulator.pixels[i] = pixel_at(p, row + i / 2 * 64 + i % 2 * 8);
+    if (!kPrologue && p.scatters) {
+#pragma unroll
+      for (int& pixel : accumulator.pixels) pixel = pixel < 0 ? -1 : scattered(p, pixel, tile.tap);
+    }
+    if (turn == 0) wait_for_inputs();
+    if (slots && share.rank == (warp & ((1 << p.split_shift) - 1)))
+      accumulator.prefetch_residual(p.out, slots);
+
+    if (alternates) shared.turn[consumer].wait((turn & 1) ^ (consumer == 0));
+    const auto pass_turn = [&] {
+      if (alternates && threadIdx.x % 32 == 0) shared.turn[consumer ^ 1].arrive();
+    };
+    if constexpr (kPrologue)
+      mainloop.transform_and_multiply(accumulator.sums, tile.first_row, pass_turn);
+    else
+      mainloop.multiply(accumulator.sums, pass_turn);
+    if (alternates) mainloop.skip_tile();
+
+    if constexpr (kSums <= 64)
+      if (p.split_shift && !exchange_sums(p, shared, share.rank, warp, accumulator.sums)) return;
+    if (p.out.common.applies() && !p.out.broadcast)
+      accumulator.store_common(p.out, slots);
+    else
+      accumulator.template store<kBatch>(p.out, slots);
+  }
+}
+
+template <class T, int kTilesM, int kColumns, bool kPrologue, int kSums = kTilesM * kColumns / 2,
+          bool kLight = kSums <= 32 && !kPrologue>
+__global__ __launch_bounds__(kLight ? 320 : 384,
+                             kLight ? 2 : 1) void conv(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char memory[];
+  const Shared shared(memory, p);
+  const Share share(p);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), consumer_warps = 4 * p.warpgroups;
+  release_next_kernel();
+
+  // A ring's barriers: one arrival fills a stage, and each warp that reads it arrives to empty it.
+  if (Barrier* barrier = shared.turn + threadIdx.x; barrier <= shared.spare) {
+    const bool empties = barrier >= shared.input_empty;
+    barrier->init(empties ? 4 << p.paired : barrier < shared.exchanged ? 4 : 1);
+    if (barrier == shared.exchanged && p.split_shift) {
+      const int others = (1 << p.split_shift) - 1;
+      const int owned = (consumer_warps + others - share.rank) >> p.split_shift;
+      barrier->arrive_and_expect_tx(owned * others * kSums * 32 * sizeof(float));
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+  if (p.split_shift)
+    cute::cluster_sync();
+  else
+    __syncthreads();
+
+  if (warp >= consumer_warps) {
+    if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp > consumer_warps + 1 || !cute::elect_one_sync()) return;
+    if (warp == consumer_warps)
+      produce_inputs<kPrologue>(p, shared, share);
+    else
+      produce_weights(p, shared, share, kColumns, 16 / sizeof(T));
+  } else {
+    if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_alloc<232>();
+    consume<T, kTilesM, kColumns, kPrologue>(p, shared, share, warp);
+  }
+}
+
+template <class T, int kRows, int kColumns, bool kPrologue = false>
+void add_tile(KernelTable& table) {
+  add_variants(table, {kDataTypeOf<T>, kRows, kColumns, kPrologue},
+               conv<T, kRows / 64, kColumns, kPrologue>);
+}
+
+template <class T> void add_tiles(KernelTable& table) {
+  add_tile<T, 64, 32>(table);
+  add_tile<T, 64, 64>(table);
+  add_tile<T, 64, 128>(table);
+  add_tile<T, 64, 256>(table);
+  add_tile<T, 128, 32>(table);
+  add_tile<T, 128, 64>(table);
+  add_tile<T, 128, 128>(table);
+  if constexpr (sizeof(T) == 2) {
+    add_tile<T, 64, 32, true>(table);
+    add_tile<T, 64, 64, true>(table);
+    add_tile<T, 64, 128, true>(table);
+  }
+}
+
+}  // namespace onnxfuse::sm90

@@ -1,0 +1,206 @@
+// One consumer warpgroup's products for one tile of the Hopper implicit-GEMM kernel.
+#pragma once
+
+#include "kernels/device/mma.cuh"
+#include "kernels/device/sm90/wgmma.cuh"
+#include "kernels/gemm/sm90/params.cuh"
+
+namespace onnxfuse::sm90 {
+
+template <class T, int kTilesM, int kColumns> struct Mainloop {
+  using Sums = float[kTilesM][kColumns / 2];
+  using Mma = Wgmma<T, kColumns>;
+
+  const Params& p;
+  const Shared& shared;
+  const Share& share;
+  const int row_offset;  // of this warpgroup in the tile
+  RingPosition input, weight;
+  // The empty barriers of the stages that the products in flight read, or else the spare one.
+  Barrier *held_input = shared.spare, *held_weight = shared.spare;
+  bool input_ready = false, weight_ready = false;  // the next stages are known to be full
+
+  // Steps over the tile that the other consumer takes.
+  __device__ __forceinline__ void skip_tile() {
+    input.skip(p.input_skip, p.input_stages), weight.skip(p.weight_skip, p.weight_stages);
+  }
+
+  // Both operands come from shared memory. Calls `issued` once the last product is under way.
+  template <class Issued> __device__ __forceinline__ void multiply(Sums& sums, Issued issued) {
+    pin_registers(sums);
+    const int whole_end = min(share.end, p.last_products < 4 ? p.last_chunk : p.main_copies);
+    const int main_end = min(share.end, p.main_copies);
+    int copy = share.begin;
+    const auto last_chunk = [&]<bool kHalo>() {
+      if (p.last_products == 1) multiply_copies<1, kHalo>(sums, copy, main_end);
+      if (p.last_products == 2) multiply_copies<2, kHalo>(sums, copy, main_end);
+      if (p.last_products == 3) multiply_copies<3, kHalo>(sums, copy, main_end);
+    };
+    if (p.halo) {
+      multiply_copies<4, true>(sums, copy, whole_end);
+      last_chunk.template operator()<true>();
+    } else if (p.last_products < 4) {
+      multiply_copies<4, false>(sums, copy, whole_end);
+      last_chunk.template operator()<false>();
+    }
+    multiply_copies<4, false>(sums, copy, share.end);
+    issued();
+    cute::warpgroup_wait<0>();
+    pin_registers(sums);
+    release_held();
+    held_input = held_weight = shared.spare, input_ready = weight_ready = false;
+  }
+
+  template <int kProducts, bool kHalo>
+  __device__ __forceinline__ void multiply_copies(Sums& sums, int& copy, int end) {
+    const uint32_t inputs =
+        (cute::cast_smem_ptr_to_uint(shared.inputs) + row_offset * p.row_bytes) / 16;
+    const auto next_input = [&] {
+      held_input = shared.input_empty + input.stage;
+      input.advance(p.input_stages);
+      input_ready = shared.input_full[input.stage].test_wait(input.phase);
+    };
+#pragma unroll 1
+    for (; copy < end; ++copy) {
+      uint32_t a = inputs + input.stage * (p.input_stage_bytes >> 4);
+      if (!input_ready) shared.input_full[input.stage].wait(input.phase);
+      if constexpr (kHalo) {
+#pragma unroll 1
+        for (int step = 0, column = 0; step < p.steps_per_copy; ++step)
+          multiply_step<kProducts>(sums, a, [&] {
+            held_input = shared.spare, a += p.tap_step;
+            if (++column == p.tap_columns) column = 0, a += p.tap_row_step;
+          });
+        next_input();
+      } else {
+        multiply_step<kProducts>(sums, a, next_input);
+      }
+    }
+  }
+
+  // The tensor cores queue only a product or two. So the work between one step and the next is done
+  // in pieces, each in the shadow of one of this step's products, and the last piece is `advance`.
+  template <int kProducts, class Advance>
+  __device__ __forceinline__ void multiply_step(Sums& sums, uint32_t a, Advance advance) {
+    const uint64_t layout = uint64_t{p.descriptor} << 32;
+    const uint32_t b = cute::cast_smem_ptr_to_uint(shared.weights) / 16 +
+                       weight.stage * (p.weight_stage_bytes >> 4);
+    const auto product = [&](int k) {
+      if (k >= kProducts) return;
+#pragma unroll
+      for (int m = 0; m < kTilesM; ++m)
+        Mma::from_shared(sums[m], layout | (a + m * 4 * p.row_bytes + 2 * k), layout | (b + 2 * k));
+    };
+    if (!weight_ready) await_weights();
+    cute::warpgroup_arrive();
+    product(0);
+    Barrier* const used = shared.weight_empty + weight.stage;
+    weight.advance(p.weight_stages);
+    weight_ready = shared.weight_full[weight.stage].test_wait(weight_phase());
+    product(1);
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    release_held();
+    held_weight = used;
+    if (kProducts > 2) cute::warpgroup_arrive();
+    product(2);
+    advance();
+    product(3);
+    if (kProducts > 2) cute::warpgroup_commit_batch();
+  }
+
+  // The input passes through registers, where the prologue is applied. `first_row` is the tile's.
+  template <class Issued>
+  __device__ __forceinline__ void transform_and_multiply(Sums& sums, int first_row, Issued issued) {
+    const int lane = threadIdx.x % 32, warp_row = row_offset + threadIdx.x % 128 / 32 * 16;
+    int gates[2 * kTilesM];  // where each row's gate lies in a stage
+#pragma unroll
+    for (int i = 0; i < 2 * kTilesM; ++i) {
+      const int row = min(first_row + warp_row + i / 2 * 64 + i % 2 * 8 + lane / 4, p.pixels - 1);
+      gates[i] = (p.tile_rows + p.area.divide(row) - p.area.divide(first_row)) * 128 + lane % 4 * 4;
+    }
+    // Reads one stage, which is then free.
+    const auto transform = [&](int copy, uint32_t (&a)[4 * kTilesM][4]) {
+      const char* stage = shared.inputs + input.stage * p.input_stage_bytes;
+      shared.input_full[input.stage].wait(input.phase);
+#pragma unroll
+      for (int i = 0; i < 4 * kTilesM; ++i) {
+        const int row = warp_row + i % kTilesM * 64 + lane % 16;
+        load_matrices(stage + swizzled(row * 128 + i / kTilesM * 32 + lane / 16 * 16, 128), a[i]);
+      }
+      // Register j of product k holds a pair of channels of the half j / 2, in the row j % 2.
+      const auto each = [&](auto change) {
+#pragma unroll
+        for (int i = 0; i < 16 * kTilesM; ++i) {
+          uint32_t& x = a[i / 4][i % 4];
+          x = change(x, i / 4 / kTilesM * 2 + i % 4 / 2, i / 4 % kTilesM * 2 + i % 2);
+        }
+      };
+      const auto each_affine = [&](auto round) {
+        each([&](uint32_t x, int octet, int) {
+          const float4 affine = shared.affine[copy * 32 + octet * 4 + lane % 4];
+          const float2 in = unpack_pair<T>(x);
+          return round(in.x * affine.x + affine.z, in.y * affine.y + affine.w);
+        });
+      };
+      if (p.gated)
+        each([&](uint32_t x, int octet, int row) {
+          return multiply_pairs<T>(
+              x, *reinterpret_cast<const uint32_t*>(stage + gates[row] + octet * 16));
+        });
+      else if (p.input_clamp.is_relu())
+        each_affine([](float x, float y) { return pack_relu_pair<T>(x, y); });
+      else
+        each_affine([&](float x, float y) { return p.input_clamp.pack<T>(x, y); });
+      pin_registers(a);
+      __syncwarp();
+      release(shared.input_empty + input.stage);
+      input.advance(p.input_stages);
+    };
+    // Starts the products of one copy, and transforms the next one while they run.
+    const uint32_t weights = cute::cast_smem_ptr_to_uint(shared.weights) / 16;
+    const auto step = [&](int copy, uint32_t (&a)[4 * kTilesM][4],
+                          uint32_t (&next)[4 * kTilesM][4]) {
+      const uint32_t b = weights + weight.stage * (p.weight_stage_bytes >> 4);
+      await_weights();
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < 4 * kTilesM; ++i)
+        Mma::from_registers(sums[i % kTilesM], a[i], tile_descriptor(128) | (b + i / kTilesM * 2));
+      cute::warpgroup_commit_batch();
+      const bool more = copy + 1 < share.end;
+      if (more)
+        transform(copy + 1, next);
+      else
+        issued();
+      cute::warpgroup_wait<0>();
+      pin_registers(a);
+      release(shared.weight_empty + weight.stage);
+      weight.advance(p.weight_stages);
+      return more;
+    };
+    uint32_t even[4 * kTilesM][4], odd[4 * kTilesM][4];
+    pin_registers(sums);
+    transform(share.begin, even);
+#pragma unroll 1
+    for (int copy = share.begin; step(copy, even, odd) && step(copy + 1, odd, even);) copy += 2;
+    pin_registers(sums);
+  }
+
+  // Resident weights stay in their first phase, and releasing them has no effect.
+  __device__ __forceinline__ int weight_phase() const { return weight.phase & ~p.resident_weights; }
+
+  __device__ __forceinline__ void await_weights() const {
+    shared.weight_full[weight.stage].wait(weight_phase());
+  }
+
+  static __device__ __forceinline__ void release(Barrier* empty) {
+    if (threadIdx.x % 32 == 0) empty->arrive();
+  }
+
+  __device__ __forceinline__ void release_held() const {
+    release(held_input), release(held_weight);
+  }
+};
+
+}  // namespace onnxfuse::sm90

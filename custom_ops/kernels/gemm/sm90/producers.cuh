@@ -1,0 +1,124 @@
+// The two threads that feed the Hopper implicit-GEMM kernel's rings through TMA.
+#pragma once
+
+#include "kernels/device/launch.cuh"
+#include "kernels/gemm/sm90/params.cuh"
+
+namespace onnxfuse::sm90 {
+
+template <bool kPrologue>
+__device__ __forceinline__ void produce_inputs(const Params& p, const Shared& shared,
+                                               const Share& share) {
+  cute::prefetch_tma_descriptor(&p.input);
+  if (p.gated || p.main_copies < p.copies) cute::prefetch_tma_descriptor(&p.side_input);
+  int first_chunk = share.begin, first_taps[3];
+  int tap = p.copies_per_chunk.peel(first_chunk);
+#pragma unroll
+  for (int i = 0; i < 3; ++i) first_taps[i] = p.kernel[i].peel(tap);
+
+  RingPosition ring{0, 1};
+  for (int index = share.first_tile; index < p.tiles; index += p.clusters) {
+    const Tile tile(p, index, 0);
+    int sample = tile.first_row, position[3], at[3];
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      position[i] = p.walked[i].peel(sample);
+      at[i] = position[i] * p.stride[i] + p.lower[i];
+    }
+    int channel = first_chunk * p.chunk_channels;
+    if (p.isolated_groups)
+      sample = tile.group;
+    else
+      channel += tile.group * p.group_channels;
+    int s = first_taps[0], r = first_taps[1], t = first_taps[2];
+    if (index == share.first_tile) wait_for_inputs();
+
+#pragma unroll 1
+    for (int copy = share.begin; copy < share.end; ++copy, ring.advance(p.input_stages)) {
+      shared.input_empty[ring.stage].wait(ring.phase);
+      uint64_t* full = word_of(shared.input_full[ring.stage]);
+      char* to = shared.inputs + ring.stage * p.input_stage_bytes;
+      if (!kPrologue && copy >= p.main_copies) {
+        shared.input_full[ring.stage].arrive_and_expect_tx(p.tile_rows * 128);
+        cute::SM90_TMA_LOAD_IM2COL_4D::copy(
+            &p.side_input, full, to, (copy - p.main_copies) * p.chunk_channels,
+            position[0] * p.shortcut_stride[0], position[1] * p.shortcut_stride[1], sample, 0, 0);
+        continue;
+      }
+      shared.input_full[ring.stage].arrive_and_expect_tx(p.copy_bytes);
+      const uint16_t dy = r * p.dilation[1], dz = t * p.dilation[2];
+      const auto walk = [&](char* target, uint16_t dx) {
+        if (p.rank == 2)
+          cute::SM90_TMA_LOAD_IM2COL_4D::copy(&p.input, full, target, channel, at[0], at[1], sample,
+                                              dx, dy);
+        else if (p.rank == 1)
+          cute::SM90_TMA_LOAD_IM2COL_3D::copy(&p.input, full, target, channel, at[0], sample, dx);
+        else
+          cute::SM90_TMA_LOAD_IM2COL_5D::copy(&p.input, full, target, channel, at[0], at[1], at[2],
+                                              sample, dx, dy, dz);
+      };
+      if (kPrologue || p.rank == 0) {
+        cute::SM90_TMA_LOAD_2D::copy(&p.input, full, kEvictNormal, to, channel, tile.first_row);
+      } else {
+        walk(to, s * p.dilation[0]);
+        if (p.odd_phase_offset) walk(to + p.odd_phase_offset, 1);
+      }
+      if (kPrologue && p.gated)
+        cute::SM90_TMA_LOAD_2D::copy(&p.side_input, full, kEvictNormal, to + p.tile_rows * 128,
+                                     channel, sample);
+      if (p.copies_per_chunk.value() > 1) {
+        if (++s < p.kernel[0].value()) continue;
+        s = 0;
+        if (++r < p.kernel[1].value()) continue;
+        r = 0;
+        if (++t < p.kernel[2].value()) continue;
+        t = 0;
+      }
+      channel += p.chunk_channels;
+    }
+  }
+}
+
+// Constant weights are loaded while the kernel ahead is still running.
+__device__ __forceinline__ void produce_weights(const Params& p, const Shared& shared,
+                                                const Share& share, int columns, int run) {
+  if (!p.constant_weights) wait_for_inputs();
+  const int taps = p.copies_per_chunk.value() * p.steps_per_copy;
+  const int main_steps = max(min(share.end, p.main_copies) - share.begin, 0) * p.steps_per_copy;
+  const int first_side = max(share.begin, p.main_copies);
+  int first_chunk = share.begin;
+  const int first_tap = p.copies_per_chunk.peel(first_chunk) * p.steps_per_copy;
+
+  // What the rings cannot hold yet, the blocks bring into L2 between them.
+  for (const Prefetch& range : p.prefetches) {
+    const int64_t offset = blockIdx.x * range.block_bytes;
+    if (const int64_t bytes = min(range.block_bytes, range.bytes - offset); bytes > 0)
+      cute::SM90_BULK_COPY_G2S::PREFETCH::copy(range.data + offset, int(bytes));
+  }
+
+  RingPosition ring{0, 1};
+  for (int index = share.first_tile; index < p.tiles; index += p.clusters) {
+    const Tile tile(p, index, columns);
+    const int first_run = tile.first_filter / run;
+    const auto load = [&](const CUtensorMap& map, int channel, int tap) {
+      shared.weight_empty[ring.stage].wait(ring.phase);
+      shared.weight_full[ring.stage].arrive_and_expect_tx(p.weight_stage_bytes);
+      cute::SM90_TMA_LOAD_5D::copy(&map, word_of(shared.weight_full[ring.stage]), kEvictNormal,
+                                   shared.weights + ring.stage * p.weight_stage_bytes, channel, 0,
+                                   first_run, 0, tap);
+      ring.advance(p.weight_stages);
+    };
+    int channel = first_chunk * p.chunk_channels, tap = first_tap;
+#pragma unroll 1
+    for (int step = 0; step < main_steps; ++step) {
+      load(p.weights, channel, tap + tile.tap);
+      if (++tap == taps) tap = 0, channel += p.chunk_channels;
+    }
+#pragma unroll 1
+    for (int copy = first_side; copy < share.end; ++copy)
+      load(p.side_weights, (copy - p.main_copies) * p.chunk_channels, 0);
+    if (p.resident_weights) break;
+  }
+}
+
+}  // namespace onnxfuse::sm90

@@ -1,0 +1,72 @@
+// How the Hopper implicit-GEMM kernel divides one problem: tiles, shared memory and blocks.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/device.hpp"
+#include "kernels/device/sm90/tensor_map.hpp"
+#include "ops/conv.hpp"
+
+namespace onnxfuse::sm90 {
+
+// What a compiled kernel fixes.
+struct Instance {
+  DataType type;
+  int rows, columns;                                           // of one consumer warpgroup's tile
+  bool prologue;                                               // transforms the input in registers
+  constexpr int sums() const { return rows * columns / 128; }  // per thread
+  // Registers decide how many warpgroups a multiprocessor holds: four of these, or else two.
+  constexpr bool is_light() const { return sums() <= 32 && !prologue; }
+};
+
+enum class Consumers {
+  kSolo,      // one warpgroup; other blocks on the SM hide its epilogue
+  kPingPong,  // two take alternate tiles, so one's epilogue hides behind the other's products
+  kPaired,    // two share each weight tile, for a tile twice as tall
+};
+
+// An instance with the choices that are made at launch.
+struct Variant : Instance {
+  Consumers consumers;
+  int blocks_per_sm;
+  bool halo;  // one copy of the input, with its margin, serves a row or a plane of taps
+  int split;  // the blocks of a cluster that share one tile's sum
+
+  int warpgroups() const { return consumers == Consumers::kSolo ? 1 : 2; }
+  int tile_rows() const { return consumers == Consumers::kPaired ? 2 * rows : rows; }
+  std::string name() const;
+};
+
+std::vector<Variant> variants_of(const Instance& instance);
+
+// A "copy" is one stage of the input ring, and a "step" one stage of the weight ring.
+struct Schedule {
+  // The walk takes the batch as its depth axis and the group as its sample. See isolates_groups().
+  bool isolated_groups;
+  int rank;            // spatial axes of the im2col walk; 0 when the input is a plain matrix
+  WalkedAxis walk[3];  // width first
+  int walked[3];       // positions on each axis: the output's size, plus the margin with a halo
+  int halo_axes;       // how many of them, from the width on, have a halo
+  int phases;          // parts of a copy, each of `copy_rows`
+  int row_bytes;       // channels per copy, in bytes
+  int chunks;          // copies that cover a group's channels
+  int copy_rows, gate_rows;
+  int copies, steps, steps_per_copy;  // per tile
+  int shortcut_copies;                // the last of the copies, of one step each
+  WalkedAxis shortcut_walk[2];
+  int tiles_per_group, tiles_n, tiles, blocks;
+  int input_stages, input_stage_bytes, weight_stages, weight_stage_bytes;
+  bool resident_weights;  // every tile of a block uses the same weights, which are loaded once
+  int residual_bytes, exchange_bytes, affine_bytes, shared_bytes;
+};
+
+std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& problem,
+                                 const Device& device);
+
+// Microseconds.
+double predict(const Variant& variant, const Schedule& schedule, const ConvProblem& problem,
+               const Device& device);
+
+}  // namespace onnxfuse::sm90

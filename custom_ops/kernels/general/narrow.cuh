@@ -1,0 +1,326 @@
+// Convolutions with few filters in a group: heads, and groups too small for a GEMM's tile.
+//
+// A block keeps one group's weights. Its tiles are runs of consecutive pixels, and all that a tile
+// reads is copied to shared memory at once, a pixel to a slot. Each tap is then a fixed number of
+// slots further on, and a tap in the padding reads zeros instead. A unit is 16 bytes of the sum.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
+#include "kernels/device/launch.cuh"
+#include "kernels/device/mma.cuh"
+#include "kernels/epilogue/general.cuh"
+
+namespace onnxfuse::narrow {
+
+inline constexpr int kWarps = 4, kThreads = 32 * kWarps, kMaxColumns = 32;
+
+struct AxisWalk {
+  Divisor positions, kernel, dilation;
+  int input, stride, pad;
+
+  // A bit for each tap that falls inside the input.
+  __device__ __forceinline__ uint32_t inside(int position) const {
+    const auto taps_before = [&](int place) {
+      const int distance = max(place + pad - position * stride + dilation.value() - 1, 0);
+      return 1u << min(dilation.divide(distance), kernel.value());
+    };
+    return taps_before(input) - taps_before(0);
+  }
+};
+
+// A transposed convolution is a 1x1 one with a column for each tap and filter, in that order.
+struct Params {
+  OutputStage out;
+  const void *input, *weights;
+  AxisWalk y, x;
+  Divisor spread_y, spread_x;  // the taps of a transposed convolution
+  int pixels, input_pixels, input_pitch;
+  int constant_weights, aligned_output, backwards;
+  Divisor groups, group_filters, column_tiles;
+  int columns, tile_columns;  // of a group, and of a block
+  int tiles, tile_step;       // of a group, and between those of one block
+  Divisor pixel_units;
+  int units, steps;  // a step is two units
+  // Each row of taps starts `band` slots after the last. On a wide image, they are copied apart.
+  int band, bands_apart;
+  int weights_offset, slots_offset, staging_offset;
+  int weight_pitch, slot_pitch;  // odd numbers of units, which keeps ldmatrix free of conflicts
+};
+
+// Where a unit of the sum lies from a pixel's first slot, and the bits of its row and its column.
+struct alignas(8) Tap {
+  int offset;
+  uint32_t bits;
+};
+
+// The start of shared memory. A Tap for each unit follows.
+struct alignas(16) Header {
+  uint4 zeros;
+  float bias[kMaxColumns];
+};
+
+// Floats in a row of staged sums. The first after the sums holds the row's output pixel.
+constexpr int staging_pitch(int tile_columns) { return tile_columns + 4; }
+
+struct Position {
+  int sample, y, x;
+
+  __device__ __forceinline__ Position(const Params& p, int pixel) {
+    x = p.x.positions.peel(pixel), y = p.y.positions.peel(pixel), sample = pixel;
+  }
+  // The input pixel of the first tap, as if the image had no borders.
+  __device__ __forceinline__ int corner(const Params& p) const {
+    return (sample * p.y.input + y * p.y.stride - p.y.pad) * p.x.input + x * p.x.stride - p.x.pad;
+  }
+  // The Tap::bits that fall outside the image.
+  __device__ __forceinline__ uint32_t outside(const Params& p) const {
+    return ~(p.y.inside(y) << p.x.kernel.value() | p.x.inside(x));
+  }
+  // Of the first tap, if the convolution is transposed.
+  __device__ __forceinline__ int output_pixel(const Params& p) const {
+    const int row = (sample * p.y.positions.value() + y) * p.spread_y.value();
+    return (row * p.x.positions.value() + x) * p.spread_x.value();
+  }
+};
+
+template <class T, int kTilesM> struct Block {
+  static constexpr int kUnit = 16 / sizeof(T), kWarpRows = 16 * kTilesM, kRows = kWarps * kWarpRows;
+
+  const Params& p;
+  char* memory;
+  int group, first_column, columns, first_tile;
+
+  __device__ __forceinline__ Block(const Params& params, char* shared)
+      : p(params), memory(shared), first_tile(blockIdx.x) {
+    first_column = p.column_tiles.peel(first_tile) * p.tile_columns;
+    columns = min(p.tile_columns, p.columns - first_column);
+    group = p.groups.peel(first_tile);
+  }
+
+  __device__ __forceinline__ Header& header() const { return *reinterpret_cast<Header*>(memory); }
+  __device__ __forceinline__ Tap* taps() const { return reinterpret_cast<Tap*>(&header() + 1); }
+  __device__ __forceinline__ float* staging() const {
+    return reinterpret_cast<float*>(memory + p.staging_offset) +
+           threadIdx.x / 32 * kWarpRows * staging_pitch(p.tile_columns);
+  }
+  __device__ __forceinline__ int first_pixel(int tile) const {
+    return (p.backwards ? p.tiles - 1 - tile : tile) * kRows;
+  }
+  // Leaves the tap of a transposed convolution in `column`.
+  __device__ __forceinline__ int peel_filter(int& column) const {
+    return p.group_filters.peel(column) + group * p.group_filters.value();
+  }
+
+  __device__ __forceinline__ void write_tables() const {
+    int column = first_column + threadIdx.x;
+    const float bias = threadIdx.x < kMaxColumns ? p.out.bias_of(peel_filter(column)) : 0;
+#pragma unroll 1
+    for (int unit = threadIdx.x; unit < 2 * p.steps; unit += kThreads) {
+      int y = unit;
+      const int part = p.pixel_units.peel(y), x = p.x.kernel.peel(y);
+      taps()[unit] = {(y * p.band + x * p.x.dilation.value()) * p.slot_pitch + part * 16,
+                      unit < p.units ? 1u << p.x.kernel.value() << y | 1u << x : ~0u};
+    }
+    if (threadIdx.x < kMaxColumns) header().bias[threadIdx.x] = bias;
+    if (threadIdx.x == 0) header().zeros = {};
+  }
+
+  // The rows past the last column stay unwritten, since nothing reads their sums.
+  __device__ __forceinline__ void copy_weights() const {
+    const int spread = p.spread_y.value() * p.spread_x.value();
+#pragma unroll 1
+    for (int row = threadIdx.x / 8; row < columns; row += kThreads / 8) {
+      int tap = first_column + row;
+      const int filter = peel_filter(tap);
+      const uint4* from =
+          static_cast<const uint4*>(p.weights) + (int64_t{filter} * spread + tap) * p.units;
+      auto* to = reinterpret_cast<uint4*>(memory + p.weights_offset + row * p.weight_pitch);
+#pragma unroll 2
+      for (int unit = threadIdx.x % 8; unit < p.units; unit += 8)
+        __pipeline_memcpy_async(to + unit, from + unit, 16);
+      if (threadIdx.x % 8 == 0) to[p.units] = {};
+    }
+  }
+
+  // A thread keeps to one unit of each pixel. The slots outside the tensor are never read.
+  __device__ __forceinline__ void copy_input(int tile) const {
+    const int pixel = first_pixel(tile), corner = Position(p, pixel).corner(p);
+    const int bands = p.bands_apart ? p.y.kernel.value() : 1;
+    const int length = Position(p, min(pixel + kRows, p.pixels) - 1).corner(p) - corner + 1 +
+                       (p.x.kernel.value() - 1) * p.x.dilation.value() +
+                       (p.y.kernel.value() - bands) * p.band;
+    int own = threadIdx.x;
+    const int part = p.pixel_units.peel(own), step = p.pixel_units.divide(kThreads);
+    const T* input =
+        static_cast<const T*>(p.input) + (group * p.pixel_units.value() + part) * kUnit;
+#pragma unroll 1
+    for (int band = 0; band < bands && own < step; ++band) {
+      const int start = corner + band * p.x.input * p.y.dilation.value();
+      const int end = min(length, p.input_pixels - start);
+      int slot = max(-start, 0) + own;
+      const T* from = input + int64_t{start + slot} * p.input_pitch;
+      char* to = memory + p.slots_offset + (band * p.band + slot) * p.slot_pitch + part * 16;
+#pragma unroll 1
+      for (; slot < end; slot += step, to += step * p.slot_pitch) {
+        __pipeline_memcpy_async(to, from, 16);
+        from += int64_t{step} * p.input_pitch;
+      }
+    }
+    __pipeline_commit();
+  }
+
+  // Lane l addresses row l % 16 of each block of 16 rows.
+  struct Rows {
+    int offset[kTilesM];
+    uint32_t outside[kTilesM];
+  };
+
+  // Also stages each row's output pixel.
+  __device__ __forceinline__ Rows find_rows(int tile) const {
+    const int lane = threadIdx.x % 32, first = first_pixel(tile);
+    const int corner = Position(p, first).corner(p);
+    Rows rows;
+#pragma unroll
+    for (int m = 0; m < kTilesM; m += 2) {
+      const int row = m * 16 + lane % kWarpRows, pixel = first + threadIdx.x / 32 * kWarpRows + row;
+      const Position position(p, min(pixel, p.pixels - 1));
+      if (lane < kWarpRows)
+        staging()[row * staging_pitch(p.tile_columns) + p.tile_columns] =
+            __int_as_float(pixel < p.pixels ? position.output_pixel(p) : -1);
+      const int offset = p.slots_offset + (position.corner(p) - corner) * p.slot_pitch;
+      const uint32_t outside = position.outside(p);
+#pragma unroll
+      for (int i = m; i < min(m + 2, kTilesM); ++i) {
+        rows.offset[i] = __shfl_sync(~0u, offset, i % 2 * 16 + lane % 16);
+        rows.outside[i] = __shfl_sync(~0u, outside, i % 2 * 16 + lane % 16);
+      }
+    }
+    return rows;
+  }
+
+  // Stages the warp's sums.
+  template <int kTilesN> __device__ __forceinline__ void multiply(const Rows& rows) const {
+    const int lane = threadIdx.x % 32;
+    float sums[kTilesM][4 * kTilesN];
+#pragma unroll
+    for (int i = 0; i < 4 * kTilesN; ++i) {
+#pragma unroll
+      for (auto& block : sums) block[i] = header().bias[i / 4 * 8 + lane % 4 * 2 + i % 2];
+    }
+    const char* weights = memory + p.weights_offset + lane % 8 * p.weight_pitch + lane / 8 % 2 * 16;
+#pragma unroll 2
+    for (int step = 0; step < p.steps; ++step) {
+      const Tap tap = taps()[2 * step + lane / 16];
+      uint32_t a[kTilesM][4], b[2];
+#pragma unroll
+      for (int m = 0; m < kTilesM; ++m)
+        load_operands<T>(memory + (tap.bits & rows.outside[m] ? 0 : rows.offset[m] + tap.offset),
+                         a[m]);
+#pragma unroll
+      for (int n = 0; n < kTilesN; ++n) {
+        load_operands<T>(weights + n * 8 * p.weight_pitch + step * 32, b);
+#pragma unroll
+        for (int m = 0; m < kTilesM; ++m) mma<T>(sums[m] + 4 * n, a[m], b[0], b[1]);
+      }
+    }
+    const int pitch = staging_pitch(p.tile_columns);
+    float* const to = staging() + lane / 4 * pitch + lane % 4 * 2;
+#pragma unroll
+    for (int m = 0; m < kTilesM; ++m) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTilesN; ++i)
+        *reinterpret_cast<float2*>(to + (m * 16 + i % 2 * 8) * pitch + i / 2 * 8) = {
+            sums[m][2 * i], sums[m][2 * i + 1]};
+    }
+  }
+
+  // A lane keeps to one run of filters, and takes kAtOnce rows of it at a time.
+  template <int kRun, int kAtOnce, bool kCommon> __device__ __forceinline__ void store() const {
+    using Run = Vector<T, kRun>;
+    const int lane = threadIdx.x % 32, shift = 32 - __clz(columns / kRun - 1);
+    const int column = (lane & ((1 << shift) - 1)) * kRun, pitch = staging_pitch(p.tile_columns);
+    if (column >= columns) return;
+    int tap_y = first_column + column;
+    const int filter = peel_filter(tap_y), tap_x = p.spread_x.peel(tap_y);
+    const int tap_pixel = tap_y * p.out.extents[2].value() + tap_x;
+#pragma unroll 1
+    for (int row = lane >> shift; row < kWarpRows / kAtOnce; row += 32 >> shift) {
+      float values[kAtOnce * kRun];
+      int pixels[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float* from = staging() + (row + i * kWarpRows / kAtOnce) * pitch;
+        pixels[i] = __float_as_int(from[p.tile_columns]);
+        const auto sums = Vector<float, kRun>::load(from + column);
+#pragma unroll
+        for (int j = 0; j < kRun; ++j) values[i * kRun + j] = sums[j];
+      }
+      Run results[kAtOnce];
+      if constexpr (kCommon) {
+        p.out.common.activate<T>(values);
+        uint32_t words[4 * kAtOnce];
+        p.out.common.round<T>(values, words);
+        memcpy(results, words, sizeof(words));
+      } else {
+        p.out.finish(
+            values, filter, [](int i) { return i % kRun; },
+            [&] {
+              Run z[kAtOnce] = {};
+#pragma unroll
+              for (int i = 0; i < kAtOnce; ++i)
+                if (pixels[i] >= 0)
+                  z[i] = p.out.load_residual<T, kRun>(pixels[i] + tap_pixel, filter);
+              p.out.combine(values, z);
+            });
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) results[i] = Run::from_floats(values + i * kRun);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        if (pixels[i] >= 0) results[i].store(p.out.output_at<T>(pixels[i] + tap_pixel, filter));
+    }
+  }
+};
+
+// What registers allow.
+constexpr int blocks_per_sm(int rows) { return rows > 128 ? 4 : 6; }
+
+template <class T, int kTilesM>
+__global__ __launch_bounds__(kThreads, blocks_per_sm(Block<T, kTilesM>::kRows)) void conv(
+    const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char memory[];
+  constexpr int kUnit = Block<T, kTilesM>::kUnit;
+  release_next_kernel();
+  const Block<T, kTilesM> block(p, memory);
+  if (!p.constant_weights) wait_for_inputs();
+  block.copy_weights();
+  block.write_tables();
+  wait_for_inputs();
+  block.copy_input(block.first_tile);
+#pragma unroll 1
+  for (int tile = block.first_tile; tile < p.tiles; tile += p.tile_step) {
+    const auto rows = block.find_rows(tile);
+    __pipeline_wait_prior(0);
+    __syncthreads();
+    if (block.columns <= 8)
+      block.template multiply<1>(rows);
+    else if (block.columns <= 16)
+      block.template multiply<2>(rows);
+    else if (block.columns <= 24)
+      block.template multiply<3>(rows);
+    else
+      block.template multiply<4>(rows);
+    __syncthreads();
+    if (tile + p.tile_step < p.tiles) block.copy_input(tile + p.tile_step);
+    if (!p.aligned_output)
+      block.template store<1, 4, false>();
+    else if (p.out.common.applies() && !p.out.common.adds())
+      block.template store<kUnit, 2, true>();
+    else
+      block.template store<kUnit, 1, false>();
+    __syncwarp();
+  }
+}
+
+}  // namespace onnxfuse::narrow

@@ -1,7 +1,0 @@
-#include "kernels/sm90_conv.cuh"
-
-namespace onnxfuse {
-
-void add_sm90_bf16(KernelTable& table) { sm90::add_tiles<__nv_bfloat16>(table); }
-
-}  // namespace onnxfuse

@@ -1,9 +1,0 @@
-#include "kernels/sm90_depthwise.cuh"
-
-namespace onnxfuse {
-
-void add_sm90_depthwise_bf16(KernelTable& table) {
-  sm90_depthwise::add_filters<__nv_bfloat16>(table);
-}
-
-}  // namespace onnxfuse

@@ -1,7 +1,0 @@
-#include "kernels/sm90_depthwise.cuh"
-
-namespace onnxfuse {
-
-void add_sm90_depthwise_f16(KernelTable& table) { sm90_depthwise::add_filters<__half>(table); }
-
-}  // namespace onnxfuse

@@ -1,7 +1,0 @@
-#include "kernels/sm90_expand.cuh"
-
-namespace onnxfuse {
-
-void add_sm90_expand_f16(KernelTable& table) { sm90_depthwise::add_expansions<__half>(table); }
-
-}  // namespace onnxfuse

@@ -1,7 +1,0 @@
-#include "kernels/sm90_conv.cuh"
-
-namespace onnxfuse {
-
-void add_sm90_tf32(KernelTable& table) { sm90::add_tiles<float>(table); }
-
-}  // namespace onnxfuse
