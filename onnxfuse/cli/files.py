@@ -1,11 +1,11 @@
 """Where the commands write, checked before any slow work is done."""
 
 import os
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
 from onnxfuse.errors import InputError
+from onnxfuse.files import atomic
 
 
 def fused_name(model: Path) -> Path:
@@ -15,56 +15,60 @@ def fused_name(model: Path) -> Path:
 
 def check_output(path: Path, sources: Iterable[Path | None]) -> None:
     """Refuses a path that cannot be written, or that is one of the command's own inputs."""
-    sources = [source for source in sources if source is not None]
-    try:
-        if missing := next((source for source in sources if not source.exists()), None):
-            raise InputError(f"cannot load {str(missing)!r}: the file does not exist")
-        problem = _obstacle(path, sources)
-    except OSError as error:
-        problem = error.strerror
-    if problem:
+    _check(path, [source for source in sources if source is not None], replaceable=None)
+
+
+def check_model_output(
+    path: Path, sources: Iterable[Path | None], replaceable: Path | None = None
+) -> None:
+    """Like check_output, for a model. It may replace the model `replaceable`, but not its data."""
+    from onnxfuse.files.formats import misleading_name
+
+    _check(path, [source for source in (replaceable, *sources) if source is not None], replaceable)
+    if problem := misleading_name(path):
         raise InputError(f"cannot write {str(path)!r}: {problem}")
 
 
 def write_text(path: Path, text: str) -> None:
     """Leaves `path` whole, old or new, whatever happens."""
-    temporary = path.with_name(f".onnxfuse-{secrets.token_hex(8)}.tmp")
-    try:
-        temporary.write_text(text, encoding="utf-8")
-        temporary.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror}") from None
-    finally:
-        temporary.unlink(missing_ok=True)
+    atomic.write_file(path, [text.encode(errors="backslashreplace")])
 
 
-def _files_of(source: Path) -> list[Path]:
-    """A file, and the external data that it names if it is a model."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    from onnxfuse.files.protos import all_tensors
-
-    try:
-        model = onnx.ModelProto.FromString(source.read_bytes() if source.is_file() else b"")
-    except (DecodeError, OSError):
-        return [source]
-    entries = (entry for tensor in all_tensors(model) for entry in tensor.external_data)
-    names = {entry.value for entry in entries if entry.key == "location"}
-    return [source, *filter(os.path.isfile, (source.parent / name for name in names))]
+def _check(path: Path, sources: list[Path], replaceable: Path | None) -> None:
+    with atomic.explain_failure(path):
+        if missing := next((source for source in sources if not source.exists()), None):
+            raise InputError(f"cannot load {str(missing)!r}: the file does not exist")
+        if problem := _obstacle(path, sources, replaceable):
+            raise InputError(f"cannot write {str(path)!r}: {problem}")
 
 
-def _obstacle(path: Path, sources: Iterable[Path]) -> str | None:
+def _obstacle(path: Path, sources: list[Path], replaceable: Path | None) -> str | None:
     if path.is_dir():
         return "it is a directory"
     if not path.parent.is_dir():
         return "its folder does not exist"
     if not os.access(path.parent, os.W_OK | os.X_OK):
         return "its folder is not writable"
-    if not path.exists():
-        return None
-    if not path.is_file():
+    if path.exists() and not path.is_file():
         return "it is not a regular file"
-    if any(path.samefile(file) for source in sources for file in _files_of(source)):
-        return "it is an input of this command"
-    return None if os.access(path, os.W_OK) else "it is read-only"
+    for source in sources:
+        if source is not replaceable and _same(path, source):
+            return "it is an input of this command"
+        if _holds_weights(path, source):
+            return f"it is the data file of {str(source)!r}, an input of this command"
+    return "it is read-only" if path.exists() and not os.access(path, os.W_OK) else None
+
+
+def _holds_weights(path: Path, source: Path) -> bool:
+    from onnxfuse.files.model_io import data_places
+
+    # Beside a link, even a new file would be read in place of the data beside the model itself.
+    if not (path.exists() or source.is_symlink()):
+        return False
+    return any(_same(path, place) for place in data_places(source))
+
+
+def _same(first: Path, second: Path) -> bool:
+    if os.path.exists(first) and os.path.exists(second):
+        return first.samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)

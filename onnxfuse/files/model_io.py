@@ -4,35 +4,25 @@ import contextlib
 import hashlib
 import os
 import re
-import secrets
-from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from onnxfuse.errors import InputError
-from onnxfuse.files.protos import all_tensors, copy_of, copy_without, serialized
+from onnxfuse.files import atomic
+from onnxfuse.files.formats import may_be_model, misleading_name, parse_model
+from onnxfuse.files.protos import all_tensors, copy_of, serialized
 from onnxfuse.files.validate import check_structure, stored_bytes
+from onnxfuse.files.weights import move_weights
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
 # Protobuf stops at 2 GiB, and serialising takes up to three times a message's size in memory.
 # A model with more weights than this keeps them in a data file.
 EXTERNAL_DATA_BYTES = 256 << 20
-_INLINE_TENSOR_BYTES = 1024
-_DATA_ALIGNMENT = 4096
-_PROTOBUF_LIMIT = 2 << 30
-
-_OTHER_FORMATS = {
-    b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
-    b"PK\x03\x04": "a PyTorch checkpoint or other zip file; export it with torch.onnx.export",
-    **{
-        bytes([0x80, protocol]): "a pickled PyTorch checkpoint; export it with torch.onnx.export"
-        for protocol in range(2, 6)
-    },
-}
+# A model whose weights are in a data file is far smaller than this.
+_MAX_GRAPH_BYTES = 64 << 20
 
 
 def load_model(source: ModelSource) -> onnx.ModelProto:
@@ -51,7 +41,7 @@ def borrow_model(source: ModelSource) -> onnx.ModelProto:
             model, path = source, None
         else:
             path = Path(source)
-            model = _parse(path)
+            model = parse_model(path)
         check_structure(model)
         for tensor in all_tensors(model):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -63,26 +53,15 @@ def borrow_model(source: ModelSource) -> onnx.ModelProto:
     return model
 
 
-def _parse(path: Path) -> onnx.ModelProto:
-    if not path.exists():
-        raise InputError("the file does not exist")
-    if not path.is_file():
-        raise InputError(f"it is {'a directory' if path.is_dir() else 'not a regular file'}")
-    with path.open("rb") as file:
-        start = file.read(64)
-    if not start:
-        raise InputError("the file is empty")
-    for signature, description in _OTHER_FORMATS.items():
-        if start.startswith(signature):
-            raise InputError(f"it is {description}")
-    if path.stat().st_size >= _PROTOBUF_LIMIT:
-        raise InputError("an ONNX file cannot exceed 2 GiB; save the model with external data")
-    model = onnx.ModelProto()
+def data_places(path: Path) -> list[Path]:
+    """Every path at which the model in this file looks for external data, found or not."""
     try:
-        model.ParseFromString(path.read_bytes())
-    except DecodeError:
-        raise InputError("it is truncated, nested too deeply, or not an ONNX model") from None
-    return model
+        model = parse_model(path)
+    except (InputError, OSError):
+        return []
+    entries = (entry for tensor in all_tensors(model) for entry in tensor.external_data)
+    names = {os.fsdecode(entry.value) for entry in entries if entry.key == "location"}
+    return [folder / name for folder in _data_folders(path) for name in names if "\0" not in name]
 
 
 def _load_external(tensor: onnx.TensorProto, model_path: Path | None) -> None:
@@ -112,6 +91,10 @@ def _load_external(tensor: onnx.TensorProto, model_path: Path | None) -> None:
     tensor.ClearField("data_location")
 
 
+def _data_folders(model_path: Path) -> tuple[Path, Path]:
+    return model_path.parent.resolve(), model_path.resolve().parent
+
+
 def _data_path(location: str, model_path: Path) -> Path:
     """Find a data file under the model's folder, or under the folder that the model links to.
 
@@ -122,7 +105,7 @@ def _data_path(location: str, model_path: Path) -> Path:
     relative = PurePosixPath(location)
     if relative.is_absolute() or ".." in relative.parts or "\0" in location:
         raise outside
-    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    folders = _data_folders(model_path)
     for folder in folders:
         if (folder / relative).is_file():
             path = (folder / relative).resolve()
@@ -142,114 +125,83 @@ def save_model(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
     """Write a model so that `path` is always either the whole old model or the whole new one.
 
     A large model's weights go to `<name>.<digest>.data`. Naming that file by its content lets one
-    rename switch both files; the data file of the model that was replaced is then removed.
+    rename switch both files. Data files of this name that no model needs any more are removed.
     """
     target = Path(path)
+    with atomic.explain_failure(target):
+        if problem := _save_obstacle(target):
+            raise InputError(f"cannot write {str(target)!r}: {problem}")
+        try:
+            _save(model, target)
+        finally:
+            # Tidying up neither fails a save nor hides why one failed.
+            with contextlib.suppress(OSError):
+                _remove_unused_data(target)
+
+
+def _save_obstacle(target: Path) -> str | None:
     if "\0" in str(target):
-        raise InputError(f"cannot write {str(target)!r}: the name has a null character")
-    try:
-        if target.exists() and not target.is_file():
-            kind = "a directory" if target.is_dir() else "not a regular file"
-            raise InputError(f"cannot write {str(target)!r}: it is {kind}")
-        _save(model, target)
-    except OSError as error:
-        raise InputError(f"cannot write {str(target)!r}: {error.strerror}") from None
+        return "the name has a null character"
+    if target.exists() and not target.is_file():
+        return f"it is {'a directory' if target.is_dir() else 'not a regular file'}"
+    return misleading_name(target)
 
 
 def _save(model: onnx.ModelProto, target: Path) -> None:
-    stale = _own_data_files(target)
-    with contextlib.ExitStack() as stack:
-        model_file, model_path = stack.enter_context(_temporary_beside(target))
-        undo = stack.enter_context(contextlib.ExitStack())
-        if needs_external_data(model):
-            data_file, data_path = stack.enter_context(_temporary_beside(target))
-            model, data_name = _move_weights(model, data_file, target.name)
-            _sync(data_file)
-            final = target.with_name(data_name)
-            if not final.exists():
-                undo.callback(final.unlink, missing_ok=True)
-            data_path.replace(final)
-            stale.discard(final)
-        model_file.writelines(serialized(model))
-        _sync(model_file)
-        model_path.replace(target)
-        undo.pop_all()
-    for data_path in stale:
-        data_path.unlink(missing_ok=True)
+    if not needs_external_data(model):
+        atomic.write_file(target, serialized(model))
+        return
+    with atomic.draft_for(target) as data, atomic.draft_for(target) as graph:
+        light, data_name = _move_to_named_file(model, data.file, target.name)
+        graph.file.writelines(serialized(light))
+        data.sync()
+        graph.sync()
+        # Between the renames, the data file would look unused to another save.
+        with atomic.exclusive(target.parent):
+            data.publish(target.with_name(data_name))
+            graph.publish(target)
 
 
-def _own_data_files(target: Path) -> set[Path]:
-    """The data files that an earlier save wrote for the model now at `target`."""
+def _remove_unused_data(target: Path) -> None:
+    """Remove the data files of replaced models, and of saves that failed or were killed.
+
+    A copy of an earlier output, or one that was renamed, keeps its data file.
+    """
     pattern = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
-    found = {path for path in target.parent.iterdir() if pattern.fullmatch(path.name)}
-    if not found or not target.exists():
-        return set()
-    # A renamed copy of an earlier output may still need a file that the target does not name.
-    content = target.read_bytes()
-    return {path for path in found if os.fsencode(path.name) in content}
+    unused = set(filter(pattern.fullmatch, os.listdir(target.parent)))
+    if not unused:
+        return
+    with atomic.exclusive(target.parent):
+        # If the target cannot be read, it may need any of them.
+        if target.exists():
+            unused -= _named_in(target, unused)
+        for path in target.parent.iterdir():
+            with contextlib.suppress(OSError):
+                if unused and path.stat().st_size < _MAX_GRAPH_BYTES and may_be_model(path):
+                    unused -= _named_in(path, unused)
+        for name in unused:
+            target.with_name(name).unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def _temporary_beside(target: Path) -> Iterator[tuple[BinaryIO, Path]]:
-    path = target.with_name(f".onnxfuse-{secrets.token_hex(8)}.tmp")
-    file = path.open("xb")
-    try:
-        with file:
-            yield file, path
-    finally:
-        path.unlink(missing_ok=True)
+def _named_in(path: Path, names: set[str]) -> set[str]:
+    content = path.read_bytes()
+    return {name for name in names if os.fsencode(name) in content}
 
 
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
-
-
-def _move_weights(model: onnx.ModelProto, file: BinaryIO, name: str) -> tuple[onnx.ModelProto, str]:
-    """Write the large tensors to `file`. Return a model that refers to them, and the file name."""
+def _move_to_named_file(
+    model: onnx.ModelProto, file: BinaryIO, name: str
+) -> tuple[onnx.ModelProto, str]:
+    """Move the weights to `file`, and return the model with the name that the file must get."""
     digest = hashlib.sha256()
 
-    def without_data(tensor: onnx.TensorProto) -> onnx.TensorProto:
-        data = tensor.raw_data
-        if not data and (stored_bytes(tensor) or 0) > _INLINE_TENSOR_BYTES:
-            data = onnx.numpy_helper.to_array(tensor).tobytes()
-        if len(data) <= _INLINE_TENSOR_BYTES:
-            return tensor
-        file.write(bytes(-file.tell() % _DATA_ALIGNMENT))
-        typed_field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
-        reference = copy_without(tensor, "raw_data", typed_field, "external_data")
-        reference.data_location = onnx.TensorProto.EXTERNAL
-        reference.external_data.add(key="offset", value=str(file.tell()))
-        reference.external_data.add(key="length", value=str(len(data)))
+    def include(data: bytes) -> None:
         digest.update(len(data).to_bytes(8, "little"))
         digest.update(data)
-        file.write(data)
-        return reference
 
-    def stripped(message: Any) -> Any:
-        if isinstance(message, onnx.TensorProto):
-            return without_data(message)
-        holders = _TENSOR_HOLDERS[type(message)]
-        copy = copy_without(message, *holders)
-        for field in holders:
-            value = getattr(message, field)
-            if hasattr(value, "extend"):
-                getattr(copy, field).extend(stripped(item) for item in value)
-            elif message.HasField(field):
-                getattr(copy, field).CopyFrom(stripped(value))
-        return copy
-
-    light: onnx.ModelProto = stripped(model)
+    light = move_weights(model, file, location="", on_write=include)
     data_name = f"{name}.{digest.hexdigest()[:16]}.data"
     for tensor in all_tensors(light):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.external_data.add(key="location", value=data_name)
+        for entry in tensor.external_data:
+            if entry.key == "location" and not entry.value:
+                entry.value = data_name
     return light, data_name
-
-
-_TENSOR_HOLDERS: dict[type, tuple[str, ...]] = {
-    onnx.ModelProto: ("graph",),
-    onnx.GraphProto: ("node", "initializer"),
-    onnx.NodeProto: ("attribute",),
-    onnx.AttributeProto: ("t", "g"),
-}
