@@ -1,6 +1,6 @@
-"""The few CUDA runtime calls that graph replay and timing need.
+"""The few CUDA runtime calls that graph replay, DLPack and timing need.
 
-They go to the same `libcudart` that ONNX Runtime uses, which `environment.inspect` has loaded.
+They go to the same `libcudart` that ONNX Runtime uses, which `environment.inspect` loads.
 """
 
 import ctypes
@@ -9,6 +9,7 @@ from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_ulonglong, c_void_
 from functools import cache
 
 from onnxfuse.errors import OnnxfuseError
+from onnxfuse.runtime import environment
 
 # The handle of the legacy default stream, in CUDA and in DLPack alike.
 DEFAULT_STREAM = 1
@@ -40,7 +41,12 @@ class CudaError(OnnxfuseError):
 
 @cache
 def _runtime() -> ctypes.CDLL:
-    library = ctypes.CDLL("libcudart.so.13")
+    # A session on the CPU gets here with no CUDA library loaded, if it is given managed memory.
+    obstacle = environment.inspect().obstacle
+    try:
+        library = ctypes.CDLL(environment.CUDA_RUNTIME_LIBRARY)
+    except OSError as error:
+        raise CudaError(f"cannot load the CUDA runtime: {obstacle or error}") from None
     library.cudaGetErrorString.restype = ctypes.c_char_p
     for name, types in _ARGUMENT_TYPES.items():
         getattr(library, name).argtypes = types

@@ -24,11 +24,13 @@ CPU_PROVIDER = "CPUExecutionProvider"
 
 # Older releases ignore function overloads, and are built for CUDA 12.
 OLDEST_RUNTIME = (1, 27)
-OLDEST_ONNX = (1, 20)
+# Older releases fold an integer division by rounding down, where ONNX Runtime truncates.
+OLDEST_ONNX = (1, 21)
 OLDEST_CAPABILITY = 80
 # As `cuDriverGetVersion` counts: 1000 * major + 10 * minor.
 OLDEST_DRIVER_API = 13000
-CUDA_LIBRARIES = ("libcudart.so.13", "libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
+CUDA_RUNTIME_LIBRARY = "libcudart.so.13"
+CUDA_LIBRARIES = (CUDA_RUNTIME_LIBRARY, "libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
 CUDNN_LIBRARY = "libcudnn.so.9"
 
 _INSTALL_RUNTIME = "pip install --upgrade 'onnxruntime-gpu[cuda,cudnn]'"
@@ -222,7 +224,9 @@ def _load_cuda_libraries(runtime: ModuleType) -> tuple[str, ...]:
     if hasattr(runtime, "preload_dlls"):
         # It reports failures on standard output, which may be carrying JSON.
         with contextlib.redirect_stdout(io.StringIO()):
-            runtime.preload_dlls(cudnn=False, directory=_nvidia_folder("cu13", CUDA_LIBRARIES[0]))
+            runtime.preload_dlls(
+                cudnn=False, directory=_nvidia_folder("cu13", CUDA_RUNTIME_LIBRARY)
+            )
             runtime.preload_dlls(cuda=False, directory=_nvidia_folder("cudnn", CUDNN_LIBRARY))
     missing = []
     for name in (*CUDA_LIBRARIES, CUDNN_LIBRARY):
