@@ -1,5 +1,6 @@
 """Where the commands write, checked before any slow work is done."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,8 +25,9 @@ def check_model_output(
     """Like check_output, for a model. It may replace the model `replaceable`, but not its data."""
     from onnxfuse.files.formats import misleading_name
 
-    _check(path, [source for source in (replaceable, *sources) if source is not None], replaceable)
-    if problem := misleading_name(path):
+    given = [source for source in (replaceable, *sources) if source is not None]
+    _check(path, given, replaceable)
+    if problem := misleading_name(path) or _data_at_risk(path, given):
         raise InputError(f"cannot write {str(path)!r}: {problem}")
 
 
@@ -66,6 +68,18 @@ def _holds_weights(path: Path, source: Path) -> bool:
     if not (path.exists() or source.is_symlink()):
         return False
     return any(_same(path, place) for place in data_places(source))
+
+
+def _data_at_risk(path: Path, sources: list[Path]) -> str | None:
+    """A save keeps an old data file only for the models beside it that use its own name."""
+    from onnxfuse.files.model_io import data_places, saved_data_files
+
+    for file, source in itertools.product(saved_data_files(path), sources):
+        beside = any(_same(model.parent, path.parent) for model in (source, source.resolve()))
+        names = {place.name for place in data_places(source) if _same(place, file)}
+        if names and not (beside and file.name in names):
+            return f"that would remove {file.name!r}, the data file of {str(source)!r}"
+    return None
 
 
 def _same(first: Path, second: Path) -> bool:

@@ -91,13 +91,15 @@ def exclusive(folder: Path) -> Iterator[None]:
         _lock(descriptor)
         yield
     finally:
+        # Closing is not enough: a process that was forked meanwhile shares the lock.
+        _lock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 
-def _lock(descriptor: int) -> None:
+def _lock(descriptor: int, operation: int = fcntl.LOCK_EX) -> None:
     # A file system without locks can still be written to. Nothing on it counts as abandoned.
     with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, operation)
 
 
 @contextlib.contextmanager

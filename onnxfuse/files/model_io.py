@@ -162,13 +162,18 @@ def _save(model: onnx.ModelProto, target: Path) -> None:
             graph.publish(target)
 
 
+def saved_data_files(target: Path) -> list[Path]:
+    """The data files that saves to `target` have written, and that the next one may remove."""
+    pattern = re.escape(target.name) + r"\.[0-9a-f]{16}\.data"
+    return [path for path in target.parent.glob("*.data") if re.fullmatch(pattern, path.name)]
+
+
 def _remove_unused_data(target: Path) -> None:
     """Remove the data files of replaced models, and of saves that failed or were killed.
 
     A copy of an earlier output, or one that was renamed, keeps its data file.
     """
-    pattern = re.compile(re.escape(target.name) + r"\.[0-9a-f]{16}\.data")
-    unused = set(filter(pattern.fullmatch, os.listdir(target.parent)))
+    unused = {path.name for path in saved_data_files(target)}
     if not unused:
         return
     with atomic.exclusive(target.parent):

@@ -59,6 +59,21 @@ def test_only_tune_may_replace_the_model(output):
             CHECKS[command](Path(output), Path("link.onnx"))
 
 
+@pytest.mark.parametrize("command", ["optimize", "tune"])
+def test_an_input_that_borrows_the_outputs_old_data_file_keeps_it(command):
+    name = "out.onnx.0123456789abcdef.data"
+    os.rename("store/w.bin", f"store/{name}")
+    os.symlink(name, "store/w.bin")
+    for path, location in (("above.onnx", f"store/{name}"), ("store/copy.onnx", name)):
+        model = onnx.load("store/m.onnx", load_external_data=False)
+        model.graph.initializer[0].external_data[0].value = location
+        Path(path).write_bytes(model.SerializeToString())
+    CHECKS[command](Path("store/out.onnx"), Path("store/copy.onnx"))
+    for model in ("above.onnx", "link.onnx"):
+        with pytest.raises(InputError, match=f"would remove '{name}', the data file of '{model}'"):
+            CHECKS[command](Path("store/out.onnx"), Path(model))
+
+
 def test_the_output_of_a_text_model_is_binary():
     model = Path("store/m.json")
     assert files.fused_name(model) == Path("store/m.json.fused.onnx")
