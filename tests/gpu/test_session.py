@@ -40,10 +40,7 @@ def expected(model):
 def test_default_session_matches_plain_onnx_runtime_with_the_library(model, expected):
     session = onnxfuse.InferenceSession(model.SerializeToString())
     assert session.get_providers()[0] == CUDA
-    options = ort.SessionOptions()
-    options.register_custom_ops_library(onnxfuse.get_library_path())
-    plain = ort.InferenceSession(model.SerializeToString(), options, providers=[CUDA])
-    for each in (session, plain):
+    for each in (session, plain_session(model, {})):
         assert_identical(run_on_our_kernels(each, {"image": image()}), expected(image()))
 
 
@@ -171,6 +168,114 @@ def test_cupy_arrays_stay_on_the_gpu(model, expected, cuda_graph):
     for seed, result in enumerate(results):
         assert [y.device_name() for y in result] == ["cuda", "cuda"]
         assert_identical([cupy.from_dlpack(y).get() for y in result], expected(image(seed=seed)))
+
+
+# Keeps a stream busy for some tens of milliseconds.
+SPIN = """extern "C" __global__ void spin() {
+    const long long start = clock64();
+    while (clock64() - start < 100000000) {}
+}"""
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_managed_memory_is_read_after_its_stream_has_written_it(model, expected, cuda_graph):
+    cupy = pytest.importorskip("cupy")
+    session, spin = open_session(model, cuda_graph=cuda_graph), cupy.RawKernel(SPIN, "spin")
+    stream = cupy.cuda.Stream(non_blocking=True)
+    # The first round compiles kernels and records the graph, either of which may wait by itself.
+    for seed in range(3):
+        values = image(1, 32, 32, seed)
+        source = cupy.asarray(values)
+        x = cupy.ndarray(values.shape, values.dtype, cupy.cuda.malloc_managed(values.nbytes))
+        x.fill(0)
+        cupy.cuda.Device().synchronize()
+        assert x.__dlpack_device__()[0] == 13, "CuPy does not report this as managed memory"
+        with stream:
+            spin((1,), (1,), ())
+            cupy.positive(source, out=x)
+            result = session.run(None, {"image": x})
+        assert_identical(result, expected(values))
+    assert session.graph_count == int(cuda_graph)
+
+
+@pytest.mark.parametrize("cuda_graph", [False, True])
+def test_pinned_memory_is_read_after_the_copy_into_it(model, expected, cuda_graph):
+    torch = pytest.importorskip("torch")
+    session, stream = open_session(model, cuda_graph=cuda_graph), torch.cuda.Stream()
+    for seed in range(3):
+        source = torch.from_numpy(image(seed=seed)).cuda()
+        x = torch.zeros(source.shape).pin_memory()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(100_000_000)
+            x.copy_(source, non_blocking=True)
+            result = session.run(None, {"image": x})
+        assert_identical(result, expected(image(seed=seed)))
+    assert session.graph_count == int(cuda_graph)
+
+
+def plain_session(model, provider_options):
+    options = ort.SessionOptions()
+    options.register_custom_ops_library(onnxfuse.get_library_path())
+    return ort.InferenceSession(model.SerializeToString(), options, [(CUDA, provider_options)])
+
+
+def traced(session, feed):
+    """The one result, and the problem and kernel of each convolution."""
+    with native.trace() as launches:
+        [result] = session.run(None, feed)
+    assert {launch.provider for launch in launches} == {"cuda"}, launches
+    return result, sorted((launch.problem, launch.kernel) for launch in launches if launch.problem)
+
+
+OPENERS = {
+    "ours": open_session,
+    "graph": lambda model, options: open_session(model, options, cuda_graph=True),
+    "plain": plain_session,
+}
+
+
+@pytest.mark.parametrize("opener", OPENERS)
+def test_use_tf32_0_gives_float32_products(opener):
+    original = seeded_model(
+        """g (float[4, 3, 64, 64] image) => (float[4, 64, 32, 32] y) {
+            stem = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (image, w1)
+            a = Relu (stem)
+            dense = Conv <pads = [1, 1, 1, 1]> (a, w2)
+            b = Relu (dense)
+            wide = Conv (b, w3)
+            c = Relu (wide)
+            d = Conv <pads = [1, 1, 1, 1], group = 128> (c, w4)
+            y = Conv (d, w5)
+        }""",
+        w1=(32, 3, 3, 3),
+        w2=(32, 32, 3, 3),
+        w3=(128, 32, 1, 1),
+        w4=(128, 1, 3, 3),
+        w5=(64, 128, 1, 1),
+    )
+    model, feed = onnxfuse.optimize(original).model, {"image": image(4)}
+    on_cpu = ort.InferenceSession(original.SerializeToString(), providers=["CPUExecutionProvider"])
+    [reference] = on_cpu.run(None, feed)
+
+    def error(result):
+        return np.linalg.norm(result - reference) / np.linalg.norm(reference)
+
+    # Both are open at once: the setting belongs to a session, not to the process.
+    exact, default = OPENERS[opener](model, {"use_tf32": 0}), OPENERS[opener](model, {})
+    result, launches = traced(exact, feed)
+    assert launches
+    assert [kernel for _, kernel in launches if not kernel or "tf32" in kernel] == []
+    assert [problem for problem, _ in launches if "tf32=0" not in problem.split()] == []
+    # TF32 rounds each operand by up to 2**-11, and float32 by 2**-24.
+    assert error(result) < 2**-16
+    rounded, launches = traced(default, feed)
+    assert any("tf32" in kernel for _, kernel in launches)
+    assert 2**-16 < error(rounded) < 2**-7
+
+    with native.trace() as again:
+        assert_identical(exact.run(None, feed), [result])
+    assert (again == []) == (opener == "graph"), "only the session with a graph replays"
 
 
 def test_bench_times_the_gpu_and_writes_its_page(tmp_path):
