@@ -1,0 +1,1 @@
+"""Measures the convolution kernels and fits their cost models. See docs/cost-models.md."""

@@ -1,0 +1,119 @@
+"""The measuring half: times every kernel on every layer, and keeps the times in a file.
+
+The file is JSON lines, compressed with xz. The first holds the device, and each other one a problem
+and its kernels' microseconds.
+"""
+
+import json
+import lzma
+import math
+import multiprocessing
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from benchmarks.costs.layers import Workload
+from onnxfuse.errors import OnnxfuseError
+from onnxfuse.runtime import cuda, environment, native
+
+_LAYERS_A_SAVE = 250
+
+
+@dataclass(frozen=True)
+class Times:
+    device: dict[str, Any]
+    #: By problem, and then by kernel.
+    microseconds: dict[str, dict[str, float]]
+
+
+def read(path: Path) -> Times:
+    with lzma.open(path, "rt") as file:
+        device, *rows = map(json.loads, file)
+    return Times(device, dict(rows))
+
+
+def describe_device() -> dict[str, Any]:
+    environment.resolve_device("cuda")
+    library = native.info()
+    if library.device is None:
+        raise OnnxfuseError(f"measuring needs a GPU: {library.device_error}")
+    return {
+        "name": library.device.name,
+        "capability": library.device.capability,
+        "multiprocessors": library.device.multiprocessors,
+        "clocks_per_microsecond": cuda.clock_hz(0) / 1e6,
+        "memory_bytes_per_microsecond": cuda.memory_bytes_per_second(0) / 1e6,
+    }
+
+
+def time_kernels(problem: str) -> dict[str, float]:
+    results = native.measure(problem)
+    for result in results:
+        if not result.correct:
+            print(f"{result.name} gives a wrong answer for {problem}", file=sys.stderr)
+    return {
+        result.name: float(f"{result.microseconds:.3g}")
+        for result in results
+        if result.microseconds < math.inf
+    }
+
+
+def in_measuring_order(workloads: Sequence[Workload]) -> list[str]:
+    """Every architecture's first two workloads, then its third, and so on, each round shuffled."""
+    seen: Counter[str] = Counter()
+    rounds: dict[int, list[str]] = {}
+    for workload in workloads:
+        rounds.setdefault(max(seen[workload.architecture], 1), []).extend(workload.problems())
+        seen[workload.architecture] += 1
+    for problems in rounds.values():
+        random.Random(0).shuffle(problems)
+    return list(dict.fromkeys(problem for _, own in sorted(rounds.items()) for problem in own))
+
+
+def _rows(problems: list[str], timer: Callable, deadline: float) -> Iterator[tuple[str, Any]]:
+    """A failed kernel spoils its process's CUDA context, so a new process goes on after it."""
+    pending = problems[::-1]
+    while pending and time.monotonic() < deadline:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+            try:
+                while pending and time.monotonic() < deadline:
+                    problem = pending.pop()
+                    yield problem, worker.submit(timer, problem).result()
+            except (OnnxfuseError, BrokenProcessPool) as error:
+                print(f"left out {problem}: {error}", file=sys.stderr)
+
+
+def measure(
+    workloads: Sequence[Workload],
+    path: Path,
+    device: dict[str, Any],
+    seconds: float = math.inf,
+    timer: Callable[[str], dict[str, float]] = time_kernels,
+) -> None:
+    """Adds the layers that the file lacks, until all are there or the time is up."""
+    deadline = time.monotonic() + seconds
+    if not path.exists():
+        _append(path, [device])
+    saved = read(path)
+    if saved.device["name"] != device["name"]:
+        raise OnnxfuseError(f"{path} holds times of {saved.device['name']}, not {device['name']}")
+    problems = [text for text in in_measuring_order(workloads) if text not in saved.microseconds]
+    rows, done = _rows(problems, timer, deadline), 0
+    while batch := list(islice(rows, _LAYERS_A_SAVE)):
+        _append(path, batch)
+        done += len(batch)
+        print(f"measured {done} of {len(problems)} layers", file=sys.stderr)
+
+
+def _append(path: Path, rows: list[Any]) -> None:
+    text = "".join(json.dumps(row, sort_keys=True, separators=(",", ":")) + "\n" for row in rows)
+    with path.open("ab") as file:
+        file.write(lzma.compress(text.encode()))
