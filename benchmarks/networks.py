@@ -49,6 +49,14 @@ class Case:
         return Path(self.model).stem if self.is_file else self.model
 
 
+def parse_cases(texts: list[str]) -> list[Case]:
+    """`suite` stands for the eight networks at batch 1 and 32."""
+    suite = [f"{name}:{batch}" for batch in (1, 32) for name in SUITE]
+    return [
+        Case.parse(text) for given in texts for text in (suite if given == "suite" else [given])
+    ]
+
+
 def torch_network(case: Case) -> torch.nn.Module:
     network, _ = build(case.model)
     return network.half() if case.precision == "fp16" else network

@@ -26,7 +26,7 @@ import torch
 
 import onnxfuse
 from benchmarks import contenders, tables
-from benchmarks.networks import SUITE, Case, unfused_model
+from benchmarks.networks import SUITE, Case, parse_cases, unfused_model
 from benchmarks.timeline import shares, timeline
 from benchmarks.turns import medians_ms
 from onnxfuse.harness.runner import Runner
@@ -162,15 +162,13 @@ def main() -> None:
     parser.add_argument("--tune", action="store_true", help="also time each model once tuned")
     parser.add_argument("--profile", action="store_true", help="save the time by kind of kernel")
     options = parser.parse_args()
-    suite = [f"{name}:{batch}" for batch in (1, 32) for name in SUITE]
-    texts = [text for given in options.cases for text in (suite if given == "suite" else [given])]
     machine = {
         "gpu": torch.cuda.get_device_name(),
         "onnxruntime": ort.__version__,
         "torch": torch.__version__,
         "cudnn": torch.backends.cudnn.version(),
     }
-    for rows in measure([Case.parse(text) for text in texts], options):
+    for rows in measure(parse_cases(options.cases), options):
         if options.output:
             options.output.write_text(json.dumps({**machine, "cases": rows}, indent=1) + "\n")
     print(tables.comparison(rows))
