@@ -1,7 +1,7 @@
 """The measuring half: times every kernel on every layer, and keeps the times in a file.
 
 The file is JSON lines, compressed with xz. The first holds the device, and each other one a problem
-and its kernels' microseconds.
+and its kernels' microseconds, in the order in which the measuring library ranked them.
 """
 
 import json
@@ -114,6 +114,6 @@ def measure(
 
 
 def _append(path: Path, rows: list[Any]) -> None:
-    text = "".join(json.dumps(row, sort_keys=True, separators=(",", ":")) + "\n" for row in rows)
+    text = "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
     with path.open("ab") as file:
         file.write(lzma.compress(text.encode()))
