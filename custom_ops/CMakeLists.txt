@@ -3,6 +3,8 @@ project(onnxfuse LANGUAGES CXX)
 
 option(ONNXFUSE_HOST_ONLY "Leave out the CUDA kernels: a quick build that runs on the CPU only" OFF)
 option(ONNXFUSE_SANITIZE "Check host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(ONNXFUSE_ARCHITECTURES "" CACHE STRING
+    "The GPUs to build for, such as 90, sm_86 or 8.6;9.0. Empty: as in the environment, or else all")
 if(NOT CMAKE_BUILD_TYPE AND NOT ONNXFUSE_SANITIZE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -37,8 +39,7 @@ file(GLOB host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp cpu/*.cpp ort/*.cp
 add_library(onnxfuse SHARED)
 
 if(ONNXFUSE_HOST_ONLY)
-  list(APPEND host_sources api/info.cpp api/reply.cpp api/trace.cpp plan/blocks.cpp
-       plan/planner.cpp host/no_gpu.cpp)
+  list(APPEND host_sources api/info.cpp api/ops.cpp api/reply.cpp api/trace.cpp plan/planner.cpp host/no_gpu.cpp)
 else()
   find_in_python_packages(cutlass cutlass_library/source/include)
   if(NOT cutlass)
@@ -54,18 +55,36 @@ else()
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   enable_language(CUDA)
 
-  # Hopper's own instructions need sm_90a. Everything else runs from Ampere on, through PTX where
-  # there is no machine code, and has sm_90 code for the sake of dependent launches.
-  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS api/*.cu kernels/*.cu)
-  foreach(source IN LISTS cuda_sources)
-    if(source MATCHES "/sm90/[^/]*$")
-      set(targets -gencode=arch=compute_90a,code=sm_90a)
-    else()
-      set(targets -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80
-                  -gencode=arch=compute_90,code=sm_90)
-    endif()
-    set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "${targets}")
+  include(architectures.cmake)
+  parse_architectures(machine_code ptx)
+
+  # Each group of kernels, with the instruction sets that it is compiled for. Hopper's own need
+  # sm_90a. The others are Ampere's, but for Hopper's dependent launch.
+  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS api/*.cu kernels/*.cu kernels/*.cpp)
+  set(hopper_sources "")
+  foreach(folder depthwise/sm90 device/sm90 gemm/sm90 stem/sm90)
+    file(GLOB sources kernels/${folder}/*.cu kernels/${folder}/*.cpp)
+    list(APPEND hopper_sources ${sources})
   endforeach()
+  list(REMOVE_ITEM kernel_sources ${hopper_sources})
+  set(targets "")
+  foreach(capability IN LISTS machine_code)
+    if(capability EQUAL 90)
+      list(APPEND targets -gencode=arch=compute_90,code=sm_90)
+    else()
+      list(APPEND targets -gencode=arch=compute_80,code=sm_${capability})
+    endif()
+  endforeach()
+  if(ptx)
+    list(APPEND targets -gencode=arch=compute_${ptx},code=compute_${ptx})
+  endif()
+  compile_for("${targets}" ${kernel_sources})
+  if(90 IN_LIST machine_code)
+    compile_for(-gencode=arch=compute_90a,code=sm_90a ${hopper_sources})
+    list(APPEND kernel_sources ${hopper_sources})
+    set_source_files_properties(plan/registry.cpp PROPERTIES
+      COMPILE_DEFINITIONS ONNXFUSE_HOPPER_KERNELS)
+  endif()
 
   # One compiler per core, and no more than fit in memory at 4 GB each.
   cmake_host_system_information(RESULT jobs QUERY NUMBER_OF_LOGICAL_CORES)
@@ -76,8 +95,8 @@ else()
   endif()
   set_property(GLOBAL PROPERTY JOB_POOLS compilers=${jobs})
 
-  file(GLOB_RECURSE gpu_host_sources CONFIGURE_DEPENDS api/*.cpp plan/*.cpp kernels/*.cpp)
-  target_sources(onnxfuse PRIVATE ${cuda_sources} ${gpu_host_sources})
+  file(GLOB gpu_host_sources CONFIGURE_DEPENDS api/*.cpp plan/*.cpp)
+  target_sources(onnxfuse PRIVATE ${kernel_sources} ${gpu_host_sources})
   target_include_directories(onnxfuse SYSTEM PRIVATE "${cutlass}")
   set_target_properties(onnxfuse PROPERTIES
     CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden
@@ -86,10 +105,18 @@ endif()
 
 target_sources(onnxfuse PRIVATE ${host_sources})
 target_include_directories(onnxfuse PRIVATE "${PROJECT_SOURCE_DIR}")
+string(REPLACE ";" "," machine_code "${machine_code}")
 target_compile_definitions(onnxfuse PRIVATE ONNXFUSE_VERSION="${version}")
+set_source_files_properties(core/family.cpp PROPERTIES
+  COMPILE_DEFINITIONS "ONNXFUSE_MACHINE_CODE=${machine_code};ONNXFUSE_PTX=${ptx}")
+# Most of a host source's time would go into these.
+foreach(header algorithm cmath functional map memory mutex optional span sstream string vector
+               cuda_runtime_api.h cuda_bf16.h cuda_fp16.h)
+  target_precompile_headers(onnxfuse PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
+endforeach()
 # The standard is a plain flag because CMake 3.25.1 does not know that nvcc has C++20.
 target_compile_options(onnxfuse PRIVATE -std=c++20
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANGUAGE:CXX>:SHELL:-isystem \"${cuda_root}/include\">"
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 

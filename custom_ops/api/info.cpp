@@ -1,12 +1,13 @@
 #include "api/reply.hpp"
-#include "core/device.hpp"
 #include "core/error.hpp"
+#include "core/family.hpp"
 
 namespace onnxfuse {
 namespace {
 
 std::string describe_device() try {
   const Device& device = current_device();
+  require_code_for(device);
   return join_text(R"("device": {"name": )", json_string(device.name), R"(, "capability": )",
                    device.capability, R"(, "multiprocessors": )", device.multiprocessors,
                    R"(}, "device_error": null)");
@@ -16,9 +17,12 @@ std::string describe_device() try {
 
 }  // namespace
 
-// The library's version, and the calling thread's GPU or the reason that there is none.
+// The library's version and architectures, and the calling thread's GPU or why it cannot be used.
 ONNXFUSE_EXPORT const char* OnnxfuseInfo() {
-  return reply([] { return R"({"version": ")" ONNXFUSE_VERSION "\", " + describe_device() + "}"; });
+  return reply([] {
+    return join_text(R"({"version": ")" ONNXFUSE_VERSION R"(", "architectures": )",
+                     json_list(built_architectures(), json_string), ", ", describe_device(), "}");
+  });
 }
 
 }  // namespace onnxfuse

@@ -4,57 +4,81 @@
 
 #include "api/measure.hpp"
 #include "api/reply.hpp"
+#include "api/runner.hpp"
 #include "core/error.hpp"
-#include "plan/kernel.hpp"
+#include "ops/block_text.hpp"
 
 namespace onnxfuse {
 namespace {
 
 // {"kernels": [{...}, ...]}, where `fields` gives the inside of each entry.
 template <class Items, class Fields> std::string kernel_list(const Items& items, Fields fields) {
-  std::string list;
-  for (const auto& item : items) list += (list.empty() ? "{" : ", {") + fields(item) + "}";
-  return "{\"kernels\": [" + list + "]}";
+  return "{\"kernels\": " +
+         json_list(items, [&](const auto& item) { return "{" + fields(item) + "}"; }) + "}";
 }
 
-std::string name_field(const ConvKernel& kernel) {
-  return "\"name\": " + json_string(kernel.name());
+template <class Enum, size_t N>
+std::string names_in(Flags<Enum> flags, const std::string_view (&names)[N]) {
+  std::vector<std::string_view> present;
+  for (size_t i = 0; i < N; ++i)
+    if (flags.has(Enum(i))) present.push_back(names[i]);
+  return json_list(present, json_string);
 }
 
-std::string candidate_fields(const RankedKernel& candidate) {
-  return join_text(name_field(*candidate.kernel), ", \"predicted\": ", candidate.microseconds);
+std::string declaration_fields(const std::unique_ptr<const ConvKernel>& kernel) {
+  const auto& [name, needs, patterns] = kernel->declaration();
+  const auto steps = [](const Pattern& pattern) {
+    return json_list(
+        pattern, [](const StepPattern& step) { return names_in(step.features, kFeatureNames); });
+  };
+  return join_text("\"name\": ", json_string(name), ", \"needs\": ", names_in(needs, kAbilityNames),
+                   ", \"patterns\": ", json_list(patterns, steps));
 }
 
-// The heuristic is pure, so without a GPU it can still say what an H100 would run.
-const Device& current_or_nominal_device() {
-  static const Device nominal{0, "NVIDIA H100", 90, 132, 227 << 10, 50 << 20};
-  try {
-    return current_device();
-  } catch (const DeviceError&) {
-    return nominal;
-  }
+std::string candidate_fields(const Candidate& candidate) {
+  return join_text("\"name\": ", json_string(candidate.name()),
+                   ", \"predicted\": ", candidate.microseconds);
 }
 
-ConvProblem parse(const char* text) {
+Block parse(const char* text) {
   require(text != nullptr, "the problem is a null pointer");
-  return problem_from_text(text);
+  return block_from_text(text);
+}
+
+const Device& usable_device() {
+  require_code_for(current_device());
+  return current_device();
+}
+
+// `name` is an operand's, with "STEP." ahead of it for any step but the main one.
+const void*& address_in(Block& block, std::string_view name) {
+  const size_t dot = name.find('.');
+  const auto* operand =
+      std::ranges::find(kOperandNames, name.substr(dot == name.npos ? 0 : dot + 1));
+  require(operand != std::end(kOperandNames), "'", name, "' names no operand");
+  return block.address(name.substr(0, dot == name.npos ? 0 : dot),
+                       Operand(operand - kOperandNames));
 }
 
 }  // namespace
 
-// The kernels that can run `problem`, best first; every kernel for an empty string.
+// The ways to run `problem`, best first; every kernel's declaration for an empty string.
 ONNXFUSE_EXPORT const char* OnnxfuseKernels(const char* problem) {
   return reply([&] {
-    if (problem && !*problem)
-      return kernel_list(conv_kernels(), [](const auto& kernel) { return name_field(*kernel); });
-    return kernel_list(rank_kernels(parse(problem), current_or_nominal_device()), candidate_fields);
+    if (problem && !*problem) return kernel_list(conv_kernels(), declaration_fields);
+    const Block block = parse(problem);
+    const Device& device = current_or_nominal_device();
+    return kernel_list(rank_candidates(block, device), [&](const Candidate& candidate) {
+      const bool prepares = ConvPlan(block, device, candidate.kernel).prepares_input();
+      return candidate_fields(candidate) + (prepares ? ", \"prepares_input\": true" : "");
+    });
   });
 }
 
 ONNXFUSE_EXPORT const char* OnnxfuseMeasure(const char* problem) {
   return reply([&] {
-    const ConvProblem parsed = parse(problem);
-    return kernel_list(measure(parsed, current_device()), [](const Measurement& result) {
+    const Block block = parse(problem);
+    return kernel_list(measure(block, usable_device()), [](const Measurement& result) {
       return join_text(
           candidate_fields(result.candidate), ", \"correct\": ", result.correct ? "true" : "false",
           ", \"microseconds\": ",
@@ -63,36 +87,21 @@ ONNXFUSE_EXPORT const char* OnnxfuseMeasure(const char* problem) {
   });
 }
 
-// Runs one kernel to completion. `pointers` holds FusedConv's first eleven inputs, its
-// output, the shortcut and its weights, MobileConv's last six inputs, and its gate.
-ONNXFUSE_EXPORT const char* OnnxfuseLaunch(const char* problem, const char* kernel,
-                                           void* const* pointers) {
+// Runs one candidate to completion, on `count` operands that are given by name.
+ONNXFUSE_EXPORT const char* OnnxfuseLaunchNamed(const char* problem, const char* candidate,
+                                                int count, const char* const* names,
+                                                void* const* addresses) {
   return reply([&] {
-    const ConvProblem parsed = parse(problem);
-    require(kernel && pointers, "the kernel's name and the pointers must not be null");
-    const auto ranked = rank_kernels(parsed, current_device());
-    const auto found =
-        std::ranges::find(ranked, kernel, [](auto& entry) { return entry.kernel->name(); });
-    require(found != ranked.end(), "the kernel '", kernel, "' cannot run the problem ", problem);
-    const ConvPlan plan(parsed, current_device(), found->kernel);
-    const auto floats = [&](int i) { return static_cast<const float*>(pointers[i]); };
-    DeviceMemory memory;
-    plan.run({.input = pointers[0],
-              .weights = pointers[1],
-              .input_scale = floats(8),
-              .input_shift = floats(9),
-              .input_gate = pointers[10],
-              .epilogue = {floats(2), pointers[3], floats(4), floats(5), floats(6), floats(7)},
-              .output = pointers[11],
-              .workspace = memory.allocate(plan.workspace_bytes()),
-              .expand = {pointers[14], floats(15)},
-              .squeeze = {pointers[16], floats(17)},
-              .excite = {pointers[18], floats(19)},
-              .shortcut_input = pointers[12],
-              .shortcut_weights = pointers[13],
-              .gate_output = pointers[20]},
-             cudaStreamLegacy);
-    check_cuda(cudaStreamSynchronize(cudaStreamLegacy), kernel);
+    Block block = parse(problem);
+    require(candidate && names && addresses, "the kernel's name and the operands must not be null");
+    for (int i = 0; i < count; ++i) address_in(block, names[i]) = addresses[i];
+    const Device& device = usable_device();
+    const auto ranked = rank_candidates(block, device);
+    const auto found = std::ranges::find(ranked, std::string_view(candidate), &Candidate::name);
+    require(found != ranked.end(), "the kernel '", candidate, "' cannot run the problem ", problem);
+    Runner runner(device, cudaStreamLegacy);
+    runner.run(block, ConvPlan(block, device, found->kernel));
+    check_cuda(cudaStreamSynchronize(cudaStreamLegacy), candidate);
     return std::string("{}");
   });
 }

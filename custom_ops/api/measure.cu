@@ -2,9 +2,8 @@
 #include <memory>
 
 #include "api/measure.hpp"
+#include "api/runner.hpp"
 #include "ops/conv_reference.hpp"
-#include "plan/blocks.hpp"
-#include "plan/kernel.hpp"
 
 namespace onnxfuse {
 namespace {
@@ -36,6 +35,8 @@ __global__ void expect(ConvProblem problem, ConvBuffers buffers, float* expected
 // One of a problem's outputs, and what its samples must be.
 struct Result {
   void* data;
+  size_t bytes;
+  DataType type;
   int64_t count, filters, gap;
   float* expected;
 
@@ -60,29 +61,6 @@ template <class T> __global__ void compare(Result result, float tolerance, int* 
   }
 }
 
-// Runs a block with every stage apart, which gives the answer that a block's kernels must match.
-class SeparateLayers final : public PartRunner {
- public:
-  SeparateLayers(const Device& device, DeviceMemory& memory, cudaStream_t stream)
-      : device_(device), memory_(memory), stream_(stream) {}
-
-  void* scratch(size_t bytes) override { return memory_.allocate(bytes); }
-  void run(const ConvProblem& problem, const ConvBuffers& operands) override {
-    if (problem.stages()) return run_apart(problem, operands, *this);
-    const ConvPlan plan(problem, device_, rank_kernels(problem, device_).front().kernel);
-    ConvBuffers buffers = operands;
-    buffers.workspace = scratch(plan.workspace_bytes());
-    plan.run(buffers, stream_);
-  }
-  void run(const Pool& pool) override { run_on_gpu(pool, device_, stream_); }
-  void run(const GlobalPool& pool) override { run_on_gpu(pool, device_, stream_); }
-
- private:
-  const Device& device_;
-  DeviceMemory& memory_;
-  cudaStream_t stream_;
-};
-
 template <class Handle, cudaError_t (*kDestroy)(Handle)>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
                               std::integral_constant<decltype(kDestroy), kDestroy>>;
@@ -90,52 +68,50 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
 // Random operands for one problem, and what the output must be.
 class Trial {
  public:
-  Trial(const ConvProblem& problem, const Device& device, size_t workspace_bytes)
-      : problem_(problem) {
-    cudaStream_t stream;
-    check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-    stream_.reset(stream);
+  Trial(const Block& block, const Device& device)
+      : block_(block), stream_(make_stream()), runner_(device, stream_.get()) {
+    const cudaStream_t stream = stream_.get();
     for (auto* owner : {&start_, &stop_}) {
       cudaEvent_t event;
       check_cuda(cudaEventCreate(&event), "creating an event");
       owner->reset(event);
     }
-    make_operands();
-    buffers_.workspace = memory_.allocate(workspace_bytes);
+    for (Step& step : block_.steps) make_operands(step);
     wrong_ = static_cast<int*>(memory_.allocate(sizeof(int)));
-    if (problem.stages()) SeparateLayers(device, memory_, stream).run(problem, buffers_);
-    with_type(problem.type, [&](auto value) {
-      using T = decltype(value);
-      for (const Result& result : results_) {
-        if (problem.stages())
-          adopt<T><<<kSamples / kThreads, kThreads, 0, stream>>>(result);
-        else
-          expect<T>
-              <<<kSamples / kThreads, kThreads, 0, stream>>>(problem, buffers_, result.expected);
-      }
-    });
+    if (block_.size() > 1) {
+      runner_.run_separately(block_);
+      for (const Result& result : results_)
+        with_type(result.type, [&](auto value) {
+          adopt<decltype(value)><<<kSamples / kThreads, kThreads, 0, stream>>>(result);
+        });
+    } else {
+      with_type(block_.layer().types.weights, [&](auto value) {
+        expect<decltype(value)><<<kSamples / kThreads, kThreads, 0, stream>>>(
+            block_.layer(), block_.main().buffers, results_[0].expected);
+      });
+    }
   }
 
-  bool check(const ConvPlan& plan) {
+  bool check(const ConvPlan& plan, const std::string& name) {
     const cudaStream_t stream = stream_.get();
     for (const Result& result : results_)
-      check_cuda(cudaMemsetAsync(result.data, 0xff, bytes_of(result), stream),
-                 "clearing the output");
+      check_cuda(cudaMemsetAsync(result.data, 0xff, result.bytes, stream), "clearing the output");
     check_cuda(cudaMemsetAsync(wrong_, 0, sizeof(int), stream), "clearing a flag");
-    plan.run(buffers_, stream);
+    runner_.run(block_, plan);
     // One rounding of the output, and of an input that has been through an activation. Separate
     // layers also round what lies between them.
     const float tolerance =
-        (problem_.type == DataType::kBFloat16 ? 0x1p-6f : 0x1p-9f) * (problem_.stages() ? 4 : 1);
-    with_type(problem_.type, [&](auto value) {
-      for (const Result& result : results_)
+        (block_.layer().types.weights == DataType::kBFloat16 ? 0x1p-6f : 0x1p-9f) *
+        (block_.size() > 1 ? 4 : 1);
+    for (const Result& result : results_)
+      with_type(result.type, [&](auto value) {
         compare<decltype(value)><<<kBlocks, kThreads, 0, stream>>>(result, tolerance, wrong_);
-    });
+      });
     int wrong = 0;
     check_cuda(cudaGetLastError(), "launching a comparison");
     check_cuda(cudaMemcpyAsync(&wrong, wrong_, sizeof(int), cudaMemcpyDeviceToHost, stream),
-               plan.kernel_name().c_str());
-    check_cuda(cudaStreamSynchronize(stream), plan.kernel_name().c_str());
+               name.c_str());
+    check_cuda(cudaStreamSynchronize(stream), name.c_str());
     return !wrong;
   }
 
@@ -150,7 +126,7 @@ class Trial {
     double best = INFINITY;
     for (int round = 0; round < 3 && (round == 0 || best < give_up); ++round) {
       // An untimed launch ahead keeps the GPU busy while the host submits the graph.
-      plan.run(buffers_, stream);
+      runner_.run(block_, plan);
       check_cuda(cudaEventRecord(start_.get(), stream), "recording an event");
       check_cuda(cudaGraphLaunch(handle, stream), "replaying a graph");
       check_cuda(cudaEventRecord(stop_.get(), stream), "recording an event");
@@ -166,13 +142,13 @@ class Trial {
   Owned<cudaGraph_t, cudaGraphDestroy> capture(const ConvPlan& plan, int launches) {
     check_cuda(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal),
                "capturing a graph");
-    for (int i = 0; i < launches; ++i) plan.run(buffers_, stream_.get());
+    for (int i = 0; i < launches; ++i) runner_.run(block_, plan);
     cudaGraph_t graph;
     check_cuda(cudaStreamEndCapture(stream_.get(), &graph), "capturing a graph");
     return Owned<cudaGraph_t, cudaGraphDestroy>(graph);
   }
 
-  void* random(DataType type, int64_t count, float scale = 1) {
+  void* random(DataType type, int64_t count, float scale) {
     void* values = memory_.allocate(count * size_of(type));
     with_type(type, [&](auto value) {
       fill<<<kBlocks, kThreads, 0, stream_.get()>>>(static_cast<decltype(value)*>(values), count,
@@ -181,57 +157,43 @@ class Trial {
     return values;
   }
 
-  void make_operands() {
-    const ConvProblem& p = problem_;
-    const auto floats = [&](bool wanted, int64_t count) {
-      return wanted ? static_cast<const float*>(random(DataType::kFloat32, count)) : nullptr;
-    };
-    const auto weights = [&](int64_t filters, int64_t length) {
-      return random(p.type, filters * length, std::exp2(1 - std::round(std::log2(length) / 2)));
-    };
-    const auto layer = [&](int64_t filters, int64_t length) {
-      return filters && length ? DenseLayer{weights(filters, length), floats(true, filters)}
-                               : DenseLayer{};
-    };
-    buffers_.input = random(p.input_type, p.input_pixels() * p.input_pitch());
-    buffers_.weights = weights(p.filters, p.taps() * p.group_channels());
-    buffers_.input_scale = floats(p.prologue.affine, p.channels);
-    buffers_.input_shift = floats(p.prologue.affine, p.channels);
-    if (p.prologue.gate) buffers_.input_gate = random(p.type, p.batch * p.channels);
-    buffers_.epilogue.bias = floats(true, p.filters);
-    buffers_.epilogue.scale = floats(p.epilogue.affine, p.filters);
-    buffers_.epilogue.shift = floats(p.epilogue.affine, p.filters);
-    buffers_.epilogue.slope = floats(p.epilogue.first.kind == ActivationKind::kPRelu, p.filters);
-    buffers_.epilogue.slope2 = floats(p.epilogue.second.kind == ActivationKind::kPRelu, p.filters);
-    if (p.epilogue.residual != Residual::kNone)
-      buffers_.epilogue.residual = random(p.type, p.output_pixels() * p.residual_pitch());
-    buffers_.expand = layer(p.channels, p.expansion.channels);
-    buffers_.squeeze = layer(p.excitation.hidden, p.filters);
-    buffers_.excite = layer(p.filters, p.excitation.hidden);
-    if (p.shortcut.channels) {
-      buffers_.shortcut_input = random(p.type, p.shortcut_pixels() * p.shortcut.channels);
-      buffers_.shortcut_weights = weights(p.filters, p.shortcut.channels);
+  void make_operands(Step& step) {
+    using enum Operand;
+    const ConvProblem& p = step.layer;
+    if (step.wiring.stored) step.buffers[kY] = add_result(p);
+    if (step.wiring.kind != StepKind::kConv) return;
+    // It keeps the sums near 1.
+    const float weight_scale =
+        std::exp2(1 - std::round(std::log2(p.taps() * p.group_channels()) / 2));
+    for (int i = 0; i < kOperands; ++i) {
+      const Operand operand = Operand(i);
+      const auto [type, elements] = extent_of(p, operand);
+      const bool made = operand == kY || (operand == kX && step.wiring.input) ||
+                        (operand == kZ && step.wiring.residual);
+      if (elements && !made)
+        step.buffers[operand] = random(type, elements, operand == kW ? weight_scale : 1);
     }
-    buffers_.output = add_result(p.stored_pixels(), p.output_gap);
-    if (p.excitation.hidden) buffers_.gate_output = add_result(p.batch, 0);
   }
 
-  void* add_result(int64_t pixels, int64_t gap) {
-    Result& result =
-        results_.emplace_back(Result{nullptr, pixels * problem_.filters, problem_.filters, gap});
-    result.expected = static_cast<float*>(memory_.allocate(kSamples * sizeof(float)));
-    return result.data = memory_.allocate(bytes_of(result));
+  void* add_result(const ConvProblem& p) {
+    const size_t bytes = extent_of(p, Operand::kY).bytes();
+    results_.push_back({memory_.allocate(bytes), bytes, p.types.output,
+                        p.output_pixels() * p.filters, p.filters, p.output_gap,
+                        static_cast<float*>(memory_.allocate(kSamples * sizeof(float)))});
+    return results_.back().data;
   }
 
-  size_t bytes_of(const Result& result) const {
-    return result.count / result.filters * (result.filters + result.gap) * size_of(problem_.type);
+  static cudaStream_t make_stream() {
+    cudaStream_t stream;
+    check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+    return stream;
   }
 
-  const ConvProblem problem_;
+  Block block_;
   DeviceMemory memory_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Runner runner_;
   Owned<cudaEvent_t, cudaEventDestroy> start_, stop_;
-  ConvBuffers buffers_;
   std::vector<Result> results_;
   int* wrong_;
   uint64_t seed_ = 0;
@@ -239,19 +201,16 @@ class Trial {
 
 }  // namespace
 
-std::vector<Measurement> measure(const ConvProblem& problem, const Device& device) {
-  const std::vector<RankedKernel> candidates = rank_kernels(problem, device);
-  size_t workspace_bytes = 0;
-  for (const RankedKernel& candidate : candidates)
-    workspace_bytes =
-        std::max(workspace_bytes, ConvPlan(problem, device, candidate.kernel).workspace_bytes());
-  Trial trial(problem, device, workspace_bytes);
+std::vector<Measurement> measure(const Block& block, const Device& device) {
+  const std::vector<Candidate> candidates = rank_candidates(block, device);
+  Trial trial(block, device);
   std::vector<Measurement> results;
   double best = INFINITY;
-  for (const RankedKernel& candidate : candidates) {
-    if (candidate.kernel->name() == "direct" && !results.empty()) continue;
-    const ConvPlan plan(problem, device, candidate.kernel);
-    Measurement& result = results.emplace_back(candidate, trial.check(plan), INFINITY);
+  for (const Candidate& candidate : candidates) {
+    if (candidate.name() == "direct" && !results.empty()) continue;
+    const ConvPlan plan(block, device, candidate.kernel);
+    Measurement& result =
+        results.emplace_back(candidate, trial.check(plan, candidate.name()), INFINITY);
     if (!result.correct) continue;
     // The same count for every candidate, so that the graph's own start weighs on all alike.
     const int launches = int(std::clamp(150 / candidates.front().microseconds, 4.0, 24.0));

@@ -49,6 +49,19 @@ struct Activation {
   }
 };
 
+// The bounds of an activation that is_clamp().
+struct Clamp {
+  float low = -INFINITY, high = INFINITY;
+
+  Clamp() = default;
+  explicit Clamp(const Activation& activation) {
+    if (activation.kind == ActivationKind::kRelu) low = 0;
+    if (activation.kind == ActivationKind::kClip) low = activation.alpha, high = activation.beta;
+  }
+
+  ONNXFUSE_PORTABLE bool is_relu() const { return low == 0 && high == INFINITY; }
+};
+
 // Unlike fmaxf and fminf, these return NaN when either operand is NaN.
 ONNXFUSE_PORTABLE float max_keeping_nan(float a, float b) {
 #ifdef __CUDA_ARCH__

@@ -16,12 +16,28 @@ const Device& current_device() {
   if (const auto found = devices.find(ordinal); found != devices.end()) return found->second;
   cudaDeviceProp facts;
   check_cuda(cudaGetDeviceProperties(&facts, ordinal), "reading the GPU's properties");
+  const auto megahertz = [&](cudaDeviceAttr clock) {
+    int kilohertz = 0;
+    check_cuda(cudaDeviceGetAttribute(&kilohertz, clock, ordinal), "reading the GPU's clocks");
+    return kilohertz / 1e3;
+  };
+  // Memory moves data on both edges of its clock.
+  const double bandwidth = 2 * megahertz(cudaDevAttrMemoryClockRate) * facts.memoryBusWidth / 8;
   return devices[ordinal] = {ordinal,
                              facts.name,
                              facts.major * 10 + facts.minor,
                              facts.multiProcessorCount,
                              static_cast<int>(facts.sharedMemPerBlockOptin),
-                             facts.l2CacheSize};
+                             facts.l2CacheSize,
+                             megahertz(cudaDevAttrClockRate),
+                             bandwidth};
+}
+
+const Device& current_or_nominal_device() try {
+  return current_device();
+} catch (const DeviceError&) {
+  static const Device nominal{0, "NVIDIA H100", 90, 132, 227 << 10, 50 << 20, 1980, 3.352e6};
+  return nominal;
 }
 
 void check_cuda(cudaError_t status, const char* action) {

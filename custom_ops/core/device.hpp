@@ -17,6 +17,7 @@ struct Device {
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;  // the opt-in limit
   int l2_bytes = 0;
+  double clocks_per_microsecond = 0, memory_bytes_per_microsecond = 0;  // at their peaks
 
   // How many blocks of this much shared memory one multiprocessor holds.
   int blocks_that_fit(int shared_bytes) const {
@@ -26,6 +27,10 @@ struct Device {
 
 // The calling thread's current GPU. The facts are read once per device and live until exit.
 const Device& current_device();
+
+// The same, but an H100 where there is no GPU. Planning is pure, so it can still say what that
+// runs.
+const Device& current_or_nominal_device();
 
 // Throws DeviceError, naming `action`, unless `status` is success.
 void check_cuda(cudaError_t status, const char* action);

@@ -66,6 +66,7 @@ void write_json(std::ostream& json, const Record& record) {
        << json_string(record.kernel) << R"(, "flops": )" << std::setprecision(0) << work.flops
        << R"(, "bytes": )" << bytes;
   if (!work.problem.empty()) json << R"(, "problem": )" << json_string(work.problem);
+  if (!work.blocks.empty()) json << R"(, "blocks": )" << json_list(work.blocks, json_string);
   if (record.end) {
     float milliseconds = 0;
     check_cuda(cudaEventSynchronize(record.end.get()), "waiting for a traced kernel");

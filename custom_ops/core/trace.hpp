@@ -7,13 +7,15 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace onnxfuse {
 
 struct Work {
   double flops = 0;
-  std::string problem;  // of a convolution
-  double bytes = 0;     // where the sizes of the node's tensors would mislead
+  std::string problem;              // of a convolution
+  double bytes = 0;                 // where the sizes of the node's tensors would mislead
+  std::vector<std::string> blocks;  // that it is a part of, outermost first
 };
 
 struct Launch {

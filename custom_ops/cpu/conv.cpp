@@ -12,7 +12,7 @@ namespace {
 template <class T>
 std::vector<float> transpose_weights(const ConvProblem& problem, const ConvBuffers& buffers) {
   const int64_t terms = problem.taps() * problem.group_channels();
-  const T* from = static_cast<const T*>(buffers.weights);
+  const T* from = buffers.get<T>(Operand::kW);
   std::vector<float> weights(terms * problem.filters);
   for (int64_t filter = 0; filter < problem.filters; ++filter)
     for (int64_t term = 0; term < terms; ++term)
@@ -62,8 +62,6 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
   const auto& [depth, height, width] = problem.axes;
   const std::vector<float> weights = transpose_weights<T>(problem, buffers);
   std::vector<float> prepared(problem.input_area() * problem.channels), sums(problem.filters);
-  const T* residual = static_cast<const T*>(buffers.epilogue.residual);
-  T* const y = static_cast<T*>(buffers.output);
   int64_t stored = 0;
   for (int64_t sample = 0; sample < problem.batch; ++sample) {
     prepare_sample<T>(problem, buffers, sample, prepared.data());
@@ -72,11 +70,9 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
                              pixel / width.output % height.output, pixel % width.output};
       std::ranges::fill(sums, 0.f);
       add_window(problem, prepared.data(), weights.data(), at, sums.data());
-      for (int64_t filter = 0; filter < problem.filters; ++filter) {
-        const float z = residual ? float(residual[residual_index(problem, sample, at, filter)]) : 0;
-        y[stored++] =
-            T(finish_element(problem.epilogue, buffers.epilogue, filter, sums[filter], z));
-      }
+      for (int64_t filter = 0; filter < problem.filters; ++filter)
+        store_element<T>(problem, buffers, stored++,
+                         finish_element<T>(problem, buffers, sample, at, filter, sums[filter]));
       stored += problem.output_gap;
     }
   }
@@ -85,7 +81,7 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
 }  // namespace
 
 const char* run_on_cpu(const ConvProblem& problem, const ConvBuffers& buffers) {
-  with_type(problem.type, [&]<class T>(T) { convolve<T>(problem, buffers); });
+  with_type(problem.types.weights, [&]<class T>(T) { convolve<T>(problem, buffers); });
   return "cpu_conv";
 }
 

@@ -1,7 +1,7 @@
-// The convolution on the CPU: the sums of convolve_element, in the same order, a pixel at a time.
+// The convolution on the CPU: the sums of output_element, in the same order, a pixel at a time.
 #pragma once
 
-#include "ops/conv.hpp"
+#include "ops/conv_buffers.hpp"
 
 namespace onnxfuse {
 

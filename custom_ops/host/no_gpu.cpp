@@ -19,9 +19,7 @@ namespace {
 }  // namespace
 
 const KernelTable& conv_kernels() { refuse(); }
-void prepare_input(const ConvProblem&, const ConvBuffers&, const Device&, cudaStream_t) {
-  refuse();
-}
+void prepare_input(const Step&, const Queue&) { refuse(); }
 void delay_stream(cudaStream_t, int) { refuse(); }
 const char* run_on_gpu(const ChannelCopy&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const ChannelGather&, const Device&, cudaStream_t) { refuse(); }

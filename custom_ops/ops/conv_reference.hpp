@@ -1,7 +1,7 @@
 // The definition of one output element, shared by the CPU kernel and the general CUDA kernel.
 #pragma once
 
-#include "ops/conv.hpp"
+#include "ops/conv_buffers.hpp"
 
 namespace onnxfuse {
 
@@ -17,6 +17,13 @@ ONNXFUSE_PORTABLE int64_t source_position(const Axis& axis, bool transposed, int
   return position >= 0 && position < axis.input ? position : -1;
 }
 
+// An element of a tensor whose `type` is float32, or else the weights' type T.
+template <class T>
+ONNXFUSE_PORTABLE float element_at(const void* data, DataType type, int64_t index) {
+  return type == DataType::kFloat32 ? static_cast<const float*>(data)[index]
+                                    : float(static_cast<const T*>(data)[index]);
+}
+
 // One element of the input after the prologue, rounded to T. `pixel` counts within the sample.
 template <class T>
 ONNXFUSE_PORTABLE float prepared_input(const ConvProblem& problem, const ConvBuffers& buffers,
@@ -25,15 +32,13 @@ ONNXFUSE_PORTABLE float prepared_input(const ConvProblem& problem, const ConvBuf
       problem.channels_first_input
           ? (sample * problem.channels + channel) * problem.input_area() + pixel
           : (sample * problem.input_area() + pixel) * problem.input_pitch() + channel;
-  float x = problem.input_type == DataType::kFloat32
-                ? float(T(static_cast<const float*>(buffers.input)[at]))
-                : float(static_cast<const T*>(buffers.input)[at]);
+  float x = float(T(element_at<T>(buffers.get(Operand::kX), problem.types.input, at)));
   if (!problem.prologue.any()) return x;
-  if (buffers.input_scale) x *= buffers.input_scale[channel];
-  if (buffers.input_shift) x += buffers.input_shift[channel];
+  if (const float* scale = buffers.get<float>(Operand::kInputScale)) x *= scale[channel];
+  if (const float* shift = buffers.get<float>(Operand::kInputShift)) x += shift[channel];
   x = activate(problem.prologue.activation, x);
-  if (buffers.input_gate)
-    x *= float(static_cast<const T*>(buffers.input_gate)[sample * problem.channels + channel]);
+  if (const T* gate = buffers.get<T>(Operand::kInputGate))
+    x *= float(gate[sample * problem.channels + channel]);
   return float(T(x));
 }
 
@@ -54,7 +59,7 @@ ONNXFUSE_PORTABLE float convolve_sum(const ConvProblem& problem, const ConvBuffe
   const auto& [depth, height, width] = problem.axes;
   const int64_t channels = problem.group_channels();
   const int64_t first_channel = filter / problem.group_filters() * channels;
-  const T* weights = static_cast<const T*>(buffers.weights) + filter * problem.taps() * channels;
+  const T* weights = buffers.get<T>(Operand::kW) + filter * problem.taps() * channels;
   float sum = 0;
   ONNXFUSE_ROLLED
   for (int64_t t = 0; t < depth.kernel; ++t) {
@@ -77,6 +82,29 @@ ONNXFUSE_PORTABLE float convolve_sum(const ConvProblem& problem, const ConvBuffe
   return sum;
 }
 
+// The epilogue of one output element.
+template <class T>
+ONNXFUSE_PORTABLE float finish_element(const ConvProblem& problem, const ConvBuffers& buffers,
+                                       int64_t sample, const int64_t (&at)[3], int64_t filter,
+                                       float sum) {
+  const auto own = [&](Operand vector, float absent) {
+    return buffers.get(vector) ? buffers.get<float>(vector)[filter] : absent;
+  };
+  const Epilogue& epilogue = problem.epilogue;
+  const void* residual = buffers.get(Operand::kZ);
+  const float z = residual ? element_at<T>(residual, problem.types.output,
+                                           residual_index(problem, sample, at, filter))
+                           : 0;
+  // Adding -0 changes no value, not even the sign of a zero.
+  sum = activate(epilogue.first, sum + own(Operand::kB, -0.f), own(Operand::kSlope, 0));
+  if (epilogue.residual == Residual::kAdd) sum += z;
+  if (epilogue.residual == Residual::kMul) sum *= z;
+  sum = activate(epilogue.second, sum, own(Operand::kSlope2, 0));
+  if (buffers.get(Operand::kScale)) sum *= own(Operand::kScale, 1);
+  if (buffers.get(Operand::kShift)) sum += own(Operand::kShift, 0);
+  return sum;
+}
+
 // The output element at flat position `index`, before rounding.
 template <class T>
 ONNXFUSE_PORTABLE float output_element(const ConvProblem& problem, const ConvBuffers& buffers,
@@ -87,17 +115,17 @@ ONNXFUSE_PORTABLE float output_element(const ConvProblem& problem, const ConvBuf
   const int64_t at[3] = {pixel / (width.output * height.output) % depth.output,
                          pixel / width.output % height.output, pixel % width.output};
   const float sum = convolve_sum<T>(problem, buffers, sample, at, filter);
-  const T* residual = static_cast<const T*>(buffers.epilogue.residual);
-  const float z = residual ? float(residual[residual_index(problem, sample, at, filter)]) : 0;
-  return finish_element(problem.epilogue, buffers.epilogue, filter, sum, z);
+  return finish_element<T>(problem, buffers, sample, at, filter, sum);
 }
 
-// Computes and stores the output element at flat position `index`.
+// Rounds and stores the output element that lies `at` elements on, gaps included.
 template <class T>
-ONNXFUSE_PORTABLE void convolve_element(const ConvProblem& problem, const ConvBuffers& buffers,
-                                        int64_t index) {
-  const int64_t gaps = index / problem.filters * problem.output_gap;
-  static_cast<T*>(buffers.output)[index + gaps] = T(output_element<T>(problem, buffers, index));
+ONNXFUSE_PORTABLE void store_element(const ConvProblem& problem, const ConvBuffers& buffers,
+                                     int64_t at, float value) {
+  if (problem.types.output == DataType::kFloat32)
+    buffers.output<float>()[at] = value;
+  else
+    buffers.output<T>()[at] = T(value);
 }
 
 }  // namespace onnxfuse

@@ -33,6 +33,11 @@ enum Presence { kRequired = 0, kOptional = 1, kVariadic = 2 };
 enum MemoryType { kHostInput = -2, kProviderMemory = 0 };
 enum LogLevel { kWarning = 2 };
 
+// What the CUDA provider's stream tells KernelContext_GetResource. A flag comes in the pointer's
+// bits.
+inline constexpr int kCudaResourceVersion = 3;
+enum CudaResource { kDeferredCpuAllocator = 10003, kUseTf32 = 10011 };
+
 struct ApiBase {
   const OrtApi* (*GetApi)(uint32_t version);
   const char* (*GetVersionString)();
@@ -113,6 +118,7 @@ inline constexpr Entry<244, Status(Info, char*, size_t*)> KernelInfo_GetNodeName
 inline constexpr Entry<246, Status(Context, const OrtLogger**)> KernelContext_GetLogger;
 inline constexpr Entry<247, Status(const OrtLogger*, int, const char*, const char*, int, const char*)> Logger_LogMessage;
 inline constexpr Entry<249, Status(Info, size_t, int*, const OrtValue**)> KernelInfoGetConstantInput_tensor;
+inline constexpr Entry<265, Status(Context, int, int, void**)> KernelContext_GetResource;
 inline constexpr Entry<277, Status(Context, const OrtMemoryInfo*, size_t, void**)> KernelContext_GetScratchBuffer;
 inline constexpr Entry<278, Status(Info, int, OrtAllocator**)> KernelInfoGetAllocator;
 inline constexpr Entry<378, Status(const OrtValue*, const void**)> GetTensorData;

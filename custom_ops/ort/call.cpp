@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "core/error.hpp"
+#include "core/family.hpp"
 #include "ort/status.hpp"
 
 namespace onnxfuse::ort {
@@ -34,8 +35,8 @@ int64_t element_bytes(const Tensor& tensor) {
 
 }  // namespace
 
-Placement::Placement(const OrtKernelInfo* info, const char* op, bool on_gpu)
-    : node(Node(info).name()), op(op) {
+Placement::Placement(const OrtKernelInfo* info, const OpSpec& op, bool on_gpu)
+    : node(Node(info, op).name()), spec(op) {
   OrtAllocator* provider_allocator = nullptr;
   check(KernelInfoGetAllocator(info, kProviderMemory, &provider_allocator));
   allocator.reset(provider_allocator);
@@ -45,19 +46,14 @@ Placement::Placement(const OrtKernelInfo* info, const char* op, bool on_gpu)
   if (!on_gpu) return;
   select_device(ordinal);
   device = &current_device();
-  if (device->capability < 80)
-    throw DeviceError(join_text(device->name, " has compute capability ", device->capability / 10,
-                                ".", device->capability % 10,
-                                ", but the kernels need 8.0 (Ampere) or later. Load the model "
-                                "without the onnxfuse library to run it on this GPU."));
+  require_code_for(*device);
 }
 
 DataType Tensor::type() const {
-  if (element_type == kFloat) return DataType::kFloat32;
-  if (element_type == kFloat16) return DataType::kFloat16;
-  require(element_type == kBFloat16, name, " has ONNX element type ", element_type,
-          ", but must be float32, float16 or bfloat16");
-  return DataType::kBFloat16;
+  for (const DataType type : kDataTypes)
+    if (element_type == onnx_type_of(type)) return type;
+  throw InvalidArgument(join_text(name, " has ONNX element type ", element_type,
+                                  ", but must be float32, float16 or bfloat16"));
 }
 
 void Tensor::require_type(DataType expected) const {
@@ -86,21 +82,34 @@ Call::Call(const Placement& placement, OrtKernelContext* context)
   stream_ = static_cast<cudaStream_t>(stream);
 }
 
-bool Call::has_input(size_t index) const {
+bool Call::allows_tf32() const {
+  const auto is_null = [&](CudaResource id) {
+    void* resource = nullptr;
+    if (OrtStatus* status =
+            KernelContext_GetResource(context_, kCudaResourceVersion, id, &resource))
+      ReleaseStatus(status);
+    return !resource;
+  };
+  // A provider that shows no resources gives null for each, even for the allocator that is always
+  // there.
+  return !device() || !is_null(kUseTf32) || is_null(kDeferredCpuAllocator);
+}
+
+bool Call::has_input(int index) const {
   const OrtValue* value = nullptr;
-  check(KernelContext_GetInput(context_, index, &value));
+  if (index >= 0) check(KernelContext_GetInput(context_, index, &value));
   return value;
 }
 
-Tensor Call::input(size_t index, const char* name) {
+Tensor Call::input(int index, std::string_view name) {
   const Tensor tensor = optional_input(index, name);
   require(tensor.present, "input ", index, " (", name, ") is missing");
   return tensor;
 }
 
-Tensor Call::optional_input(size_t index, const char* name) {
+Tensor Call::optional_input(int index, std::string_view name) {
   const OrtValue* value = nullptr;
-  check(KernelContext_GetInput(context_, index, &value));
+  if (index >= 0) check(KernelContext_GetInput(context_, index, &value));
   Tensor tensor{name, value != nullptr};
   if (!value) return tensor;
   const int64_t* sizes = nullptr;
@@ -136,13 +145,16 @@ void Call::finish() {
   if (!launched_) launch([] { return "empty"; }, [] { return Work{}; });
 }
 
-ConstantInputs::ConstantInputs(const Node& node, std::initializer_list<size_t> inputs) {
-  for (const size_t input : inputs)
-    if (input < node.input_count() && !node.is_constant(input)) others_.push_back(input);
+ConstantInputs::ConstantInputs(const Node& node, std::initializer_list<std::string_view> inputs) {
+  for (const std::string_view name : inputs) {
+    const int input = node.spec().position_of(name);
+    if (input >= 0 && input < int(node.input_count()) && !node.is_constant(input))
+      others_.push_back(input);
+  }
 }
 
 bool ConstantInputs::hold(Call& call) const {
-  return std::ranges::none_of(others_, [&](size_t input) { return call.has_input(input); });
+  return std::ranges::none_of(others_, [&](int input) { return call.has_input(input); });
 }
 
 }  // namespace onnxfuse::ort

@@ -16,17 +16,17 @@ namespace onnxfuse::ort {
 
 // What stays the same over all runs of a node.
 struct Placement {
-  Placement(const OrtKernelInfo* info, const char* op, bool on_gpu);
+  Placement(const OrtKernelInfo* info, const OpSpec& spec, bool on_gpu);
 
   std::string node;
-  const char* op;
+  const OpSpec& spec;
   const Device* device = nullptr;  // null on the CPU provider
   std::unique_ptr<OrtAllocator, std::remove_const_t<decltype(ReleaseAllocator)>> allocator;
   const OrtMemoryInfo* memory = nullptr;  // owned by the allocator
 };
 
 struct Tensor {
-  const char* name = "";
+  std::string_view name;
   bool present = false;
   int element_type = 0;
   Shape shape;
@@ -53,9 +53,17 @@ class Call {
   const Device* device() const { return placement_.device; }
   cudaStream_t stream() const { return stream_; }
 
-  bool has_input(size_t index) const;
-  Tensor input(size_t index, const char* name);
-  Tensor optional_input(size_t index, const char* name);
+  // Whether the provider's options let float32 products run as TF32.
+  bool allows_tf32() const;
+
+  // By their names in the op table. One that the op does not have is absent.
+  bool has_input(std::string_view name) const { return has_input(position_of(name)); }
+  Tensor input(std::string_view name) { return input(position_of(name), name); }
+  Tensor optional_input(std::string_view name) { return optional_input(position_of(name), name); }
+  // By position, with a name for messages.
+  bool has_input(int index) const;
+  Tensor input(int index, std::string_view name);
+  Tensor optional_input(int index, std::string_view name);
   // Null for an output that the node leaves out. May be null for an empty one.
   void* output(size_t index, const Shape& shape, DataType type);
   Scratch scratch(size_t bytes);
@@ -65,8 +73,9 @@ class Call {
   template <class Run, class Describe> void launch(Run run, Describe describe) {
     launched_ = true;
     if (!tracing()) return void(run());
-    Launch record{placement_.node, placement_.op, device() != nullptr, describe(), bytes_};
+    Launch record{placement_.node, placement_.spec.name, device() != nullptr, describe(), bytes_};
     if (record.work.bytes > 0) record.bytes = int64_t(record.work.bytes);
+    record.work.blocks = enclosing_blocks;
     bytes_ = 0;
     trace(std::move(record), stream_, run);
   }
@@ -80,7 +89,12 @@ class Call {
   // Gives a run that had nothing to compute its entry in the trace.
   void finish();
 
+  // During a trace, the blocks that are being run as their parts, outermost first.
+  std::vector<std::string> enclosing_blocks;
+
  private:
+  int position_of(std::string_view name) const { return placement_.spec.position_of(name); }
+
   const Placement& placement_;
   OrtKernelContext* context_;
   cudaStream_t stream_ = nullptr;
@@ -88,14 +102,14 @@ class Call {
   bool launched_ = false;
 };
 
-// Whether the node's inputs at these positions are all initializers or left out.
+// Whether the node's inputs of these names are all initializers or left out.
 class ConstantInputs {
  public:
-  ConstantInputs(const Node& node, std::initializer_list<size_t> inputs);
+  ConstantInputs(const Node& node, std::initializer_list<std::string_view> inputs);
   bool hold(Call& call) const;
 
  private:
-  std::vector<size_t> others_;
+  std::vector<int> others_;
 };
 
 }  // namespace onnxfuse::ort

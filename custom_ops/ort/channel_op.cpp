@@ -14,7 +14,7 @@ int64_t pixels_of(const Shape& shape) { return shape.with_channels(1).elements()
 
 class ChannelConcat final : public Operator {
  public:
-  explicit ChannelConcat(const Node& node) : count_(node.input_count()) {}
+  explicit ChannelConcat(const Node& node) : count_(int(node.input_count())) {}
 
   void compute(Call& call) const override {
     const Tensor first = call.input(0, "the first input");
@@ -23,7 +23,7 @@ class ChannelConcat final : public Operator {
     ChannelCopy copy{pixels_of(first.shape)};
     copy.slices.reserve(count_);
     Shape shape = first.shape.with_channels(0);
-    for (size_t i = 0; i < count_; ++i) {
+    for (int i = 0; i < count_; ++i) {
       const Tensor part = i == 0 ? first : call.input(i, "an input");
       part.require_type(first.type());
       require(
@@ -46,15 +46,16 @@ class ChannelConcat final : public Operator {
   }
 
  private:
-  size_t count_;
+  int count_;
 };
 
 class ChannelGatherOp final : public Operator {
  public:
-  explicit ChannelGatherOp(const Node& node) : constant_indices_(node.is_constant(1)) {}
+  explicit ChannelGatherOp(const Node& node)
+      : constant_indices_(node.is_constant(node.spec().position_of("indices"))) {}
 
   void compute(Call& call) const override {
-    const Tensor x = call.input(0, "X"), indices = call.input(1, "indices");
+    const Tensor x = call.input("X"), indices = call.input("indices");
     x.require_rank(2, kMaxRank), indices.require_rank(1, 1);
     require(indices.element_type == kInt32, "indices has ONNX element type ", indices.element_type,
             ", but must be int32");
@@ -78,12 +79,12 @@ class ChannelGatherOp final : public Operator {
 
 class ChannelInsert final : public Operator {
  public:
-  explicit ChannelInsert(const Node& node) : source_(node), destination_(node, 1) {
+  explicit ChannelInsert(const Node& node) : source_(node), destination_(node) {
     require(destination_.is_range(), "attribute output_start is missing");
   }
 
   void compute(Call& call) const override {
-    Tensor x = call.input(0, "X");
+    Tensor x = call.input("X");
     x.require_rank(2, kMaxRank);
     const int64_t gap = source_.narrow(x);
     copy_range(call, x.shape, x.type(), {x.data, gap}, destination_.open(call, x.shape, x.type()));
@@ -105,7 +106,7 @@ class ChannelSplit final : public Operator {
   }
 
   void compute(Call& call) const override {
-    const Tensor x = call.input(0, "X");
+    const Tensor x = call.input("X");
     x.require_rank(2, kMaxRank);
     const int64_t element = size_of(x.type());
     ChannelCopy copy{pixels_of(x.shape)};

@@ -40,16 +40,14 @@ Source::Source(const Node& node)
           "attributes input_start and input_channels must be given together");
 }
 
-Destination::Destination(const Node& node, size_t input)
-    : input_(input),
-      start_(read_channel(node, "output_start")),
-      channels_(read_channel(node, "output_channels")) {
+Destination::Destination(const Node& node)
+    : start_(read_channel(node, "output_start")), channels_(read_channel(node, "output_channels")) {
   require(start_.has_value() == channels_.has_value(),
           "attributes output_start and output_channels must be given together");
 }
 
 Range<void> Destination::open(Call& call, const Shape& result, DataType type) const {
-  const Tensor others = call.optional_input(input_, "destination");
+  const Tensor others = call.optional_input("destination");
   require(is_range() || !others, "input destination needs the attribute output_start");
   if (!is_range()) {
     void* data = call.output(0, result, type);

@@ -39,15 +39,15 @@ class Source {
 // Where a node's result goes: the whole of output 0, or the range that its attributes name.
 class Destination {
  public:
-  // `input` is the optional tensor that gives the output's other channels.
-  Destination(const Node& node, size_t input);
+  // The optional input `destination` gives the output's other channels.
+  explicit Destination(const Node& node);
+  Destination(const Node& node, size_t) : Destination(node) {}
 
   bool is_range() const { return start_.has_value(); }
   // Makes the output. The data is null when there is nothing to write.
   Range<void> open(Call& call, const Shape& result, DataType type) const;
 
  private:
-  size_t input_;
   std::optional<int64_t> start_, channels_;
 };
 

@@ -2,33 +2,15 @@
 
 #include "core/error.hpp"
 #include "cpu/conv.hpp"
+#include "ops/block_text.hpp"
 
 namespace onnxfuse::ort {
-namespace {
-
-bool all_aligned(const ConvProblem& problem, const ConvBuffers& b) {
-  const EpilogueBuffers& e = b.epilogue;
-  uintptr_t bits =
-      (problem.input_gap | problem.residual_gap | problem.output_gap) * size_of(problem.type);
-  for (const void* address : std::initializer_list<const void*>{
-           b.input,        b.weights,        b.input_scale,    b.input_shift,    b.input_gate,
-           b.output,       e.bias,           e.residual,       e.scale,          e.shift,
-           e.slope,        e.slope2,         b.expand.weights, b.expand.bias,    b.squeeze.weights,
-           b.squeeze.bias, b.excite.weights, b.excite.bias,    b.shortcut_input, b.shortcut_weights,
-           b.gate_output})
-    bits |= reinterpret_cast<uintptr_t>(address);
-  return bits % 16 == 0;
-}
-
-}  // namespace
 
 ConvGeometry::ConvGeometry(const Node& node, bool transposed)
     : window_(node), transposed_(transposed), groups_(node.integer("group").value_or(1)) {
   require(groups_ >= 1, "attribute group is ", groups_, ", but must be at least 1");
   require(groups_ <= kMaxAxisLength, "attribute group is ", groups_, ", but the limit is ",
           kMaxAxisLength);
-  if (!transposed) return;
-  require(!window_.pads_automatically(), "attribute auto_pad is set, but this op has none");
   output_padding_ = node.integers("output_padding", 0, kMaxWindowValue);
 }
 
@@ -65,27 +47,33 @@ void* Convolver::scratch(size_t bytes) {
   return bytes ? scratch_.emplace_back(call_.scratch(bytes)).get() : nullptr;
 }
 
-void Convolver::run(const ConvProblem& given, const ConvBuffers& operands) {
-  ConvProblem problem = given;
-  ConvBuffers buffers = operands;
-  problem.aligned = all_aligned(problem, buffers);
-  const auto work = [&] { return Work{problem.flops(), to_text(problem), problem.bytes()}; };
+void Convolver::run(Block block) {
+  for (Step& step : block.steps) step.layer.aligned = all_aligned(step.layer, step.buffers);
+  const Step& main = block.main();
+  if (main.wiring.kind != StepKind::kConv)
+    return with_pool(main, [&](const auto& pool) { call_.launch_step(pool, 0, pool.bytes()); });
+  const auto work = [&] { return Work{block.flops(), to_text(block), block.bytes()}; };
   if (!call_.device()) {
-    if (problem.stages()) return run_apart(problem, buffers, *this);
-    return call_.launch([&] { return run_on_cpu(problem, buffers); }, work);
+    if (block.size() > 1) return run_apart(std::move(block));
+    return call_.launch([&] { return run_on_cpu(main.layer, main.buffers); }, work);
   }
-  const ConvPlan plan = planner_.plan(problem, *call_.device());
-  if (plan.runs_apart()) return run_apart(problem, buffers, *this);
-  buffers.workspace = scratch(plan.workspace_bytes());
+  const ConvPlan plan = planner_.plan(block, *call_.device());
+  if (plan.runs_apart()) return run_apart(std::move(block));
+  const Queue queue{*call_.device(), call_.stream(), scratch(plan.workspace_bytes())};
   call_.launch(
       [&]() -> std::string_view {
-        plan.run(buffers, call_.stream());
+        plan.run(block, queue);
         return plan.kernel_name();
       },
       work);
 }
 
-void Convolver::run(const Pool& pool) { call_.launch_step(pool, 0, pool.bytes()); }
-void Convolver::run(const GlobalPool& pool) { call_.launch_step(pool, 0, pool.bytes()); }
+void Convolver::run_apart(Block block) {
+  const bool traced = tracing();
+  if (traced) call_.enclosing_blocks.push_back(to_text(block));
+  for (Block& part : take_apart(std::move(block), [&](size_t bytes) { return scratch(bytes); }))
+    run(std::move(part));
+  if (traced) call_.enclosing_blocks.pop_back();
+}
 
 }  // namespace onnxfuse::ort

@@ -5,7 +5,6 @@
 
 #include "ort/call.hpp"
 #include "ort/window.hpp"
-#include "plan/blocks.hpp"
 #include "plan/planner.hpp"
 
 namespace onnxfuse::ort {
@@ -27,18 +26,32 @@ class ConvGeometry {
   std::vector<int64_t> output_padding_;
 };
 
+// The attribute `math`, with the provider's option use_tf32.
+class Math {
+ public:
+  explicit Math(const Node& node) : tf32_(node.choice("math", {"tf32", "fp32"}) == 0) {}
+
+  bool allows_tf32(const Call& call, DataType type) const {
+    return type != DataType::kFloat32 || (tf32_ && call.allows_tf32());
+  }
+
+ private:
+  bool tf32_;
+};
+
 // Runs the convolutions and blocks of one call, on the node's provider.
-class Convolver final : public PartRunner {
+class Convolver {
  public:
   Convolver(Call& call, ConvPlanner& planner) : call_(call), planner_(planner) {}
 
-  void* scratch(size_t bytes) override;
+  // Aligned memory that lasts as long as this object.
+  void* scratch(size_t bytes);
   // Works out ConvProblem::aligned itself.
-  void run(const ConvProblem& problem, const ConvBuffers& buffers) override;
-  void run(const Pool& pool) override;
-  void run(const GlobalPool& pool) override;
+  void run(Block block);
 
  private:
+  void run_apart(Block block);
+
   Call& call_;
   ConvPlanner& planner_;
   std::vector<Scratch> scratch_;

@@ -9,9 +9,8 @@ namespace onnxfuse::ort {
 namespace {
 
 // A vector for `channels`, or for the `widened` count that Z broadcasts a single channel to.
-ChannelValues channel_values(Call& call, size_t index, const char* name, int64_t channels,
-                             int64_t widened) {
-  const Tensor vector = call.optional_input(index, name);
+ChannelValues channel_values(Call& call, std::string_view name, int64_t channels, int64_t widened) {
+  const Tensor vector = call.optional_input(name);
   if (!vector) return {};
   vector.require_type(DataType::kFloat32);
   const Shape& shape = vector.shape;
@@ -58,12 +57,12 @@ Epilogue read_epilogue(const Node& node) {
           node.choice("residual", {"Add", "Mul"}) ? Residual::kMul : Residual::kAdd};
 }
 
-const float* channel_input(Call& call, size_t index, const char* name, int64_t channels) {
-  return channel_values(call, index, name, channels, channels).values;
+const float* channel_input(Call& call, std::string_view name, int64_t channels) {
+  return channel_values(call, name, channels, channels).values;
 }
 
 Tensor gate_input(Call& call, Shape gated, DataType type) {
-  const Tensor gate = call.optional_input(kInputGate, "input_gate");
+  const Tensor gate = call.optional_input("input_gate");
   if (!gate) return gate;
   gate.require_type(type);
   for (int axis = 1; axis < gated.rank() - 1; ++axis) gated[axis] = 1;
@@ -84,11 +83,11 @@ Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, Da
     step.epilogue.residual = Residual::kNone;
   }
   const int64_t channels = x.channels(), widened = step.output_shape.channels();
-  step.bias = channel_values(call, kB, "B", channels, channels);
-  step.slope = channel_values(call, kSlope, "slope", channels, channels);
-  step.slope2 = channel_values(call, kSlope2, "slope2", channels, widened);
-  step.scale = channel_values(call, kScale, "scale", channels, widened);
-  step.shift = channel_values(call, kShift, "shift", channels, widened);
+  step.bias = channel_values(call, "B", channels, channels);
+  step.slope = channel_values(call, "slope", channels, channels);
+  step.slope2 = channel_values(call, "slope2", channels, widened);
+  step.scale = channel_values(call, "scale", channels, widened);
+  step.shift = channel_values(call, "shift", channels, widened);
   step.epilogue.affine = step.scale.values || step.shift.values;
   require_slope(epilogue.first, "activation", step.slope, "slope");
   require_slope(epilogue.second, "activation2", step.slope2, "slope2");

@@ -9,23 +9,6 @@
 
 namespace onnxfuse::ort {
 
-enum Input : size_t {
-  kX,
-  kW,
-  kB,
-  kZ,
-  kScale,
-  kShift,
-  kSlope,
-  kSlope2,
-  kInputScale,
-  kInputShift,
-  kInputGate,
-  kDestination,
-  kShortcutX,
-  kShortcutW,
-};
-
 // The activation in attribute `name`, with its parameters from `name`_params.
 Activation read_activation(const Node& node, const std::string& name);
 
@@ -33,13 +16,13 @@ Activation read_activation(const Node& node, const std::string& name);
 Epilogue read_epilogue(const Node& node);
 
 // An optional float32 input of shape [channels].
-const float* channel_input(Call& call, size_t index, const char* name, int64_t channels);
+const float* channel_input(Call& call, std::string_view name, int64_t channels);
 
 // The optional input_gate, which has one value for each sample and channel of `gated`.
 Tensor gate_input(Call& call, Shape gated, DataType type);
 
-// Checks inputs 2 to 7 against a tensor of shape `x`, and returns the step that applies them to it.
-// Its input, multiplier and output are left for the caller.
+// Checks the inputs from B to slope2 against a tensor of shape `x`, and returns the step that
+// applies them to it. Its input, multiplier and output are left for the caller.
 Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, DataType type,
                         const Tensor& z);
 

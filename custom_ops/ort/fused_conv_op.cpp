@@ -1,4 +1,4 @@
-// FusedConv, FusedConvTranspose and FusedGemm: attributes and tensors to a ConvProblem.
+// FusedConv, FusedConvTranspose and FusedGemm: attributes and tensors to a Block.
 #include "core/error.hpp"
 #include "ort/channel_range.hpp"
 #include "ort/convolution.hpp"
@@ -39,9 +39,22 @@ struct Job {
   ConvProblem problem;
   ConvBuffers buffers;
   Shape shape;  // of the product
+  std::optional<Step> shortcut;
+  Axis pool[3];
 
   void* scratch(const Shape& tensor) {
-    return convolver.scratch(tensor.elements() * size_of(problem.type));
+    return convolver.scratch(tensor.elements() * size_of(problem.types.output));
+  }
+
+  void run(void* output) {
+    Block block(problem, buffers);
+    if (shortcut) {
+      add_shortcut(block, shortcut->layer.channels, shortcut->layer.axes);
+      block.steps.front().buffers = shortcut->buffers;
+    }
+    add_max_pool(block, pool);
+    block.address("", Operand::kY) = output;
+    convolver.run(std::move(block));
   }
 };
 
@@ -51,22 +64,17 @@ class FusedConv final : public Operator {
       : form_(form),
         geometry_(node, form == Form::kTranspose),
         epilogue_(read_epilogue(node)),
-        allow_tf32_(node.choice("math", {"tf32", "fp32"}) == 0),
-        constants_(node,
-                   {kW, kB, kScale, kShift, kSlope, kSlope2, kInputScale, kInputShift, kShortcutW}),
+        math_(node),
+        constants_(node, {"W", "B", "scale", "shift", "slope", "slope2", "input_scale",
+                          "input_shift", "shortcut_W"}),
         planner_(node.texts("tuning")),
         input_start_(read_channel(node, "input_start")),
         residual_start_(read_channel(node, "residual_start")),
-        destination_(node, kDestination),
+        destination_(node),
         shortcut_strides_(node.integers("shortcut_strides", 1, kMaxWindowValue)),
         pool_window_(node, "pool_"),
         pool_kernel_(node.integers("pool_kernel_shape", 1, kMaxWindowValue)),
         pool_ceil_mode_(node.flag("pool_ceil_mode")) {
-    if (form == Form::kGemm) {
-      require(!input_start_ && !residual_start_ && !destination_.is_range() && pool_kernel_.empty(),
-              "it has a channel range or a pool, but this op takes neither");
-      return;
-    }
     channels_first_ = node.choice("input_layout", {"channels_last", "channels_first"}) == 1;
     input_activation_ = read_activation(node, "input_activation");
     require(input_activation_.kind != ActivationKind::kPRelu, "input_activation cannot be PRelu");
@@ -79,48 +87,49 @@ class FusedConv final : public Operator {
     Job job{call, {call, planner_}};
     ConvProblem& problem = job.problem;
     bind_operands(job);
-    const Tensor z = call.has_input(kShortcutX) || call.has_input(kShortcutW) ? bind_shortcut(job)
-                                                                              : bind_residual(job);
-    Pointwise tail = bind_epilogue(call, epilogue_, job.shape, problem.type, z);
+    const Tensor z = call.has_input("shortcut") || call.has_input("shortcut_W")
+                         ? bind_shortcut(job)
+                         : bind_residual(job);
+    Pointwise tail = bind_epilogue(call, epilogue_, job.shape, problem.types.output, z);
     const Shape shape = pool_kernel_.empty() ? tail.output_shape : fit_pool(job, z);
-    const Range<void> y = destination_.open(call, shape, problem.type);
+    const Range<void> y = destination_.open(call, shape, problem.types.output);
     if (!y.data) return;
 
-    EpilogueBuffers& vectors = job.buffers.epilogue;
+    ConvBuffers& buffers = job.buffers;
     problem.epilogue.first = tail.epilogue.first;
-    vectors.bias = tail.bias.values;
-    vectors.slope = tail.slope.values;
+    buffers[Operand::kB] = tail.bias.values;
+    buffers[Operand::kSlope] = tail.slope.values;
     if (tail.output_shape == job.shape) {
       problem.epilogue = tail.epilogue;
       problem.residual_broadcast = broadcast_axes(tail.residual_shape, job.shape);
-      vectors.residual = tail.residual;
-      vectors.slope2 = tail.slope2.values;
-      vectors.scale = tail.scale.values;
-      vectors.shift = tail.shift.values;
-      job.buffers.output = y.data, problem.output_gap = y.gap;
-      return job.convolver.run(problem, job.buffers);
+      problem.output_gap = y.gap;
+      buffers[Operand::kZ] = tail.residual;
+      buffers[Operand::kSlope2] = tail.slope2.values;
+      buffers[Operand::kScale] = tail.scale.values;
+      buffers[Operand::kShift] = tail.shift.values;
+      return job.run(y.data);
     }
 
     // Z is the larger operand, so the steps from Z on run over its shape, as a second kernel.
-    tail.input = job.buffers.output = job.scratch(job.shape);
-    job.convolver.run(problem, job.buffers);
+    void* product = job.scratch(job.shape);
+    job.run(product);
+    tail.input = product;
     tail.epilogue.first = {};
     tail.bias = tail.slope = {};
     tail.output = y.gap ? job.scratch(shape) : y.data;
     call.launch_step(tail, double(shape.elements()));
-    if (y.gap) copy_range(call, shape, problem.type, {tail.output}, y);
+    if (y.gap) copy_range(call, shape, problem.types.output, {tail.output}, y);
   }
 
  private:
   void bind_operands(Job& job) const {
-    Tensor x = job.call.input(kX, "X");
-    const Tensor w = job.call.input(kW, "W");
+    Tensor x = job.call.input("X");
+    const Tensor w = job.call.input("W");
     ConvProblem& problem = job.problem;
-    problem.type = w.type();
-    problem.input_type = x.type();
-    if (form_ == Form::kGemm || problem.input_type != DataType::kFloat32)
-      x.require_type(problem.type);
-    problem.allow_tf32 = allow_tf32_ || problem.type != DataType::kFloat32;
+    const DataType type = w.type();
+    problem.types = {x.type(), type, type};
+    if (form_ == Form::kGemm || x.type() != DataType::kFloat32) x.require_type(type);
+    problem.allow_tf32 = math_.allows_tf32(job.call, type);
     problem.constant_weights = constants_.hold(job.call);
     problem.channels_first_input = channels_first_;
     if (form_ == Form::kGemm) {
@@ -133,29 +142,30 @@ class FusedConv final : public Operator {
       job.shape = geometry_.fit(x.shape, w, problem);
       bind_prologue(job);
     }
-    job.buffers.input = x.data, job.buffers.weights = w.data;
+    job.buffers[Operand::kX] = x.data, job.buffers[Operand::kW] = w.data;
   }
 
   void bind_prologue(Job& job) const {
-    auto& [call, convolver, problem, buffers, shape] = job;
-    buffers.input_scale = channel_input(call, kInputScale, "input_scale", problem.channels);
-    buffers.input_shift = channel_input(call, kInputShift, "input_shift", problem.channels);
-    const Tensor gate = gate_input(call, shape.with_channels(problem.channels), problem.type);
-    problem.prologue = {buffers.input_scale || buffers.input_shift, gate.present,
-                        input_activation_};
-    buffers.input_gate = gate.data;
+    ConvProblem& problem = job.problem;
+    const float* scale = channel_input(job.call, "input_scale", problem.channels);
+    const float* shift = channel_input(job.call, "input_shift", problem.channels);
+    const Tensor gate =
+        gate_input(job.call, job.shape.with_channels(problem.channels), problem.types.weights);
+    problem.prologue = {scale || shift, gate.present, input_activation_};
+    job.buffers[Operand::kInputScale] = scale, job.buffers[Operand::kInputShift] = shift;
+    job.buffers[Operand::kInputGate] = gate.data;
   }
 
   // Z, cut to its range. One that turns out to broadcast is made dense first.
   Tensor bind_residual(Job& job) const {
-    Tensor z = job.call.optional_input(kZ, "Z");
+    Tensor z = job.call.optional_input("Z");
     require(z.present || !residual_start_, "attribute residual_start needs the input Z");
     const int64_t gap = narrow(z, residual_start_, job.problem.filters);
     if (gap == 0 || z.shape == job.shape) {
       job.problem.residual_gap = gap;
       return z;
     }
-    z.require_type(job.problem.type);
+    z.require_type(job.problem.types.output);
     void* dense = job.scratch(z.shape);
     copy_range(job.call, z.shape, z.type(), {z.data, gap}, {dense});
     z.data = dense;
@@ -165,40 +175,43 @@ class FusedConv final : public Operator {
   // Nothing if the shortcut becomes part of the problem. One that turns out to broadcast is
   // computed here, and returned as Z.
   Tensor bind_shortcut(Job& job) const {
-    auto& [call, convolver, problem, buffers, shape] = job;
-    require(!call.has_input(kZ) && !residual_start_ && epilogue_.residual == Residual::kAdd,
+    Call& call = job.call;
+    const ConvProblem& problem = job.problem;
+    const Shape& shape = job.shape;
+    require(!call.has_input("Z") && !residual_start_ && epilogue_.residual == Residual::kAdd,
             "a shortcut takes the place of Z, and can only be added");
-    const Tensor x = call.input(kShortcutX, "shortcut"), w = call.input(kShortcutW, "shortcut_W");
-    x.require_type(problem.type), x.require_rank(shape.rank(), shape.rank());
+    const Tensor x = call.input("shortcut"), w = call.input("shortcut_W");
+    x.require_type(problem.types.output), x.require_rank(shape.rank(), shape.rank());
     const int rank = shape.rank() - 2;
-    Shortcut shortcut{x.shape.channels()};
+    Step side{.layer = dense_like(problem, x.shape.channels(), problem.filters)};
     Tensor z{"the shortcut's result", true, x.element_type, x.shape.with_channels(problem.filters)};
     Shape filter = x.shape;
     filter[0] = problem.filters;
     for (int i = 0; i < rank; ++i) {
       const int64_t size = x.shape[i + 1],
                     stride = axis_value(shortcut_strides_, "shortcut_strides", i, rank, 1);
-      require(size >= 1 && size <= kMaxAxisLength && shortcut.channels >= 1, "shortcut has shape ",
-              x.shape, ", but its sizes must be from 1 to ", kMaxAxisLength);
+      require(size >= 1 && size <= kMaxAxisLength && side.layer.channels >= 1,
+              "shortcut has shape ", x.shape, ", but its sizes must be from 1 to ", kMaxAxisLength);
       z.shape[i + 1] = (size - 1) / stride + 1, filter[i + 1] = 1;
-      shortcut.axes[3 - rank + i] = {size, z.shape[i + 1], 1, stride};
+      side.layer.axes[3 - rank + i] = {size, z.shape[i + 1], 1, stride};
     }
-    w.require_type(problem.type);
+    w.require_type(problem.types.output);
     require(w.shape == filter, "shortcut_W has shape ", w.shape, ", but must be ", filter);
-    problem.shortcut = shortcut;
-    buffers.shortcut_input = x.data, buffers.shortcut_weights = w.data;
-    if (z.shape == shape) return {};
+    side.buffers[Operand::kX] = x.data, side.buffers[Operand::kW] = w.data;
+    if (z.shape == shape) {
+      job.shortcut = side;
+      return {};
+    }
 
-    ConvProblem alone = shortcut_alone(problem);
-    alone.batch = x.shape[0], problem.shortcut = {};
-    void* result = job.scratch(z.shape);
-    if (result) convolver.run(alone, {.input = x.data, .weights = w.data, .output = result});
+    side.layer.batch = x.shape[0];
+    const void* result = side.buffers[Operand::kY] = job.scratch(z.shape);
+    if (result) job.convolver.run(Block(side.layer, side.buffers));
     z.data = result;
     return z;
   }
 
   Shape fit_pool(Job& job, const Tensor& z) const {
-    require(!z && !job.problem.shortcut.channels, "a node with a pool takes no Z and no shortcut");
+    require(!z && !job.shortcut, "a node with a pool takes no Z and no shortcut");
     const int rank = job.shape.rank() - 2;
     Shape shape = job.shape;
     for (int i = 0; i < rank; ++i) {
@@ -206,7 +219,7 @@ class FusedConv final : public Operator {
       const Axis axis = pool_window_.slide_pool(i, rank, shape[i + 1], kernel, pool_ceil_mode_);
       require(axis.output >= 0, "the product has shape ", job.shape,
               ", which is too small for the pool on spatial axis ", i);
-      job.problem.pool[3 - rank + i] = axis, shape[i + 1] = axis.output;
+      job.pool[3 - rank + i] = axis, shape[i + 1] = axis.output;
     }
     return shape;
   }
@@ -214,7 +227,7 @@ class FusedConv final : public Operator {
   Form form_;
   ConvGeometry geometry_;
   Epilogue epilogue_;
-  bool allow_tf32_;
+  Math math_;
   ConstantInputs constants_;
   mutable ConvPlanner planner_;
   bool channels_first_ = false;
@@ -238,6 +251,8 @@ std::unique_ptr<Operator> make_fused_conv_transpose(const Node& node) {
 }
 
 std::unique_ptr<Operator> make_fused_gemm(const Node& node) {
+  for (const char* name : {"input_start", "residual_start", "output_start", "pool_kernel_shape"})
+    require(!node.is_set(name), "it has a channel range or a pool, but this op takes neither");
   return std::make_unique<FusedConv>(node, Form::kGemm);
 }
 

@@ -11,21 +11,21 @@ namespace {
 class LayerNormOperator final : public Operator {
  public:
   explicit LayerNormOperator(const Node& node)
-      : epsilon_(node.real("epsilon").value_or(1e-5f)), constants_(node, {kW, kB}) {
+      : epsilon_(node.real("epsilon").value_or(1e-5f)), constants_(node, {"scale", "bias"}) {
     require(std::isfinite(epsilon_) && epsilon_ >= 0, "attribute epsilon is ", epsilon_,
             ", but must be finite and not negative");
   }
 
   void compute(Call& call) const override {
-    const Tensor x = call.input(kX, "X");
+    const Tensor x = call.input("X");
     x.require_rank(2, kMaxRank);
     LayerNorm norm{.type = x.type(),
                    .rows = x.shape.with_channels(1).elements(),
                    .channels = x.shape.channels(),
                    .epsilon = epsilon_,
                    .input = x.data,
-                   .scale = channel_input(call, kW, "scale", x.shape.channels()),
-                   .bias = channel_input(call, kB, "bias", x.shape.channels())};
+                   .scale = channel_input(call, "scale", x.shape.channels()),
+                   .bias = channel_input(call, "bias", x.shape.channels())};
     require(norm.scale != nullptr, "input 1 (scale) is missing");
     norm.constant_vectors = constants_.hold(call);
     norm.output = call.output(0, x.shape, norm.type);

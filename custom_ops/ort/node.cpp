@@ -11,10 +11,13 @@ namespace {
 
 // ONNX Runtime gives one error code for an absent attribute and for one of another type. Only the
 // text tells them apart.
+bool has_other_type(OrtStatus* failure) {
+  return take_message(failure).find("type") != std::string::npos;
+}
+
 bool found(OrtStatus* status, const char* name, const char* type) {
   if (!status) return true;
-  require(take_message(status).find("type") == std::string::npos, "attribute ", name,
-          " must be of type ", type);
+  require(!has_other_type(status), "attribute ", name, " must be of type ", type);
   return false;
 }
 
@@ -60,25 +63,50 @@ bool Node::is_constant(size_t input) const {
   return constant != 0;
 }
 
+bool Node::is_set(const char* name) const {
+  int64_t value = 0;
+  OrtStatus* status = KernelInfoGetAttribute_int64(info_, name, &value);
+  return !status || has_other_type(status);
+}
+
+void Node::note(const char* name) const {
+  const auto listed = std::ranges::find(spec_.attributes, name);
+  if (listed != spec_.attributes.end())
+    read_[listed - spec_.attributes.begin()] = true;
+  else if (std::string_view(name) != "revision")
+    require(!is_set(name), "attribute ", name, " is set, but this op has none");
+}
+
+void Node::check_all_were_read() const {
+  for (size_t i = 0; i < read_.size(); ++i)
+    if (!read_[i])
+      throw std::logic_error("the op table lists the attribute " + spec_.attributes[i] +
+                             ", which is never read");
+}
+
 std::optional<int64_t> Node::integer(const char* name) const {
+  note(name);
   int64_t value = 0;
   if (!found(KernelInfoGetAttribute_int64(info_, name, &value), name, "int")) return {};
   return value;
 }
 
 std::optional<float> Node::real(const char* name) const {
+  note(name);
   float value = 0;
   if (!found(KernelInfoGetAttribute_float(info_, name, &value), name, "float")) return {};
   return value;
 }
 
 std::optional<std::string> Node::text(const char* name) const {
+  note(name);
   const auto terminated = read_array<char>(KernelInfoGetAttribute_string, info_, name, "string");
   if (!terminated) return {};
   return std::string(terminated->begin(), terminated->end() - 1);
 }
 
 std::vector<int64_t> Node::integers(const char* name, int64_t lowest, int64_t highest) const {
+  note(name);
   const auto values = read_array<int64_t>(KernelInfoGetAttributeArray_int64, info_, name, "ints");
   if (!values) return {};
   require(!values->empty(), "attribute ", name, " must be of type ints, and not empty");
@@ -89,6 +117,7 @@ std::vector<int64_t> Node::integers(const char* name, int64_t lowest, int64_t hi
 }
 
 std::vector<float> Node::floats(const char* name) const {
+  note(name);
   const auto values = read_array<float>(KernelInfoGetAttributeArray_float, info_, name, "floats");
   if (!values) return {};
   for (const float value : *values) require(value == value, "attribute ", name, " holds NaN");
@@ -96,6 +125,7 @@ std::vector<float> Node::floats(const char* name) const {
 }
 
 std::vector<std::string> Node::texts(const char* name) const {
+  note(name);
   OrtAllocator* allocator = nullptr;
   check(GetAllocatorWithDefaultOptions(&allocator));
   char** items = nullptr;

@@ -7,20 +7,26 @@
 #include <string_view>
 #include <vector>
 
+#include "ops/table.hpp"
 #include "ort/abi.hpp"
 
 namespace onnxfuse::ort {
 
 // An attribute that is absent reads as nothing or as empty. One of the wrong type, or out of range,
-// throws InvalidArgument, except that floats() and texts() cannot tell it from an empty list.
+// throws InvalidArgument, except that floats() and texts() cannot tell it from an empty list. So
+// does one that is set although the op table does not list it for this op.
 class Node {
  public:
-  explicit Node(const OrtKernelInfo* info) : info_(info) {}
+  Node(const OrtKernelInfo* info, const OpSpec& spec)
+      : info_(info), spec_(spec), read_(spec.attributes.size()) {}
 
   std::string name() const;
   size_t input_count() const;
   size_t output_count() const;
   bool is_constant(size_t input) const;
+  const OpSpec& spec() const { return spec_; }
+  // Whether the node has an attribute of this name, of any type.
+  bool is_set(const char* name) const;
 
   std::optional<int64_t> integer(const char* name) const;
   std::optional<float> real(const char* name) const;
@@ -34,8 +40,16 @@ class Node {
   // The position of a string among `values`; 0 when absent.
   int choice(const char* name, std::initializer_list<std::string_view> values) const;
 
+  // Throws if the op table lists an attribute that nothing has asked for.
+  void check_all_were_read() const;
+
  private:
+  // Comes before each reading.
+  void note(const char* name) const;
+
   const OrtKernelInfo* info_;
+  const OpSpec& spec_;
+  mutable std::vector<bool> read_;  // for each of the op's attributes
 };
 
 }  // namespace onnxfuse::ort

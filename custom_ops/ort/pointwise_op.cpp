@@ -12,12 +12,12 @@ class PointwiseOperator final : public Operator {
       : epilogue_(read_epilogue(node)),
         source_(node),
         residual_start_(read_channel(node, "residual_start")),
-        destination_(node, kDestination) {}
+        destination_(node) {}
 
   void compute(Call& call) const override {
-    require(!call.has_input(kInputScale) && !call.has_input(kInputShift),
+    require(!call.has_input("input_scale") && !call.has_input("input_shift"),
             "it has an input_scale or an input_shift, but this op takes neither");
-    Tensor x = call.input(kX, "X"), z = call.optional_input(kZ, "Z");
+    Tensor x = call.input("X"), z = call.optional_input("Z");
     x.require_rank(2, kMaxRank);
     require(z.present || !residual_start_, "attribute residual_start needs the input Z");
     const int64_t x_gap = source_.narrow(x), channels = x.shape.channels();
@@ -27,7 +27,7 @@ class PointwiseOperator final : public Operator {
             z.shape, ", but with output_start it cannot have more channels than X");
     step.input = x.data, step.input_gap = x_gap, step.residual_gap = z_gap;
     step.gate = gate_input(call, x.shape, step.type).data;
-    step.multiplier = {channel_input(call, kW, "W", channels), channels == 1};
+    step.multiplier = {channel_input(call, "W", channels), channels == 1};
     const Range<void> y = destination_.open(call, step.output_shape, step.type);
     if (!y.data) return;
     step.output = y.data, step.output_gap = y.gap;

@@ -1,11 +1,12 @@
-// The library's entry point for ONNX Runtime: the table of ops, and the callbacks behind each.
+// The library's entry point for ONNX Runtime: the callbacks behind each op of the table.
+#include <array>
 #include <cstdio>
 #include <deque>
-#include <vector>
+#include <map>
+#include <utility>
 
 #include "core/error.hpp"
 #include "core/json.hpp"
-#include "ort/epilogue.hpp"
 #include "ort/operator.hpp"
 #include "ort/status.hpp"
 
@@ -13,75 +14,65 @@ namespace onnxfuse::ort {
 namespace {
 
 constexpr const char* kDomain = "ai.onnxfuse";
-constexpr int64_t kRevision = 2;
 
-struct Parameter {
-  ElementType type;
-  Presence presence = kRequired;
-  bool on_host = false;  // the adapter reads its values
-};
-
-struct Signature {
-  const char* name;
-  std::unique_ptr<Operator> (*make)(const Node&);
-  std::vector<Parameter> inputs, outputs;
-  int destination = -1;  // the input whose memory the output takes over
-};
-
-// ONNX Runtime infers a node's output type from the first signature that its inputs match.
-std::vector<Signature> signatures(ElementType type) {
-  const Parameter tensor{type}, optional{type, kOptional}, several{type, kVariadic};
-  const Parameter vector{kFloat, kOptional};
-  const auto epilogue = [&](Parameter x, Parameter w) {
-    return std::vector{x, w, vector, optional, vector, vector, vector, vector};
-  };
-  auto pointwise = epilogue(tensor, vector);
-  pointwise.insert(pointwise.end(), {vector, vector, optional, optional});
-  std::vector<Signature> all = {
-      {"FusedGemm", make_fused_gemm, epilogue(tensor, tensor), {tensor}},
-      {"MobileConv",
-       make_mobile_conv,
-       {tensor, tensor, vector, optional, vector, optional, vector, optional, vector},
-       {tensor, optional}},
-      {"Pointwise", make_pointwise, pointwise, {tensor}, kDestination},
-      {"LayerNorm", make_layer_norm, {tensor, {kFloat}, vector}, {tensor}},
-      {"Pool", make_pool, {tensor, optional}, {tensor}, 1},
-      {"GlobalPool", make_global_pool, {tensor}, {tensor}},
-      {"ChannelConcat", make_channel_concat, {several}, {tensor}},
-      {"ChannelGather", make_channel_gather, {tensor, {kInt32}}, {tensor}},
-      {"ChannelInsert", make_channel_insert, {tensor, optional}, {tensor}, 1},
-      {"ChannelSplit", make_channel_split, {tensor}, {several}},
-      {"SpatialResize", make_spatial_resize, {tensor, {kInt64, kOptional, true}}, {tensor}},
-  };
-  const auto add_convolutions = [&](Parameter x) {
-    auto inputs = epilogue(x, tensor);
-    inputs.insert(inputs.end(), {vector, vector, optional, optional, optional, optional});
-    all.push_back({"FusedConv", make_fused_conv, inputs, {tensor}, kDestination});
-    all.push_back(
-        {"FusedConvTranspose", make_fused_conv_transpose, inputs, {tensor}, kDestination});
-  };
-  add_convolutions(tensor);
-  if (type != kFloat) add_convolutions({kFloat});
-  return all;
+std::unique_ptr<Operator> make_adapter(const Node& node) {
+  const std::map<std::string_view, std::unique_ptr<Operator> (*)(const Node&)> makers = {
+      {"FusedConv", make_fused_conv},
+      {"FusedConvTranspose", make_fused_conv_transpose},
+      {"FusedGemm", make_fused_gemm},
+      {"MobileConv", make_mobile_conv},
+      {"Pointwise", make_pointwise},
+      {"LayerNorm", make_layer_norm},
+      {"Pool", make_pool},
+      {"GlobalPool", make_global_pool},
+      {"ChannelConcat", make_channel_concat},
+      {"ChannelGather", make_channel_gather},
+      {"ChannelInsert", make_channel_insert},
+      {"ChannelSplit", make_channel_split},
+      {"SpatialResize", make_spatial_resize}};
+  return makers.at(node.spec().name)(node);
 }
 
-// One signature on one provider. ONNX Runtime sees only the CustomOp at its start.
+Presence presence_of(const Parameter& parameter) {
+  if (parameter.arity == Arity::kOne) return kRequired;
+  return parameter.arity == Arity::kOptional ? kOptional : kVariadic;
+}
+
+// One op with one choice of types, on one provider. ONNX Runtime sees only the CustomOp at its
+// start.
 struct Registration : CustomOp {
-  Registration(Signature signature, bool on_gpu);
+  Registration(const OpSpec& spec, DataType type, bool float_input, bool on_gpu);
+
+  int element_type(const Parameter& parameter) const {
+    switch (parameter.holds) {
+      case Holds::kT:
+        return onnx_type_of(type);
+      case Holds::kTOrFloat:
+        return float_input ? kFloat : onnx_type_of(type);
+      case Holds::kFloat:
+        return kFloat;
+      case Holds::kInt32:
+        return kInt32;
+      case Holds::kInt64:
+        return kInt64;
+    }
+    __builtin_unreachable();
+  }
 
   const OrtCustomOp* handle() const {
     return reinterpret_cast<const OrtCustomOp*>(static_cast<const CustomOp*>(this));
   }
 
-  Signature signature;
-  bool on_gpu;
+  const OpSpec& spec;
+  DataType type;
+  bool float_input, on_gpu;
 };
 
 const Registration& registration(const OrtCustomOp* op) {
   return *static_cast<const Registration*>(reinterpret_cast<const CustomOp*>(op));
 }
 
-const Signature& signature_of(const OrtCustomOp* op) { return registration(op).signature; }
+const OpSpec& spec_of(const OrtCustomOp* op) { return registration(op).spec; }
 
 struct Kernel {
   Placement placement;
@@ -104,19 +95,21 @@ OrtStatus* node_failure(const char* op, const std::string& node, const char* rem
 
 OrtStatus* create_kernel(const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info,
                          void** kernel) {
-  const Signature& signature = signature_of(op);
+  const OpSpec& spec = spec_of(op);
   std::string name;
   try {
-    const Node node(info);
+    const Node node(info, spec);
     name = node.name();
     const auto revision = node.integer("revision");
     require(revision.has_value(), "attribute revision is missing");
     require(*revision >= 1 && *revision <= kRevision, "its revision is ", *revision,
             ", but onnxfuse " ONNXFUSE_VERSION " knows revisions up to ", kRevision);
-    *kernel = new Kernel{{info, signature.name, registration(op).on_gpu}, signature.make(node)};
+    auto adapter = make_adapter(node);
+    node.check_all_were_read();
+    *kernel = new Kernel{{info, spec, registration(op).on_gpu}, std::move(adapter)};
     return nullptr;
   } catch (...) {
-    return node_failure(signature.name, name,
+    return node_failure(spec.name, name,
                         "Optimize the original model again, or upgrade onnxfuse if a later "
                         "version wrote this one.");
   }
@@ -130,7 +123,7 @@ OrtStatus* compute(void* state, OrtKernelContext* context) {
     call.finish();
     return nullptr;
   } catch (...) {
-    return node_failure(placement.op, placement.node,
+    return node_failure(placement.spec.name, placement.node,
                         "Check the shapes of the model's inputs, or optimize the original model "
                         "again.");
   }
@@ -142,32 +135,43 @@ template <int kInput> size_t alias_output(int** inputs, int** outputs) {
   return 1;
 }
 
-Registration::Registration(Signature op_signature, bool gpu)
-    : CustomOp{}, signature(std::move(op_signature)), on_gpu(gpu) {
+// The output takes over the memory of the input at `position`. The callback gets no argument that
+// could say which, so there is one for each.
+template <int... kPositions>
+auto alias_for(int position, std::integer_sequence<int, kPositions...>) {
+  return std::array{alias_output<kPositions>...}.at(position);
+}
+
+Registration::Registration(const OpSpec& op_spec, DataType own_type, bool wide, bool gpu)
+    : CustomOp{}, spec(op_spec), type(own_type), float_input(wide), on_gpu(gpu) {
   using Op = const OrtCustomOp*;
   version = kApiVersion;
-  GetName = [](Op op) { return signature_of(op).name; };
+  GetName = [](Op op) { return spec_of(op).name; };
   GetExecutionProviderType = [](Op op) {
     return registration(op).on_gpu ? "CUDAExecutionProvider" : "CPUExecutionProvider";
   };
-  GetInputTypeCount = [](Op op) { return signature_of(op).inputs.size(); };
-  GetInputType = [](Op op, size_t i) -> int { return signature_of(op).inputs[i].type; };
+  GetInputTypeCount = [](Op op) { return spec_of(op).inputs.size(); };
+  GetInputType = [](Op op, size_t i) -> int {
+    return registration(op).element_type(spec_of(op).inputs[i]);
+  };
   GetInputCharacteristic = [](Op op, size_t i) -> int {
-    return signature_of(op).inputs[i].presence;
+    return presence_of(spec_of(op).inputs[i]);
   };
   GetInputMemoryType = [](Op op, size_t i) -> int {
-    const bool copy_to_host = registration(op).on_gpu && signature_of(op).inputs[i].on_host;
+    const bool copy_to_host = registration(op).on_gpu && spec_of(op).inputs[i].on_host;
     return copy_to_host ? kHostInput : kProviderMemory;
   };
-  GetOutputTypeCount = [](Op op) { return signature_of(op).outputs.size(); };
-  GetOutputType = [](Op op, size_t i) -> int { return signature_of(op).outputs[i].type; };
+  GetOutputTypeCount = [](Op op) { return spec_of(op).outputs.size(); };
+  GetOutputType = [](Op op, size_t i) -> int {
+    return registration(op).element_type(spec_of(op).outputs[i]);
+  };
   GetOutputCharacteristic = [](Op op, size_t i) -> int {
-    return signature_of(op).outputs[i].presence;
+    return presence_of(spec_of(op).outputs[i]);
   };
   GetVariadicInputMinArity = GetVariadicOutputMinArity = [](Op) { return 1; };
   GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](Op) { return 1; };
-  if (signature.destination >= 0) {
-    GetAliasMap = signature.destination == 1 ? alias_output<1> : alias_output<kDestination>;
+  if (const int destination = spec.position_of("destination"); destination >= 0) {
+    GetAliasMap = alias_for(destination, std::make_integer_sequence<int, 16>{});
     ReleaseAliasMap = [](int*, int*) {};
   }
   CreateKernelV2 = create_kernel;
@@ -181,9 +185,14 @@ OrtCustomOpDomain* make_domain() {
   OrtCustomOpDomain* domain = nullptr;
   check(CreateCustomOpDomain(kDomain, &domain));
   for (const bool on_gpu : {true, false})
-    for (const ElementType type : {kFloat, kFloat16, kBFloat16})
-      for (const Signature& signature : signatures(type))
-        check(CustomOpDomain_Add(domain, registrations->emplace_back(signature, on_gpu).handle()));
+    for (const DataType type : kDataTypes)
+      // ONNX Runtime infers a node's output type from the first registration that its inputs match.
+      for (const bool float_input : {false, true})
+        for (const OpSpec& spec : op_table())
+          if (!float_input ||
+              (spec.inputs[0].holds == Holds::kTOrFloat && type != DataType::kFloat32))
+            check(CustomOpDomain_Add(
+                domain, registrations->emplace_back(spec, type, float_input, on_gpu).handle()));
   return domain;
 }
 

@@ -1,134 +1,164 @@
-#include "plan/planner.hpp"
-
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/error.hpp"
-#include "plan/blocks.hpp"
+#include "ops/block_text.hpp"
 #include "plan/cost.hpp"
-#include "plan/kernel.hpp"
+#include "plan/planner.hpp"
 
 namespace onnxfuse {
 namespace {
 
-// The problem that remains once prepare_input() has run.
-ConvProblem prepared(ConvProblem problem) {
-  problem.input_type = problem.type;
-  problem.channels_first_input = false;
-  problem.prologue = {};
-  problem.input_gap = 0;
-  return problem;
+// What remains of a single step once prepare_input() has written `input`.
+Block prepared(Block block, const void* input = nullptr) {
+  auto& [name, wiring, layer, buffers] = block.steps.front();
+  layer.types.input = layer.types.weights;
+  layer.channels_first_input = false;
+  layer.prologue = {};
+  layer.input_gap = 0;
+  buffers[Operand::kX] = input;
+  buffers[Operand::kInputScale] = buffers[Operand::kInputShift] = buffers[Operand::kInputGate] =
+      nullptr;
+  return block;
 }
 
-bool uses_hopper_kernels(const Device& device) {
-  const char* setting = std::getenv("ONNXFUSE_FAMILY");
-  const std::string_view family = setting ? setting : "";
-  require(family.empty() || family == "sm80", "ONNXFUSE_FAMILY is '", family,
-          "'; set it to sm80 or leave it unset");
-  return family.empty() && device.capability == 90;
-}
+// A block with what each of its steps uses. This is the one place that compares features.
+class Request {
+ public:
+  explicit Request(Block given) : block(std::move(given)) {
+    for (const Step& step : block.steps) pattern_.push_back({features_of(step.layer), step.wiring});
+  }
 
-double predict_best(const ConvProblem& problem, const Device& device);
+  bool is_declared_by(const ConvKernel& kernel) const {
+    const auto fits = [](const StepPattern& used, const StepPattern& declared) {
+      return used.wiring == declared.wiring && declared.features.has(used.features);
+    };
+    return std::ranges::any_of(kernel.declaration().patterns, [&](const Pattern& pattern) {
+      return std::ranges::equal(pattern_, pattern, fits);
+    });
+  }
 
-double predict_apart(const ConvProblem& problem, const Device& device) {
-  struct Estimate final : PartRunner {
-    explicit Estimate(const Device& device) : device(device) {}
-    void* scratch(size_t) override { return nullptr; }
-    void run(const ConvProblem& part, const ConvBuffers&) override {
-      microseconds += predict_best(part, device);
-    }
-    void run(const Pool& pool) override { microseconds += cost::simple_pass(pool.bytes(), device); }
-    void run(const GlobalPool& pool) override {
-      microseconds += cost::simple_pass(pool.bytes(), device);
-    }
-    const Device& device;
-    double microseconds = 0;
-  } estimate(device);
-  run_apart(problem, {}, estimate);
-  return estimate.microseconds;
-}
+  const Block block;
 
-double predict_best(const ConvProblem& problem, const Device& device) {
-  const std::vector<RankedKernel> ranked = rank_kernels(problem, device);
-  return std::min(ranked.empty() ? INFINITY : ranked.front().microseconds,
-                  problem.stages() ? predict_apart(problem, device) : INFINITY);
-}
+ private:
+  Pattern pattern_;
+};
 
-const ConvKernel* choose(const ConvProblem& problem, const Device& device,
+// Prices the candidates for one block.
+class Estimator {
+ public:
+  Estimator(const Block& block, const Pricing& pricing) : pricing_(pricing), given_(block) {
+    if (block.size() == 1 && prepared(block) != block) plain_.emplace(prepared(block));
+  }
+
+  std::optional<double> operator()(const ConvKernel* kernel) const {
+    if (!kernel) return apart();
+    if (!abilities_of(pricing_.family).has(kernel->declaration().needs)) return {};
+    if (const auto time = ask(*kernel, given_)) return time;
+    const auto rest = plain_ ? ask(*kernel, *plain_) : std::nullopt;
+    if (!rest) return {};
+    return cost::preparation(given_.block.layer(), pricing_) + *rest;
+  }
+
+ private:
+  std::optional<double> ask(const ConvKernel& kernel, const Request& request) const {
+    if (!request.is_declared_by(kernel)) return {};
+    return kernel.predict(request.block, pricing_);
+  }
+
+  std::optional<double> apart() const {
+    if (given_.block.size() == 1) return {};
+    double total = 0;
+    for (const Block& part : take_apart(given_.block, [](size_t) { return nullptr; }))
+      total += part.main().wiring.kind == StepKind::kConv
+                   ? rank_candidates(part, pricing_).front().microseconds
+                   : cost::pool(part.main(), pricing_);
+    return total;
+  }
+
+  const Pricing& pricing_;
+  const Request given_;
+  std::optional<Request> plain_;
+};
+
+const ConvKernel* choose(const Block& block, const Device& device,
                          const std::vector<std::string>& records) {
-  const std::vector<RankedKernel> ranked = rank_kernels(problem, device);
+  const std::vector<Candidate> ranked = rank_candidates(block, device);
   if (!records.empty()) {
-    const std::string stamp =
-        "1|" + device.name + "|" ONNXFUSE_VERSION "|" + to_text(problem) + "|";
+    const std::string stamp = "1|" + device.name + "|" ONNXFUSE_VERSION "|" + to_text(block) + "|";
     for (const std::string_view record : records)
       if (record.starts_with(stamp))
-        for (const RankedKernel& candidate : ranked)
-          if (record.substr(stamp.size()) == candidate.kernel->name()) return candidate.kernel;
+        for (const Candidate& candidate : ranked)
+          if (record.substr(stamp.size()) == candidate.name()) return candidate.kernel;
   }
-  if (problem.stages() &&
-      (ranked.empty() || predict_apart(problem, device) < ranked.front().microseconds))
-    return nullptr;
   return ranked.front().kernel;
 }
 
 }  // namespace
 
-std::vector<RankedKernel> rank_kernels(const ConvProblem& problem, const Device& device) {
-  const bool hopper = uses_hopper_kernels(device);
-  const int stages = problem.stages();
-  const ConvProblem plain = prepared(problem);
-  const double preparation = cost::preparation(problem, device);
-  std::vector<RankedKernel> ranked;
-  for (const auto& kernel : conv_kernels()) {
-    if ((stages & ~kernel->stages()) || (!hopper && kernel->name().starts_with("sm90"))) continue;
-    if (const auto time = kernel->predict(problem, device)) {
-      ranked.push_back({kernel.get(), *time});
-    } else if (!stages && !problem.has_plain_input()) {
-      if (const auto rest = kernel->predict(plain, device))
-        ranked.push_back({kernel.get(), preparation + *rest});
-    }
-  }
-  std::ranges::stable_sort(ranked, {}, &RankedKernel::microseconds);
+const Device& device_of(const Pricing& pricing) { return pricing.device; }
+
+const std::string& Candidate::name() const {
+  static const std::string apart = "apart";
+  return kernel ? kernel->name() : apart;
+}
+
+std::optional<double> estimate(const ConvKernel* kernel, const Block& block,
+                               const Pricing& pricing) {
+  return Estimator(block, pricing)(kernel);
+}
+
+std::vector<Candidate> rank_candidates(const Block& block, const Pricing& pricing) {
+  const Estimator estimator(block, pricing);
+  std::vector<Candidate> ranked;
+  const auto consider = [&](const ConvKernel* kernel) {
+    if (const auto time = estimator(kernel)) ranked.push_back({kernel, *time});
+  };
+  for (const auto& kernel : conv_kernels()) consider(kernel.get());
+  consider(nullptr);
+  if (ranked.empty()) throw InvalidArgument("no kernel runs the problem " + to_text(block));
+  std::ranges::stable_sort(ranked, {}, &Candidate::microseconds);
   return ranked;
 }
 
-ConvPlan::ConvPlan(const ConvProblem& problem, const Device& device, const ConvKernel* kernel)
-    : problem_(problem),
-      device_(&device),
-      kernel_(kernel),
-      prepares_input_(kernel && !kernel->predict(problem, device)) {
-  if (prepares_input_)
-    workspace_bytes_ = problem.input_pixels() * problem.channels * size_of(problem.type);
-  else if (kernel)
-    workspace_bytes_ = kernel->workspace_bytes(problem, device);
+std::vector<Candidate> rank_candidates(const Block& block, const Device& device) {
+  return rank_candidates(block, Pricing{device, planned_family(device)});
 }
 
-const std::string& ConvPlan::kernel_name() const { return kernel_->name(); }
+ConvPlan::ConvPlan(const Block& block, const Device& device, const ConvKernel* kernel)
+    : kernel_(kernel) {
+  if (!kernel) return;
+  auto own = Request(block).is_declared_by(*kernel) ? kernel->workspace_bytes(block, device)
+                                                    : std::nullopt;
+  if (!own) {
+    const Block plain = prepared(block);
+    prepared_bytes_ = round_up<size_t>(extent_of(plain.layer(), Operand::kX).bytes(), 256);
+    own = kernel->workspace_bytes(plain, device);
+  }
+  kernel_bytes_ = own.value();
+}
 
-void ConvPlan::run(const ConvBuffers& buffers, cudaStream_t stream) const {
-  if (!prepares_input_) return kernel_->run(problem_, buffers, *device_, stream);
-  prepare_input(problem_, buffers, *device_, stream);
-  const ConvBuffers plain{.input = buffers.workspace,
-                          .weights = buffers.weights,
-                          .epilogue = buffers.epilogue,
-                          .output = buffers.output};
-  kernel_->run(prepared(problem_), plain, *device_, stream);
+void ConvPlan::run(const Block& block, const Queue& queue) const {
+  if (!prepares_input()) return kernel_->run(block, queue);
+  prepare_input(block.main(), queue);
+  kernel_->run(prepared(block, queue.workspace),
+               {queue.device, queue.stream, static_cast<char*>(queue.workspace) + prepared_bytes_});
 }
 
 ConvPlanner::ConvPlanner(std::vector<std::string> tuning_records)
     : tuning_records_(std::move(tuning_records)) {}
 
-ConvPlan ConvPlanner::plan(const ConvProblem& problem, const Device& device) {
+ConvPlan ConvPlanner::plan(const Block& block, const Device& device) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find_if(
-      plans_, [&](const ConvPlan& plan) { return plan.serves(problem, device); });
+      plans_, [&](const Entry& entry) { return entry.device == &device && entry.block == block; });
   if (found != plans_.end()) {
     plans_.splice(plans_.begin(), plans_, found);
   } else {
-    plans_.emplace_front(problem, device, choose(problem, device, tuning_records_));
+    plans_.push_front(
+        {block, &device, ConvPlan(block, device, choose(block, device, tuning_records_))});
     if (plans_.size() > kMaxPlans) plans_.pop_back();
   }
-  return plans_.front();
+  return plans_.front().plan;
 }
 
 }  // namespace onnxfuse

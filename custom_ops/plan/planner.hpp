@@ -1,4 +1,4 @@
-// Chooses the GPU kernel for each problem that one node meets, and remembers the choice.
+// Chooses how to run each block that one node meets on the GPU, and remembers the choice.
 #pragma once
 
 #include <list>
@@ -7,57 +7,63 @@
 #include <string>
 #include <vector>
 
-#include "core/device.hpp"
-#include "ops/conv.hpp"
+#include "plan/kernel.hpp"
 
 namespace onnxfuse {
 
-class ConvKernel;
+// One way to run a block.
+struct Candidate {
+  const ConvKernel* kernel;  // or null, to run it as its parts
+  double microseconds;       // predicted
 
-// One kernel bound to one non-empty problem on one device, or none for a block that runs apart.
+  // The kernel's, or "apart".
+  const std::string& name() const;
+};
+
+// The time that ranks a candidate, or nothing if it cannot run the block.
+std::optional<double> estimate(const ConvKernel* kernel, const Block& block,
+                               const Pricing& pricing);
+
+// The ways to run a block whose main step is a convolution, fastest first by the cost model.
+std::vector<Candidate> rank_candidates(const Block& block, const Pricing& pricing);
+// The same, for the family that the device is planned as.
+std::vector<Candidate> rank_candidates(const Block& block, const Device& device);
+
+// One of the candidates for one non-empty block on one device.
 class ConvPlan {
  public:
-  ConvPlan(const ConvProblem& problem, const Device& device, const ConvKernel* kernel);
+  ConvPlan(const Block& block, const Device& device, const ConvKernel* kernel);
 
   bool runs_apart() const { return !kernel_; }
-  const std::string& kernel_name() const;
-  // The size of ConvBuffers::workspace.
-  size_t workspace_bytes() const { return workspace_bytes_; }
+  // The kernel cannot read the input as it lies, so prepare_input() runs ahead of it.
+  bool prepares_input() const { return prepared_bytes_ > 0; }
+  const std::string& kernel_name() const { return kernel_->name(); }
+  size_t workspace_bytes() const { return prepared_bytes_ + kernel_bytes_; }
   // Only enqueues work, so it may be captured in a CUDA graph. Throws DeviceError.
-  void run(const ConvBuffers& buffers, cudaStream_t stream) const;
-
-  bool serves(const ConvProblem& problem, const Device& device) const {
-    return &device == device_ && problem == problem_;
-  }
+  void run(const Block& block, const Queue& queue) const;
 
  private:
-  ConvProblem problem_;
-  const Device* device_;
   const ConvKernel* kernel_;
-  bool prepares_input_;
-  size_t workspace_bytes_ = 0;
+  size_t prepared_bytes_ = 0, kernel_bytes_ = 0;  // of the workspace, in that order
 };
-
-struct RankedKernel {
-  const ConvKernel* kernel;
-  double microseconds;  // predicted
-};
-
-// The kernels that can run the problem, fastest first by the cost model. Empty only for a block.
-// With ONNXFUSE_FAMILY=sm80 in the environment, Hopper's own kernels are left out.
-std::vector<RankedKernel> rank_kernels(const ConvProblem& problem, const Device& device);
 
 // Safe to share between threads.
 class ConvPlanner {
  public:
   explicit ConvPlanner(std::vector<std::string> tuning_records);
-  ConvPlan plan(const ConvProblem& problem, const Device& device);
+  ConvPlan plan(const Block& block, const Device& device);
 
  private:
+  struct Entry {
+    Block block;
+    const Device* device;
+    ConvPlan plan;
+  };
+
   static constexpr size_t kMaxPlans = 64;
   const std::vector<std::string> tuning_records_;
   std::mutex mutex_;
-  std::list<ConvPlan> plans_;  // most recently used first
+  std::list<Entry> plans_;  // most recently used first
 };
 
 }  // namespace onnxfuse

@@ -3,30 +3,32 @@
 namespace onnxfuse {
 
 // Each is defined beside its kernel, in kernels/.
-void add_sm90_f16(KernelTable& table);
-void add_sm90_bf16(KernelTable& table);
-void add_sm90_tf32(KernelTable& table);
-void add_sm90_image(KernelTable& table);
-void add_sm90_stem(KernelTable& table);
-void add_sm90_depthwise_f16(KernelTable& table);
-void add_sm90_depthwise_bf16(KernelTable& table);
-void add_sm90_band(KernelTable& table);
-void add_sm90_expand_f16(KernelTable& table);
-void add_sm90_expand_bf16(KernelTable& table);
-void add_sm80_half(KernelTable& table);
-void add_sm80_float(KernelTable& table);
-void add_depthwise(KernelTable& table);
-void add_narrow(KernelTable& table);
-void add_dot(KernelTable& table);
-void add_direct(KernelTable& table);
+// clang-format off
+namespace sm90 { void add_f16(KernelTable&), add_bf16(KernelTable&), add_tf32(KernelTable&); }
+namespace sm90_image { void add_kernels(KernelTable&); }
+namespace sm90_stem { void add_kernels(KernelTable&); }
+namespace sm90_depthwise { void add_f16(KernelTable&), add_bf16(KernelTable&); }
+namespace sm90_depthwise { void add_expand_f16(KernelTable&), add_expand_bf16(KernelTable&); }
+namespace sm90_band { void add_kernels(KernelTable&); }
+namespace sm80 { void add_half(KernelTable&), add_float(KernelTable&); }
+namespace strip { void add_kernels(KernelTable&); }
+namespace narrow { void add_kernels(KernelTable&); }
+namespace dot { void add_kernels(KernelTable&); }
+namespace direct { void add_kernels(KernelTable&); }
+// clang-format on
 
 const KernelTable& conv_kernels() {
   static const KernelTable kernels = [] {
     KernelTable table;
-    for (auto add : {add_sm90_f16, add_sm90_bf16, add_sm90_tf32, add_sm90_image, add_sm90_stem,
-                     add_sm90_depthwise_f16, add_sm90_depthwise_bf16, add_sm90_band,
-                     add_sm90_expand_f16, add_sm90_expand_bf16, add_sm80_half, add_sm80_float,
-                     add_depthwise, add_narrow, add_dot, add_direct})
+#ifdef ONNXFUSE_HOPPER_KERNELS
+    for (auto add :
+         {sm90::add_f16, sm90::add_bf16, sm90::add_tf32, sm90_image::add_kernels,
+          sm90_stem::add_kernels, sm90_depthwise::add_f16, sm90_depthwise::add_bf16,
+          sm90_band::add_kernels, sm90_depthwise::add_expand_f16, sm90_depthwise::add_expand_bf16})
+      add(table);
+#endif
+    for (auto add : {sm80::add_half, sm80::add_float, strip::add_kernels, narrow::add_kernels,
+                     dot::add_kernels, direct::add_kernels})
       add(table);
     return table;
   }();

@@ -3,7 +3,7 @@
 import ctypes
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -12,9 +12,16 @@ from typing import Any
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime.library import get_library_path
 
-# FusedConv's first eleven inputs, its output, the shortcut and its weights, MobileConv's last six
-# inputs, and its gate.
-LAUNCH_BUFFER_COUNT = 21
+# What the positions of a list of buffers stand for; see `launch`.
+_POSITIONS = (
+    *("X", "W", "B", "Z", "scale", "shift", "slope", "slope2"),
+    *("input_scale", "input_shift", "input_gate", "Y", "shortcut.X", "shortcut.W"),
+    *("expand.W", "expand.B", "squeeze.W", "squeeze.B", "excite.W", "excite.B", "excite.Y"),
+)
+LAUNCH_BUFFER_COUNT = len(_POSITIONS)
+
+#: The candidate that runs a block as its parts.
+APART = "apart"
 
 # The library keeps one trace for the whole process.
 _trace_lock = threading.Lock()
@@ -32,6 +39,33 @@ class LibraryInfo:
     version: str
     device: Device | None
     device_error: str | None
+    #: Machine code, as "sm_90", and the PTX that later GPUs compile, as "compute_80".
+    architectures: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Op:
+    #: By position. An empty name only keeps a position that other ops use.
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    #: All that the library reads, besides `revision`.
+    attributes: frozenset[str]
+
+
+@dataclass(frozen=True)
+class OpTable:
+    #: The latest that the library runs.
+    revision: int
+    ops: Mapping[str, Op]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    #: What a GPU must be able to do.
+    needs: frozenset[str]
+    #: The lists of steps that it runs, each step as the features that it may use.
+    patterns: tuple[tuple[frozenset[str], ...], ...]
 
 
 @dataclass(frozen=True)
@@ -46,14 +80,18 @@ class Launch:
     flops: float
     bytes: float
     microseconds: float | None
+    #: The problems of the blocks that it ran as a part of, outermost first.
+    blocks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A kernel that can run a problem, and the cost model's estimate for it."""
+    """A way to run a problem, and the cost model's estimate for it."""
 
     name: str
     predicted: float | None
+    #: A small kernel ahead of this one brings the input to a form that it can read.
+    prepares_input: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,13 +103,14 @@ class Measurement:
 
 
 def info() -> LibraryInfo:
-    """The library's version, and the calling thread's current GPU."""
+    """The library's version and architectures, and the calling thread's GPU if they suit it."""
     reply = _call("OnnxfuseInfo")
     device = reply.get("device")
     return LibraryInfo(
         reply["version"],
         Device(device["name"], device["capability"], device["multiprocessors"]) if device else None,
         reply.get("device_error"),
+        tuple(reply.get("architectures", ())),
     )
 
 
@@ -99,19 +138,51 @@ def trace(*, timed: bool = False) -> Iterator[list[Launch]]:
             entry.get("flops", 0),
             entry.get("bytes", 0),
             entry.get("microseconds"),
+            tuple(entry.get("blocks", ())),
         )
         for entry in reply["launches"]
     )
 
 
+def op_table() -> OpTable:
+    """The ops as the library registers and reads them."""
+    reply = _call("OnnxfuseOps")
+    return OpTable(
+        reply["revision"],
+        {
+            op["name"]: Op(tuple(op["inputs"]), tuple(op["outputs"]), frozenset(op["attributes"]))
+            for op in reply["ops"]
+        },
+    )
+
+
+def declarations() -> list[Declaration]:
+    """What each kernel says of itself."""
+    return [
+        Declaration(
+            entry["name"],
+            frozenset(entry["needs"]),
+            tuple(tuple(map(frozenset, pattern)) for pattern in entry["patterns"]),
+        )
+        for entry in _call("OnnxfuseKernels", b"")["kernels"]
+    ]
+
+
+def candidates(problem: str) -> list[Candidate]:
+    """The ways to run `problem`, best first: its kernels, and `APART` for a block."""
+    return [
+        Candidate(entry["name"], entry.get("predicted"), entry.get("prepares_input", False))
+        for entry in _call("OnnxfuseKernels", problem.encode())["kernels"]
+    ]
+
+
 def kernels(problem: str = "") -> list[Candidate]:
-    """The kernels that can run `problem`, best first; every kernel for an empty string."""
-    reply = _call("OnnxfuseKernels", problem.encode())
-    return [Candidate(entry["name"], entry.get("predicted")) for entry in reply["kernels"]]
+    """The kernels that can run `problem` whole, best first; every kernel for an empty string."""
+    return [candidate for candidate in candidates(problem) if candidate.name != APART]
 
 
 def measure(problem: str) -> list[Measurement]:
-    """Checks and times each valid kernel on the current GPU. The heuristic's choice is first."""
+    """Checks and times each candidate on the current GPU. The heuristic's choice is first."""
     reply = _call("OnnxfuseMeasure", problem.encode())
     return [
         Measurement(
@@ -124,12 +195,23 @@ def measure(problem: str) -> list[Measurement]:
     ]
 
 
-def launch(problem: str, kernel: str, buffers: Sequence[int | None]) -> None:
-    """Runs one kernel to completion on device pointers; an absent input is None or 0."""
-    if len(buffers) != LAUNCH_BUFFER_COUNT:
-        raise ValueError(f"a launch takes {LAUNCH_BUFFER_COUNT} pointers, not {len(buffers)}")
-    pointers = (ctypes.c_void_p * LAUNCH_BUFFER_COUNT)(*buffers)
-    _call("OnnxfuseLaunch", problem.encode(), kernel.encode(), pointers)
+def launch(
+    problem: str, kernel: str, buffers: Mapping[str, int | None] | Sequence[int | None]
+) -> None:
+    """Runs one candidate to completion on device pointers; an absent operand is None or 0.
+
+    Operands have the names of FusedConv's inputs, and the output is "Y". Those of a block's other
+    steps follow the step's name, as in "expand.W". A list holds FusedConv's first eleven inputs,
+    its output, the shortcut and its weights, MobileConv's last six inputs, and its gate.
+    """
+    if not isinstance(buffers, Mapping):
+        if len(buffers) != LAUNCH_BUFFER_COUNT:
+            raise ValueError(f"a launch takes {LAUNCH_BUFFER_COUNT} pointers, not {len(buffers)}")
+        buffers = dict(zip(_POSITIONS, buffers, strict=True))
+    given = {name.encode(): address for name, address in buffers.items() if address}
+    names = (ctypes.c_char_p * len(given))(*given)
+    addresses = (ctypes.c_void_p * len(given))(*given.values())
+    _call("OnnxfuseLaunchNamed", problem.encode(), kernel.encode(), len(given), names, addresses)
 
 
 @cache

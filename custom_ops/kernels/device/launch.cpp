@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/family.hpp"
 #include "core/portable.hpp"
 
 namespace onnxfuse {
@@ -32,8 +33,7 @@ void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
       std::max(shape.shared_bytes, shape.even ? bytes_for_even_share(shape, device) : 0);
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  // Only Hopper has machine code with the wait in it; later GPUs run the sm_80 PTX.
-  if (device.capability == 90) {
+  if (abilities_of(own_family(device)).has(Ability::kDependentLaunch)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -4,12 +4,6 @@
 // or writes global memory, and at least one thread of each block must reach that call.
 #pragma once
 
-#include <cuda_runtime.h>
-
-#include <type_traits>
-
-#include "kernels/device/launch.hpp"
-
 namespace onnxfuse {
 
 // Lets the next kernel become resident and run up to its own wait.
@@ -25,13 +19,6 @@ __device__ __forceinline__ void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-}
-
-template <class... Parameters>
-void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Device& device,
-            cudaStream_t stream, const std::type_identity_t<Parameters>&... arguments) {
-  void* addresses[] = {const_cast<Parameters*>(&arguments)...};
-  enqueue(reinterpret_cast<const void*>(kernel), shape, device, stream, addresses);
 }
 
 }  // namespace onnxfuse

@@ -1,6 +1,8 @@
 // The host's side of every kernel launch. See launch.cuh.
 #pragma once
 
+#include <type_traits>
+
 #include "core/device.hpp"
 
 namespace onnxfuse {
@@ -21,5 +23,12 @@ inline thread_local bool last_launch_went_backwards = false;
 
 void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
              cudaStream_t stream, void** arguments);
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Device& device,
+            cudaStream_t stream, const std::type_identity_t<Parameters>&... arguments) {
+  void* addresses[] = {const_cast<Parameters*>(&arguments)...};
+  enqueue(reinterpret_cast<const void*>(kernel), shape, device, stream, addresses);
+}
 
 }  // namespace onnxfuse

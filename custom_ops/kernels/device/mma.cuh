@@ -8,6 +8,20 @@
 
 namespace onnxfuse {
 
+// The instructions for rows of 32 bytes and of 16. float is TF32.
+template <class T> struct MmaAtoms;
+template <> struct MmaAtoms<float> {
+  using Long = cute::SM80_16x8x8_F32TF32TF32F32_TN;
+};
+template <> struct MmaAtoms<__half> {
+  using Long = cute::SM80_16x8x16_F32F16F16F32_TN;
+  using Short = cute::SM80_16x8x8_F32F16F16F32_TN;
+};
+template <> struct MmaAtoms<__nv_bfloat16> {
+  using Long = cute::SM80_16x8x16_F32BF16BF16F32_TN;
+  using Short = cute::SM80_16x8x8_F32BF16BF16F32_TN;
+};
+
 // Four matrices of 8 rows by 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8.
 __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[4]) {
   cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(row), to[0], to[1], to[2],
@@ -18,22 +32,19 @@ __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[2]
   cute::SM75_U32x2_LDSM_N::copy(*static_cast<const cute::uint128_t*>(row), to[0], to[1]);
 }
 
-// sums[0..3] += a (16 rows of 32 bytes) times b (8 rows of 32 bytes), transposed. float is TF32.
+// sums[0..3] += a (16 rows of 32 bytes) times b (8 rows of 32 bytes), transposed.
 template <class T>
-__device__ __forceinline__ void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  using Atom = std::conditional_t<
-      std::is_same_v<T, float>, cute::SM80_16x8x8_F32TF32TF32F32_TN,
-      std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                         cute::SM80_16x8x16_F32BF16BF16F32_TN>>;
+__device__ __forceinline__ void mma(SumOf<T>* sums, const uint32_t (&a)[4], uint32_t b0,
+                                    uint32_t b1) {
+  using Atom = typename MmaAtoms<T>::Long;
   Atom::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], a[2], a[3], b0, b1, sums[0], sums[1],
             sums[2], sums[3]);
 }
 
 // The same with rows of 16 bytes, for the 16-bit types.
 template <class T>
-__device__ __forceinline__ void mma(float* sums, const uint32_t (&a)[2], uint32_t b) {
-  using Atom = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x8_F32F16F16F32_TN,
-                                  cute::SM80_16x8x8_F32BF16BF16F32_TN>;
+__device__ __forceinline__ void mma(SumOf<T>* sums, const uint32_t (&a)[2], uint32_t b) {
+  using Atom = typename MmaAtoms<T>::Short;
   Atom::fma(sums[0], sums[1], sums[2], sums[3], a[0], a[1], b, sums[0], sums[1], sums[2], sums[3]);
 }
 

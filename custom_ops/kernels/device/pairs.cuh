@@ -8,7 +8,7 @@ namespace onnxfuse {
 
 template <class T, class Operation>
 __device__ __forceinline__ uint32_t on_pairs(uint32_t a, uint32_t b, Operation operation) {
-  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+  using Pair = typename Traits<T>::Pair;
   const Pair result = operation(reinterpret_cast<Pair&>(a), reinterpret_cast<Pair&>(b));
   return reinterpret_cast<const uint32_t&>(result);
 }
@@ -27,30 +27,14 @@ template <class T> __device__ __forceinline__ uint32_t min_of_pairs(uint32_t a, 
 
 // Relu comes free with the rounding, and keeps NaN.
 template <class T> __device__ __forceinline__ uint32_t pack_relu_pair(float low, float high) {
-  uint32_t pair;
-  if constexpr (std::is_same_v<T, __half>)
-    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else
-    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
+  return pack_pair<T, ReluModifier>(low, high);
 }
 
-// An activation that is_clamp(). Rounding is monotonic, so the clamp may follow it.
-struct Clamp {
-  float low = -INFINITY, high = INFINITY;
-
-  Clamp() = default;
-  explicit Clamp(const Activation& activation) {
-    if (activation.kind == ActivationKind::kRelu) low = 0;
-    if (activation.kind == ActivationKind::kClip) low = activation.alpha, high = activation.beta;
-  }
-
-  __device__ __forceinline__ bool is_relu() const { return low == 0 && high == INFINITY; }
-
-  template <class T> __device__ __forceinline__ uint32_t pack(float x, float y) const {
-    return min_of_pairs<T>(max_of_pairs<T>(pack_pair<T>(x, y), pack_pair<T>(low, low)),
-                           pack_pair<T>(high, high));
-  }
-};
+// Rounding is monotonic, so the clamp may follow it.
+template <class T>
+__device__ __forceinline__ uint32_t pack_clamped_pair(const Clamp& clamp, float x, float y) {
+  return min_of_pairs<T>(max_of_pairs<T>(pack_pair<T>(x, y), pack_pair<T>(clamp.low, clamp.low)),
+                         pack_pair<T>(clamp.high, clamp.high));
+}
 
 }  // namespace onnxfuse

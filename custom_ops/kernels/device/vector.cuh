@@ -7,21 +7,31 @@
 
 namespace onnxfuse {
 
+struct NoModifier {
+  static constexpr char kText[] = "";
+};
+struct ReluModifier {
+  static constexpr char kText[] = ".relu";
+};
+
 // Two 16-bit elements in one register.
-template <class T> __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+template <class T, class Modifier = NoModifier>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   uint32_t pair;
-  if constexpr (std::is_same_v<T, __half>)
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  asm("cvt.rn%3.%4.f32 %0, %1, %2;"
+      : "=r"(pair)
+      : "f"(high), "f"(low), "C"(Modifier::kText), "C"(Traits<T>::kPairName));
   return pair;
 }
 
-template <class T> __device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
-  if constexpr (std::is_same_v<T, __half>)
-    return __half22float2(reinterpret_cast<const __half2&>(pair));
-  else
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+template <class T> __device__ float2 unpack_pair(uint32_t pair) = delete;
+
+template <> __device__ __forceinline__ float2 unpack_pair<__half>(uint32_t pair) {
+  return __half22float2(reinterpret_cast<const __half2&>(pair));
+}
+
+template <> __device__ __forceinline__ float2 unpack_pair<__nv_bfloat16>(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {

@@ -19,7 +19,7 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
   static constexpr int kRows = 2 * kTilesM;  // row i is lane / 4 + 8 * (i % 2) of block i / 2
   using Run = Vector<T, kRun>;
 
-  float sums[kTilesM][kColumns / 2];
+  SumOf<T> sums[kTilesM][kColumns / 2];
   int pixels[kRows];  // the output pixel of each row, or -1
   int first_filter;   // of this thread's first run
   int end_filter;
@@ -76,7 +76,7 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
   // store() for an aligned output and a common epilogue, with its residual prefetched.
   __device__ __forceinline__ void store_common(const OutputStage& stage, const Run* prefetched) {
     auto& values = reinterpret_cast<float (&)[kTilesM * kColumns / 2]>(sums);
-    stage.common.activate<T>(values);
+    common::activate<T>(stage.common, values);
     if (prefetched) {
       __pipeline_wait_prior(0);
 #pragma unroll
@@ -87,10 +87,10 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
       }
     }
     uint32_t words[sizeof(values) / sizeof(float) * sizeof(T) / 4];
-    stage.common.round<T>(values, words);
+    common::round<T>(stage.common, values, words);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      T* const to = stage.output_at<T>(pixels[row], first_filter);
+      T* const to = output_at<T>(stage, pixels[row], first_filter);
       const int count = pixels[row] < 0 ? 0 : end_filter - first_filter;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk)
@@ -135,7 +135,7 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
       const auto exists = [&](int run) {
         return pixels[run / kGroup] >= 0 && filter_of(run * kRun) < end_filter;
       };
-      stage.finish(values, base, offset_of, [&] {
+      finish(stage, values, base, offset_of, [&] {
         Run z[kRuns];
         if (prefetched) {
           __pipeline_wait_prior(0);
@@ -146,17 +146,17 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
 #pragma unroll
           for (int run = 0; run < kRuns; ++run) {
             const int filter = filter_of(run * kRun), count = aligned ? kRun : end_filter - filter;
-            z[run] = exists(run) ? stage.load_residual<T, kRun>(pixels[run / kGroup], filter,
-                                                                aligned, count)
+            z[run] = exists(run) ? load_residual<T, kRun>(stage, pixels[run / kGroup], filter,
+                                                          aligned, count)
                                  : Run{};
           }
         }
-        stage.combine(values, z);
+        combine(stage, values, z);
       });
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         const int filter = filter_of(run * kRun), lane = threadIdx.x % 32;
-        T* to = stage.output_at<T>(pixels[run / kGroup], filter);
+        T* to = output_at<T>(stage, pixels[run / kGroup], filter);
         const Run result = Run::from_floats(values + run * kRun);
         if (staging)
           result.store(staging[run / kGroup * 8 + lane / 4] + filter - first_filter +
@@ -165,6 +165,15 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
           result.store(to);
       }
     }
+  }
+
+  // The same for an aligned output, through the common epilogue where that serves.
+  template <int kBatch>
+  __device__ __forceinline__ void store_aligned(const OutputStage& stage, const Run* prefetched) {
+    if (takes_common<true>(stage))
+      store_common(stage, prefetched);
+    else
+      store<kBatch>(stage, prefetched);
   }
 
  private:

@@ -1,6 +1,7 @@
 // Applies a convolution's input layout, cast and prologue, for the kernels that cannot.
-#include "kernels/device/fast_divide.cuh"
+#include "kernels/device/divisor.hpp"
 #include "kernels/device/launch.cuh"
+#include "kernels/device/launch.hpp"
 #include "kernels/device/vector.cuh"
 #include "ops/conv_reference.hpp"
 #include "plan/kernel.hpp"
@@ -32,8 +33,7 @@ __global__ void prepare_tiles(const __grid_constant__ ConvProblem problem,
                                                  first_channel + channel);
     }
     __syncthreads();
-    T* to = static_cast<T*>(buffers.workspace) + (sample * area + first_pixel) * problem.channels +
-            first_channel;
+    T* to = buffers.output<T>() + (sample * area + first_pixel) * problem.channels + first_channel;
     for (int pixel = threadIdx.x / kSide; pixel < kSide; pixel += kThreads / kSide)
       if (first_pixel + pixel < area && first_channel + fast < problem.channels)
         to[pixel * problem.channels + fast] = T(tile[pixel][fast]);
@@ -52,8 +52,7 @@ __global__ void prepare_vectors(const __grid_constant__ ConvBuffers buffers, Act
   const int channel = runs.peel(pixel) * kRun;
   wait_for_inputs();
   if (index >= count) return;
-  const auto x =
-      Vector<T, kRun>::load(static_cast<const T*>(buffers.input) + pixel * pitch + channel);
+  const auto x = Vector<T, kRun>::load(buffers.get<T>(Operand::kX) + pixel * pitch + channel);
   float values[kRun];
   const auto apply = [&](auto* vector, auto operation) {
     const auto operands =
@@ -64,34 +63,35 @@ __global__ void prepare_vectors(const __grid_constant__ ConvBuffers buffers, Act
   const auto multiply = [](float a, float b) { return a * b; };
 #pragma unroll
   for (int i = 0; i < kRun; ++i) values[i] = x[i];
-  if (buffers.input_scale) apply(buffers.input_scale, multiply);
-  if (buffers.input_shift) apply(buffers.input_shift, [](float a, float b) { return a + b; });
+  if (const float* scale = buffers.get<float>(Operand::kInputScale)) apply(scale, multiply);
+  if (const float* shift = buffers.get<float>(Operand::kInputShift))
+    apply(shift, [](float a, float b) { return a + b; });
   activate(activation, values, [](int) { return 0.f; });
-  if (buffers.input_gate)
-    apply(static_cast<const T*>(buffers.input_gate) +
-              int64_t{area.divide(pixel)} * runs.value() * kRun,
-          multiply);
-  Vector<T, kRun>::from_floats(values).store(static_cast<T*>(buffers.workspace) +
-                                             int64_t{index} * kRun);
+  if (const T* gate = buffers.get<T>(Operand::kInputGate))
+    apply(gate + int64_t{area.divide(pixel)} * runs.value() * kRun, multiply);
+  Vector<T, kRun>::from_floats(values).store(buffers.output<T>() + int64_t{index} * kRun);
 }
 
 }  // namespace
 
-void prepare_input(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
-                   cudaStream_t stream) {
-  const int64_t row_bytes = problem.channels * size_of(problem.type);
+void prepare_input(const Step& step, const Queue& queue) {
+  const ConvProblem& problem = step.layer;
+  ConvBuffers buffers = step.buffers;
+  buffers[Operand::kY] = queue.workspace;
+  const int64_t row_bytes = problem.channels * size_of(problem.types.weights);
   const int64_t vectors = problem.input_pixels() * row_bytes / 16;
-  with_type(problem.type, [&](auto value) {
+  with_type(problem.types.weights, [&](auto value) {
     using T = decltype(value);
-    if (!problem.channels_first_input && problem.input_type == problem.type && problem.aligned &&
-        row_bytes % 16 == 0 && vectors < 1 << 30)
+    if (!problem.channels_first_input && problem.types.input == problem.types.weights &&
+        problem.aligned && row_bytes % 16 == 0 && vectors < 1 << 30)
       return launch(prepare_vectors<T>, {dim3(ceil_div(int(vectors), kThreads)), dim3(kThreads)},
-                    device, stream, buffers, problem.prologue.activation, Divisor(row_bytes / 16),
-                    Divisor(problem.input_area()), int(vectors), problem.input_pitch());
+                    queue.device, queue.stream, buffers, problem.prologue.activation,
+                    Divisor(row_bytes / 16), Divisor(problem.input_area()), int(vectors),
+                    problem.input_pitch());
     const int64_t tiles = ceil_div<int64_t>(problem.channels, kSide) *
                           ceil_div<int64_t>(problem.input_area(), kSide) * problem.batch;
     launch(prepare_tiles<T>, {dim3(unsigned(std::min<int64_t>(tiles, 1 << 20))), dim3(kThreads)},
-           device, stream, problem, buffers);
+           queue.device, queue.stream, problem, buffers);
   });
 }
 

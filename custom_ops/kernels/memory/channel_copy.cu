@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <span>
 
-#include "kernels/device/fast_divide.cuh"
+#include "kernels/device/divisor.hpp"
 #include "kernels/memory/elementwise.cuh"
 #include "ops/channel_copy.hpp"
 

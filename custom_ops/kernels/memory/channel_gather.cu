@@ -1,7 +1,7 @@
 // ChannelGather. A thread fills one word of the output's channels for a few pixels, so it looks up
 // its indices only once, before the kernel ahead has finished. It loads single elements, but the
 // threads of a warp read the same few pixels, whose lines L1 then holds.
-#include "kernels/device/fast_divide.cuh"
+#include "kernels/device/divisor.hpp"
 #include "kernels/memory/elementwise.cuh"
 #include "ops/channel_gather.hpp"
 

@@ -6,20 +6,15 @@
 #include <type_traits>
 
 #include "core/data_type.hpp"
-#include "core/error.hpp"
 #include "kernels/device/launch.cuh"
+#include "kernels/device/launch.hpp"
+#include "kernels/memory/limits.hpp"
 
 namespace onnxfuse::elementwise {
 
 // Every kernel also states a minimum of resident blocks. Without one the compiler aims for full
 // occupancy, and saves registers by waiting for each load before it issues the next.
 inline constexpr int kMaxThreads = 256;
-
-// These kernels count elements in 32 bits.
-inline void require_countable(int64_t elements) {
-  require(elements <= INT32_MAX, "a tensor has ", elements,
-          " elements, but this op's GPU kernel takes fewer than 2^31; use a smaller batch");
-}
 
 // The widest access, up to 16 bytes, that is aligned at `addresses` plus any multiple of `pitch`.
 inline int access_bytes(int64_t pitch, std::initializer_list<const void*> addresses) {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/device/fast_divide.cuh"
+#include "kernels/device/divisor.hpp"
 #include "kernels/memory/elementwise.cuh"
 #include "kernels/memory/pool_accumulator.cuh"
 

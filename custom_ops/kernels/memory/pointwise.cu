@@ -1,6 +1,6 @@
 // Pointwise. A thread takes one vector of channels in kPixels pixels, which lie far apart so that
 // each of its loads is contiguous across the warp.
-#include "kernels/device/fast_divide.cuh"
+#include "kernels/device/divisor.hpp"
 #include "kernels/device/vector.cuh"
 #include "kernels/memory/elementwise.cuh"
 #include "ops/pointwise.hpp"

@@ -1,5 +1,5 @@
 // Pool. A thread computes one vector of channels of one output pixel.
-#include "kernels/device/fast_divide.cuh"
+#include "kernels/device/divisor.hpp"
 #include "kernels/memory/elementwise.cuh"
 #include "kernels/memory/pool_accumulator.cuh"
 

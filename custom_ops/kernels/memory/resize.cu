@@ -1,5 +1,5 @@
 // SpatialResize. A thread takes one vector of channels of one pixel.
-#include "kernels/device/fast_divide.cuh"
+#include "kernels/device/divisor.hpp"
 #include "kernels/device/vector.cuh"
 #include "kernels/memory/elementwise.cuh"
 #include "ops/resize.hpp"

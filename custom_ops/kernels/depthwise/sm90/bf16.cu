@@ -1,9 +1,7 @@
 #include "kernels/depthwise/sm90/conv.cuh"
 
-namespace onnxfuse {
+namespace onnxfuse::sm90_depthwise {
 
-void add_sm90_depthwise_bf16(KernelTable& table) {
-  sm90_depthwise::add_filters<__nv_bfloat16>(table);
-}
+void add_bf16(KernelTable& table) { add_filters<__nv_bfloat16>(table); }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm90_depthwise

@@ -4,65 +4,12 @@
 // channels.
 #pragma once
 
-#include "kernels/depthwise/sm90/tile.cuh"
+#include "kernels/depthwise/sm90/params.hpp"
+#include "kernels/depthwise/sm90/staging.cuh"
+#include "kernels/depthwise/tile.cuh"
 #include "kernels/device/launch.cuh"
 
 namespace onnxfuse::sm90_depthwise {
-
-// With 16 channels in a group, a tap is a whole product, and takes two registers.
-template <int kWords>
-__device__ __forceinline__ void load_wide_weights(const Params& p, int first_channel,
-                                                  uint32_t (&to)[kWords]) {
-  const int filter = first_channel + threadIdx.x % 32 / 4;
-  const auto* from =
-      static_cast<const uint32_t*>(p.weights) + filter * kWords * 4 + threadIdx.x % 4;
-#pragma unroll
-  for (int i = 0; i < kWords; ++i) to[i] = filter < p.out.filters ? from[i * 4] : 0;
-}
-
-// As multiply(), but the upper half of the warp addresses the group's upper eight channels.
-template <class T, int kSize, int kStride, int kRows, class InputAt>
-__device__ __forceinline__ void multiply_wide(InputAt input_at,
-                                              const uint32_t (&weights)[2 * kSize * kSize],
-                                              float (&sums)[4 * kRows]) {
-#pragma unroll
-  for (int y = 0; y < (kRows - 1) * kStride + kSize; ++y) {
-#pragma unroll
-    for (int s = 0; s < kSize; ++s) {
-      uint32_t inputs[4];
-      load_matrices(input_at(y, s), inputs);
-#pragma unroll
-      for (int row = 0; row < kRows; ++row)
-        if (const int r = y - row * kStride, tap = r * kSize + s; r >= 0 && r < kSize)
-          mma<T>(sums + 4 * row, inputs, weights[2 * tap], weights[2 * tap + 1]);
-    }
-  }
-}
-
-template <class T, int kRows>
-__device__ __forceinline__ void finish_general(const Params& p, const Origin& origin, int filter,
-                                               float (&sums)[4 * kRows],
-                                               uint32_t (&words)[2 * kRows]) {
-  const int lane = threadIdx.x % 32;
-  const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
-  p.out.finish(
-      sums, filter, [](int i) { return i % 2; },
-      [&] {
-        Vector<T, 2> z[2 * kRows] = {};
-        const int top = opaque(origin.y), step = opaque(p.dilation.value());
-#pragma unroll
-        for (int i = 0; i < 2 * kRows; ++i) {
-          const int strip = i % 2, sample = origin.sample + strip * p.stacked;
-          const int y = top + i / 2 * step;
-          const int x = origin.x + (lane / 4 + (p.stacked ? 0 : strip * 8)) * step;
-          if (sample < p.batch && y < height && x < width)
-            z[i] = p.out.load_residual<T, 2>((sample * height + y) * width + x, filter);
-        }
-        p.out.combine(sums, z);
-      });
-#pragma unroll
-  for (int i = 0; i < 2 * kRows; ++i) words[i] = pack_pair<T>(sums[2 * i], sums[2 * i + 1]);
-}
 
 template <class T, Form kForm, int kSize, int kStride, int kRows>
 __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
@@ -101,7 +48,7 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
     load_wide_weights(p, first_channel, weights);
   else
     load_weights(p, first_channel, weights);
-  const float bias[2] = {p.out.bias_of(filter), p.out.bias_of(filter + 1)};
+  const float bias[2] = {bias_of(p.out, filter), bias_of(p.out, filter + 1)};
   const int corner =
       corner_of(lane % 16, kStride, p.stacked, p.box_pixels) * p.row_bytes +
       (kWide ? (warp & ~1) * 16 + lane / 16 * 16 : chunk * 16 + lane / 16 * p.row_bytes);
@@ -136,11 +83,7 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
         __syncwarp();
       }
       uint32_t words[2 * kRows];
-      float total = 0;
-      if (p.out.common.applies() && !p.out.common.adds()) [[likely]]
-        total = finish_common<T, kRows>(p, origin, sums, words);
-      else
-        finish_general<T, kRows>(p, origin, filter, sums, words);
+      const float total = finish_tile<T, kRows>(p, origin, filter, sums, words);
       stage_results<kRows>(results, p.row_bytes, p.stacked, warp, words);
       if (p.sums) write_total(p, origin, filter, total);
     }
@@ -160,8 +103,8 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
 
 template <class T, Form kForm, int kSize, int kStride, int... kRows>
 void add_filter(KernelTable& table) {
-  (add_variants(table, {kDataTypeOf<T>, kForm, kSize, kStride, kRows},
-                conv<T, kForm, kSize, kStride, kRows>),
+  (add_variants(table, {kDataTypeOf<T>, kForm, kSize, kStride, kRows, false,
+                        conv<T, kForm, kSize, kStride, kRows>}),
    ...);
 }
 

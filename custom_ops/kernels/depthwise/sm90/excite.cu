@@ -1,38 +1,13 @@
-// A cluster takes up to eight samples, and each of its blocks a slice of the channels. A block
-// loads its slice of both layers' weights while the kernel ahead is still running. Its part of the
-// hidden layer's sums is then all that it has to share with the other blocks.
 #include <cuda_pipeline_primitives.h>
-
-#include <algorithm>
-#include <cmath>
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "kernels/depthwise/sm90/excite.hpp"
-#include "kernels/device/fast_divide.cuh"
 #include "kernels/device/launch.cuh"
 #include "kernels/device/mma.cuh"
 #include "kernels/device/vector.cuh"
 
-namespace onnxfuse {
+namespace onnxfuse::sm90_excite {
 namespace {
-
-constexpr int kThreads = 256, kWarps = kThreads / 32, kSamples = 8, kMaxCluster = 8;
-constexpr int kSkew = 8;  // elements added to each row in shared memory, against bank conflicts
-
-struct Params {
-  const float* sums;
-  DenseLayer squeeze, excite;
-  void* gate;
-  Activation first, second;
-  float inverse_area;
-  int constant_weights, batch, channels, hidden, tiles;
-  int slice, depth;             // a block's channels, and the hidden size: both multiples of 16
-  int cluster_shift, samples;   // of one cluster
-  int lane_shift;               // the lanes that share the tiles of four channels
-  Divisor quads, hidden_pairs;  // in a slice, and in `depth`
-  Divisor squeeze_runs, excite_runs;  // in a row of each matrix
-  int excite_offset, means_offset, hidden_offset, parts_offset, bias_offset, shared_bytes;
-};
 
 // Copies a matrix to `rows` by `runs` pieces of shared memory, with zeros past its own size.
 template <class T, int kRun>
@@ -199,70 +174,14 @@ __global__ __launch_bounds__(kThreads) void excite(const __grid_constant__ Param
   if (p.cluster_shift) cute::cluster_wait();  // no block leaves while another may read its parts
 }
 
-int run_of(const Params& p) { return p.hidden % 8 == 0 ? 8 : p.hidden % 2 == 0 ? 2 : 1; }
-
-template <class T> auto kernel_for(int run) {
-  return run == 8 ? excite<T, 8> : run == 2 ? excite<T, 2> : excite<T, 1>;
-}
-
-std::optional<Params> schedule(const ConvProblem& problem, int tiles, const Device& device) {
-  const auto& [hidden, first, second] = problem.excitation;
-  if (problem.filters > 1 << 14 || hidden > 1 << 12 || first.kind == ActivationKind::kPRelu ||
-      second.kind == ActivationKind::kPRelu)
-    return {};
-  Params p{.first = first,
-           .second = second,
-           .inverse_area = float(1.0 / problem.output_area()),
-           .constant_weights = problem.constant_weights,
-           .batch = int(problem.batch),
-           .channels = int(problem.filters),
-           .hidden = int(hidden),
-           .tiles = tiles};
-  p.depth = round_up(p.hidden, 16);
-  // A cluster's barriers are not free, so it is formed only to share out many weights or sums.
-  const int64_t bytes = int64_t{p.channels} * (p.depth + tiles) * 4;
-  while (1 << p.cluster_shift < kMaxCluster &&
-         bytes >> p.cluster_shift > (p.cluster_shift ? 24 : 48) * 1024)
-    ++p.cluster_shift;
-  p.slice = round_up(ceil_div(p.channels, 1 << p.cluster_shift), 16);
-  p.samples = int(std::min<int64_t>(
-      ceil_div<int64_t>(problem.batch << p.cluster_shift, device.multiprocessors / 2), kSamples));
-  p.quads = Divisor(p.slice / 4), p.hidden_pairs = Divisor(p.depth / 2);
-  while (p.lane_shift < 5 && 4 << p.lane_shift < tiles &&
-         p.samples * p.slice / 2 << p.lane_shift <= kThreads)
-    ++p.lane_shift;
-  p.squeeze_runs = Divisor(p.slice / 8), p.excite_runs = Divisor(p.depth / run_of(p));
-  p.excite_offset = p.depth * (p.slice + kSkew) * 2;
-  p.means_offset = p.excite_offset + p.slice * (p.depth + kSkew) * 2;
-  p.hidden_offset = p.means_offset + kSamples * (p.slice + kSkew) * 2;
-  p.parts_offset = p.hidden_offset + kSamples * (p.depth + kSkew) * 2;
-  p.bias_offset = p.parts_offset + kSamples * p.depth * 4;
-  p.shared_bytes = p.bias_offset + (p.depth + p.slice) * 4;
-  if (p.shared_bytes > device.shared_bytes_per_block) return {};
-  return p;
-}
-
-int blocks(const Params& p) { return ceil_div(p.batch, p.samples) << p.cluster_shift; }
-
 }  // namespace
 
-std::optional<double> predict_excitation(const ConvProblem& problem, int tiles,
-                                         const Device& device) {
-  const auto p = schedule(problem, tiles, device);
-  if (!p) return {};
-  return 3.6 + 1e-5 * p->channels * (0.48 * p->hidden + 12.2 * tiles * std::sqrt(p->batch));
+Function function_for(DataType type, int run) {
+  return with_type(type, [&]<class T>(T) -> Function {
+    if constexpr (sizeof(T) == 2)
+      return run == 8 ? excite<T, 8> : run == 2 ? excite<T, 2> : excite<T, 1>;
+    return nullptr;
+  });
 }
 
-void run_excitation(const ConvProblem& problem, const ConvBuffers& buffers, int tiles,
-                    const Device& device, cudaStream_t stream) {
-  Params p = schedule(problem, tiles, device).value();
-  p.sums = static_cast<const float*>(buffers.workspace), p.gate = buffers.gate_output;
-  p.squeeze = buffers.squeeze, p.excite = buffers.excite;
-  launch(problem.type == DataType::kFloat16 ? kernel_for<__half>(run_of(p))
-                                            : kernel_for<__nv_bfloat16>(run_of(p)),
-         {dim3(blocks(p)), dim3(kThreads), p.shared_bytes, 1 << p.cluster_shift,
-          last_launch_went_backwards},
-         device, stream, p);
-}
-
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm90_excite

@@ -5,7 +5,9 @@
 // bound by its instruction count, so the tile's shape is fixed at compile time.
 #pragma once
 
-#include "kernels/depthwise/sm90/tile.cuh"
+#include "kernels/depthwise/sm90/params.hpp"
+#include "kernels/depthwise/sm90/staging.cuh"
+#include "kernels/depthwise/tile.cuh"
 #include "kernels/device/launch.cuh"
 #include "kernels/device/sm90/wgmma.cuh"
 
@@ -32,7 +34,7 @@ __device__ __forceinline__ void expand_blocks(const Expand& e, uint64_t inputs, 
   }
   cute::warpgroup_wait<0>();
   pin_registers(sums);
-  e.epilogue.with_activation<T>([&](auto activate) {
+  common::with_activation<T>(e.epilogue, [&](auto activate) {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
       const auto word = [&](int j) {
@@ -126,7 +128,7 @@ __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
   }
   uint32_t weights[kSize * kSize];
   load_weights(p, first_channel, weights);
-  const float bias[2] = {p.out.bias_of(filter), p.out.bias_of(filter + 1)};
+  const float bias[2] = {bias_of(p.out, filter), bias_of(p.out, filter + 1)};
   const float2 expand_bias = e.bias && filter < p.out.filters
                                  ? *reinterpret_cast<const float2*>(e.bias + filter)
                                  : float2{};
@@ -135,7 +137,7 @@ __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
     for (int stage = 0; stage < p.stages && first_tile + stage * p.tile_step < p.tiles; ++stage)
       fetch(first_tile + stage * p.tile_step, stage);
   if (lane < 4) reinterpret_cast<float2*>(biases)[warp % 4] = expand_bias;
-  const auto sync_group = [&] { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); };
+  const auto sync_group = [&] { cutlass::arch::NamedBarrier::sync(128, group); };
   sync_group();
   weights_full->wait(0);
 
@@ -199,8 +201,8 @@ __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
 
 template <class T, int kSize, int kStride, bool kStacked, int... kRows>
 void add_expansion(KernelTable& table) {
-  (add_variants(table, {kDataTypeOf<T>, Form::kExpanded, kSize, kStride, kRows, kStacked},
-                expand_conv<T, kSize, kStride, kRows, kStacked>),
+  (add_variants(table, {kDataTypeOf<T>, Form::kExpanded, kSize, kStride, kRows, kStacked,
+                        expand_conv<T, kSize, kStride, kRows, kStacked>}),
    ...);
 }
 

@@ -1,9 +1,7 @@
 #include "kernels/depthwise/sm90/expand.cuh"
 
-namespace onnxfuse {
+namespace onnxfuse::sm90_depthwise {
 
-void add_sm90_expand_bf16(KernelTable& table) {
-  sm90_depthwise::add_expansions<__nv_bfloat16>(table);
-}
+void add_expand_bf16(KernelTable& table) { add_expansions<__nv_bfloat16>(table); }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm90_depthwise

@@ -1,7 +1,7 @@
 #include "kernels/depthwise/sm90/conv.cuh"
 
-namespace onnxfuse {
+namespace onnxfuse::sm90_depthwise {
 
-void add_sm90_depthwise_f16(KernelTable& table) { sm90_depthwise::add_filters<__half>(table); }
+void add_f16(KernelTable& table) { add_filters<__half>(table); }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm90_depthwise

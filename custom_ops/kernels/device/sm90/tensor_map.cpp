@@ -20,9 +20,15 @@ template <class Function> Function* driver_function(const char* name) {
 }
 
 CUtensorMapDataType element_type(DataType type) {
-  return type == DataType::kFloat32   ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-         : type == DataType::kFloat16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
-                                      : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  switch (type) {
+    case DataType::kFloat32:
+      return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+    case DataType::kFloat16:
+      return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    case DataType::kBFloat16:
+      return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  }
+  __builtin_unreachable();
 }
 
 CUtensorMapSwizzle swizzle_for(int row_bytes) {

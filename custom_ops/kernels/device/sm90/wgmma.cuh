@@ -8,14 +8,17 @@
 
 namespace onnxfuse {
 
+template <class T> struct WgmmaElement;
+template <> struct WgmmaElement<float> : std::type_identity<cutlass::tfloat32_t> {};
+template <> struct WgmmaElement<__half> : std::type_identity<cutlass::half_t> {};
+template <> struct WgmmaElement<__nv_bfloat16> : std::type_identity<cutlass::bfloat16_t> {};
+
 // sums += a (64 rows of 32 bytes) times b (kColumns rows of 32 bytes), transposed. Without
 // `adds`, the product replaces the sums.
 template <class T, int kColumns> class Wgmma {
-  using Element = std::conditional_t<
-      std::is_same_v<T, float>, cutlass::tfloat32_t,
-      std::conditional_t<std::is_same_v<T, __half>, cutlass::half_t, cutlass::bfloat16_t>>;
+  using Element = typename WgmmaElement<T>::type;
   using Tile = cute::tuple<cute::_64, cute::Int<kColumns>, cute::Int<32 / sizeof(T)>>;
-  using Sums = float[kColumns / 2];
+  using Sums = SumOf<T>[kColumns / 2];
 
   template <class Atom, size_t... kIndex, class... Operands>
   static __device__ __forceinline__ void issue(Sums& sums, std::index_sequence<kIndex...>,
@@ -27,13 +30,13 @@ template <class T, int kColumns> class Wgmma {
  public:
   static __device__ __forceinline__ void from_shared(Sums& sums, uint64_t a, uint64_t b,
                                                      bool adds = true) {
-    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Tile>());
+    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, SumOf<T>, Tile>());
     issue<Atom>(sums, std::make_index_sequence<kColumns / 2>{}, adds, a, b);
   }
 
   static __device__ __forceinline__ void from_registers(Sums& sums, const uint32_t (&a)[4],
                                                         uint64_t b, bool adds = true) {
-    using Atom = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Tile>());
+    using Atom = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, SumOf<T>, Tile>());
     issue<Atom>(sums, std::make_index_sequence<kColumns / 2>{}, adds, a[0], a[1], a[2], a[3], b);
   }
 };

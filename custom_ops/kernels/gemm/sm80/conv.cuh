@@ -1,41 +1,15 @@
 // Implicit-GEMM convolution for Ampere and later, on CuTe's sm_80 atoms: cp.async -> mma.sync.
 //
 // Threads gather the operands themselves, so it takes any geometry, channel count and alignment,
-// and transposed convolutions. With kExact, float32 products are true FMAs in the same layout.
+// and transposed convolutions.
 #pragma once
 
+#include <cute/arch/copy_sm80.hpp>
+
 #include "kernels/device/launch.cuh"
-#include "kernels/device/mma.cuh"
-#include "kernels/epilogue/accumulator.cuh"
+#include "kernels/gemm/sm80/tile.cuh"
 
 namespace onnxfuse::sm80 {
-
-inline constexpr int kRowBytes = 64;  // of the sum, per stage
-inline constexpr int kStages = 4;
-
-// A transposed convolution of stride s is s ordinary ones per axis, its phases. Phase f makes every
-// s-th output from the taps f, f + s, ..., and walks the input backwards. An ordinary convolution
-// has one phase.
-struct AxisWalk {
-  Divisor phases, positions, taps;  // the last two are the most that any phase has
-  int input, output, kernel, pad, input_step, tap_step;
-};
-
-struct Params {
-  OutputStage out;
-  const void *input, *weights;
-  AxisWalk axes[3];
-  int transposed, batch, channels, group_filters, aligned_output;
-  int paired_loads;  // without vectors, two 16-bit elements still move at once
-  Divisor group_channels, tiles_per_group, groups;
-  int length;  // of a phase's sum
-  int64_t filter_elements;
-};
-
-// Rows are 64 bytes; this spreads eight rows of one 16-byte column over all the banks.
-__device__ __forceinline__ int tile_offset(int row, int byte) {
-  return row * kRowBytes + (byte ^ (row / 2 % 4 * 16));
-}
 
 template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kExact> struct Tile {
   using Sums = Accumulator<T, kTilesM, kColumns>;
@@ -117,16 +91,11 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
   }
 
   template <int kUnit> __device__ __forceinline__ void copy_async(char* to, const T* from) const {
-    const auto address = uint32_t(__cvta_generic_to_shared(to));
-    const void* valid = from ? from : p.weights;
-    if constexpr (kUnit == 16)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(valid),
-                   "r"(from ? 16 : 0)
-                   : "memory");
-    else
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(address), "l"(valid),
-                   "r"(from ? 4 : 0)
-                   : "memory");
+    using Unit = std::conditional_t<kUnit == 16, uint4, uint32_t>;
+    using Atom = std::conditional_t<kUnit == 16, cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>,
+                                    cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<Unit>>;
+    Atom::copy(*static_cast<const Unit*>(from ? from : p.weights), *reinterpret_cast<Unit*>(to),
+               from);
   }
 
   // Each load moves kUnit bytes.
@@ -170,48 +139,8 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
   }
 
   __device__ __forceinline__ void multiply(int step, int row, int column, Sums& accumulator) const {
-    const char* stage = memory + step % kStages * kStageBytes;
-    const int lane = threadIdx.x % 32;
-    if constexpr (kExact) {
-#pragma unroll 1
-      for (int byte = 0; byte < kRowBytes; byte += 16) {
-        const auto read = [&](int at) {
-          return *reinterpret_cast<const float4*>(stage + tile_offset(at, byte));
-        };
-        float4 a[2 * kTilesM];
-#pragma unroll
-        for (int i = 0; i < 2 * kTilesM; ++i) a[i] = read(row + i * 8 + lane / 4);
-#pragma unroll
-        for (int j = 0; j < kColumns / 4; ++j) {
-          const float4 b = read(kHeight + column + j / 2 * 8 + lane % 4 * 2 + j % 2);
-#pragma unroll
-          for (int i = 0; i < 2 * kTilesM; ++i) {
-            float& sum = accumulator.sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
-            sum = fmaf(a[i].w, b.w, fmaf(a[i].z, b.z, fmaf(a[i].y, b.y, fmaf(a[i].x, b.x, sum))));
-          }
-        }
-      }
-    } else {
-      const auto read = [&](int at, int byte, uint32_t (&to)[4]) {
-        load_operands<T>(stage + tile_offset(at, byte), to);
-      };
-#pragma unroll
-      for (int byte = 0; byte < kRowBytes; byte += 32) {
-        uint32_t a[kTilesM][4], b[4];
-#pragma unroll
-        for (int m = 0; m < kTilesM; ++m)
-          read(row + m * 16 + lane % 16, byte + lane / 16 * 16, a[m]);
-#pragma unroll
-        for (int n = 0; n < kColumns; n += 16) {
-          read(kHeight + column + n + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16, b);
-#pragma unroll
-          for (int m = 0; m < kTilesM; ++m) {
-            mma<T>(accumulator.sums[m] + n / 2, a[m], b[0], b[1]);
-            mma<T>(accumulator.sums[m] + n / 2 + 4, a[m], b[2], b[3]);
-          }
-        }
-      }
-    }
+    multiply_stage<kExact>(memory + step % kStages * kStageBytes, row, kHeight + column,
+                           accumulator);
   }
 
   // An output that is not aligned goes through shared memory, so that a warp writes along a row.
@@ -234,7 +163,7 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
 #pragma unroll 4
       for (int r = lane >> shift; r < kRows; r += 32 >> shift)
         if (const int pixel = pixels()[row + r]; pixel >= 0)
-          *p.out.output_at<T>(pixel, first_filter + column + i) = staging[r][i];
+          *output_at<T>(p.out, pixel, first_filter + column + i) = staging[r][i];
     }
   }
 };
@@ -271,6 +200,21 @@ __global__ __launch_bounds__(32 * kWarpsM * kWarpsN,
     if (step >= 0) tile.multiply(step, row, column, accumulator);
   }
   tile.store(row, column, accumulator);
+}
+
+template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kVectors, bool kExact>
+void add_tile(KernelTable& table) {
+  using Shape = Tile<T, kTilesM, kColumns, kWarpsM, kWarpsN, kExact>;
+  add_variant(table,
+              {kDataTypeOf<T>, Shape::kHeight, Shape::kWidth, Shape::kThreads, Shape::kSharedBytes,
+               kVectors, kExact, conv<T, kTilesM, kColumns, kWarpsM, kWarpsN, kVectors, kExact>});
+}
+
+template <class T, bool kExact = false> void add_tiles(KernelTable& table) {
+  add_tile<T, 2, 64, 4, 2, true, kExact>(table);
+  add_tile<T, 2, 32, 2, 2, true, kExact>(table);
+  add_tile<T, 2, 32, 4, 1, true, kExact>(table);
+  add_tile<T, 1, 32, 4, 2, false, kExact>(table);
 }
 
 }  // namespace onnxfuse::sm80

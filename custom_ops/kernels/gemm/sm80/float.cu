@@ -1,10 +1,10 @@
-#include "kernels/gemm/sm80/launch.cuh"
+#include "kernels/gemm/sm80/conv.cuh"
 
-namespace onnxfuse {
+namespace onnxfuse::sm80 {
 
-void add_sm80_float(KernelTable& table) {
-  sm80::add_tiles<float>(table);
-  sm80::add_tiles<float, true>(table);
+void add_float(KernelTable& table) {
+  add_tiles<float>(table);
+  add_tiles<float, true>(table);
 }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm80

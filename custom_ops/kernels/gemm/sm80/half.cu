@@ -1,10 +1,10 @@
-#include "kernels/gemm/sm80/launch.cuh"
+#include "kernels/gemm/sm80/conv.cuh"
 
-namespace onnxfuse {
+namespace onnxfuse::sm80 {
 
-void add_sm80_half(KernelTable& table) {
-  sm80::add_tiles<__half>(table);
-  sm80::add_tiles<__nv_bfloat16>(table);
+void add_half(KernelTable& table) {
+  add_tiles<__half>(table);
+  add_tiles<__nv_bfloat16>(table);
 }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm80

@@ -1,7 +1,7 @@
 #include "kernels/gemm/sm90/conv.cuh"
 
-namespace onnxfuse {
+namespace onnxfuse::sm90 {
 
-void add_sm90_bf16(KernelTable& table) { sm90::add_tiles<__nv_bfloat16>(table); }
+void add_bf16(KernelTable& table) { add_tiles<__nv_bfloat16>(table); }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm90

@@ -135,10 +135,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
 
     if constexpr (kSums <= 64)
       if (p.split_shift && !exchange_sums(p, shared, share.rank, warp, accumulator.sums)) return;
-    if (p.out.common.applies() && !p.out.broadcast)
-      accumulator.store_common(p.out, slots);
-    else
-      accumulator.template store<kBatch>(p.out, slots);
+    accumulator.template store_aligned<kBatch>(p.out, slots);
   }
 }
 
@@ -183,8 +180,8 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
 
 template <class T, int kRows, int kColumns, bool kPrologue = false>
 void add_tile(KernelTable& table) {
-  add_variants(table, {kDataTypeOf<T>, kRows, kColumns, kPrologue},
-               conv<T, kRows / 64, kColumns, kPrologue>);
+  add_variants(table, {kDataTypeOf<T>, kRows, kColumns, kPrologue,
+                       conv<T, kRows / 64, kColumns, kPrologue>});
 }
 
 template <class T> void add_tiles(KernelTable& table) {

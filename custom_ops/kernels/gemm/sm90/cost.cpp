@@ -16,10 +16,12 @@ struct TileWork {
 
 // A row that starts or ends inside a 32-byte sector is slower to fetch.
 bool straddles(const ConvProblem& problem) {
-  return (problem.input_pitch() | problem.group_channels()) * size_of(problem.type) % 32 != 0;
+  return (problem.input_pitch() | problem.group_channels()) * size_of(problem.types.weights) % 32 !=
+         0;
 }
 
-TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProblem& problem) {
+TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
+                   const Step* shortcut) {
   TileWork work{.copies = double(ceil_div(plan.copies, variant.split))};
   work.steps = std::min<double>(work.copies * plan.steps_per_copy, plan.steps);
   const double share = work.steps / plan.steps;
@@ -28,11 +30,11 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
   work.streamed_weight_bytes = plan.resident_weights ? 0 : work.steps * plan.weight_stage_bytes;
 
   const auto spans = [&](int64_t channels) {
-    return ceil_div<int64_t>(channels * size_of(problem.type), 32);
+    return ceil_div<int64_t>(channels * size_of(problem.types.weights), 32);
   };
   const double products =
       (problem.transposed ? 1 : problem.taps()) * spans(problem.group_channels()) +
-      spans(problem.shortcut.channels);
+      (shortcut ? spans(shortcut->layer.channels) : 0);
   // The narrowest products wait for their rows from shared memory.
   work.products = products * share * variant.tile_rows() / 64 *
                   (0.189 * std::max(variant.columns, 40) + (variant.prologue ? 0 : 5.0));
@@ -89,28 +91,32 @@ double overhead(const Variant& variant, const Schedule& plan, double load) {
 
 }  // namespace
 
-double predict(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
-               const Device& device) {
-  const TileWork work = tile_work(variant, plan, problem);
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& pricing) {
+  const ConvProblem problem = whole_sum(block);
+  const Device& device = pricing.device;
+  const TileWork work = tile_work(variant, plan, problem, shortcut_of(block));
   const double load = double(plan.blocks) / device.multiprocessors;
   // A row of weights across two cache lines takes two requests, which shows in a long stream.
-  const bool splits_lines = !variant.halo && plan.tiles > 2 * device.multiprocessors &&
-                            problem.group_channels() * size_of(problem.type) % plan.row_bytes != 0;
+  const bool splits_lines =
+      !variant.halo && plan.tiles > 2 * device.multiprocessors &&
+      problem.group_channels() * size_of(problem.types.weights) % plan.row_bytes != 0;
   const double l2 = 1e-7 * plan.tiles * variant.split *
                     ((straddles(problem) ? 2.3 : 1) * work.input_bytes +
                      (splits_lines ? 0.9 : 0.43) * work.streamed_weight_bytes);
   // Blocks that fetch the same straddling weights queue for them.
   const double queue = straddles(problem) * 2.2e-3 * work.steps * plan.blocks / plan.tiles_n;
   // Narrow tiles write parts of lines, and few blocks cannot keep the memory busy.
-  const bool ragged = problem.output_pitch() * size_of(problem.type) % 64 != 0;
+  const bool ragged = problem.output_pitch() * size_of(problem.types.weights) % 64 != 0;
   const double narrowness =
-      plan.tiles_n > 1 ? 64.0 / std::min<int>(variant.columns * size_of(problem.type), 256) : 0;
+      plan.tiles_n > 1 ? 64.0 / std::min<int>(variant.columns * size_of(problem.types.weights), 256)
+                       : 0;
   const double partial_lines = (!ragged ? 0.18 : problem.groups > 1 ? 0.7 : 2.5) * narrowness;
   // Many rows in flight push out of L2 those that their neighbours are about to read.
-  const bool streams = problem.taps() > 1 && problem.bytes() > 4.0 * device.l2_bytes;
+  const bool streams = problem.taps() > 1 && block.bytes() > 4.0 * device.l2_bytes;
   const double evictions =
       streams * 0.1 * std::log2(variant.tile_rows() * variant.blocks_per_sm / 64.0);
-  const double memory = cost::memory(problem, device) * (0.75 + partial_lines + evictions) *
+  const double memory = cost::memory(block, pricing) * (0.75 + partial_lines + evictions) *
                         (1 + 1.6 * std::max(1 - load, 0.0));
   return overhead(variant, plan, load) + queue +
          cost::overlapped(clocks(variant, plan, work, device) / cost::kClocksPerMicrosecond, l2,

@@ -1,7 +1,7 @@
 #include "kernels/gemm/sm90/conv.cuh"
 
-namespace onnxfuse {
+namespace onnxfuse::sm90 {
 
-void add_sm90_f16(KernelTable& table) { sm90::add_tiles<__half>(table); }
+void add_f16(KernelTable& table) { add_tiles<__half>(table); }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm90

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "kernels/device/mma.cuh"
+#include "kernels/device/pairs.cuh"
 #include "kernels/device/sm90/wgmma.cuh"
-#include "kernels/gemm/sm90/params.cuh"
+#include "kernels/gemm/sm90/shares.cuh"
 
 namespace onnxfuse::sm90 {
 
@@ -151,7 +152,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
       else if (p.input_clamp.is_relu())
         each_affine([](float x, float y) { return pack_relu_pair<T>(x, y); });
       else
-        each_affine([&](float x, float y) { return p.input_clamp.pack<T>(x, y); });
+        each_affine([&](float x, float y) { return pack_clamped_pair<T>(p.input_clamp, x, y); });
       pin_registers(a);
       __syncwarp();
       release(shared.input_empty + input.stage);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/device/launch.cuh"
-#include "kernels/gemm/sm90/params.cuh"
+#include "kernels/gemm/sm90/shares.cuh"
 
 namespace onnxfuse::sm90 {
 

@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "core/error.hpp"
+#include "kernels/device/sm90/shared_layout.hpp"
 
 namespace onnxfuse::sm90 {
 namespace {
 
 constexpr int kMaxInputStages = 12, kMaxWeightStages = 36;
-constexpr int kBarrierBytes = (2 * (kMaxInputStages + kMaxWeightStages) + 4) * 8;
+constexpr int kBarrierBytes = (2 * (kMaxInputStages + kMaxWeightStages) + 4) * kBytesPerBarrier;
 constexpr int kMaxGateRows = 8;
 
 // The register prologue takes either a gate, or a scale and shift with a clamp.
@@ -23,21 +24,15 @@ bool prologue_fits(const ConvProblem& problem) {
 // A product spans 32 bytes, and must not reach into the next group: a zero weight would not hide an
 // infinity there. With the group as an axis of its own, TMA fills what follows it with zeros.
 bool isolates_groups(const ConvProblem& problem) {
-  return problem.groups > 1 && problem.group_channels() * size_of(problem.type) % 32 != 0;
+  return problem.groups > 1 && problem.group_channels() * size_of(problem.types.weights) % 32 != 0;
 }
 
 bool accepts(const Variant& variant, const ConvProblem& problem) {
-  if (problem.type != variant.type || problem.input_type != variant.type ||
-      problem.channels_first_input || !problem.aligned ||
-      (problem.type == DataType::kFloat32 && !problem.allow_tf32) || !problem.has_32_bit_indices())
-    return false;
-  if (problem.transposed && (!problem.scatters() || problem.groups != 1 || variant.halo ||
-                             variant.prologue || problem.stages()))
-    return false;
+  if (problem.transposed && (!problem.scatters() || problem.groups != 1)) return false;
   if (variant.prologue != problem.prologue.any() || (variant.prologue && !prologue_fits(problem)))
     return false;
   // TMA moves multiples of 16 bytes.
-  const int size = size_of(problem.type);
+  const int size = size_of(problem.types.weights);
   if (problem.group_channels() * size % 16 != 0 || problem.group_filters() * size % 16 != 0 ||
       (isolates_groups(problem) && problem.axes[0] != Axis{}))
     return false;
@@ -94,12 +89,9 @@ bool plan_walk(const Variant& variant, const ConvProblem& problem, Schedule& pla
 }
 
 // The shortcut's input is walked over the same positions, with its own strides.
-bool plan_shortcut(const ConvProblem& problem, Schedule& plan) {
-  const Shortcut& shortcut = problem.shortcut;
-  const int64_t bytes = shortcut.channels * size_of(problem.type);
-  if (plan.row_bytes != 128 || bytes % 16 != 0 || problem.groups != 1 || problem.prologue.any() ||
-      shortcut.axes[0] != Axis{} || problem.epilogue.first != Activation{})
-    return false;
+bool plan_shortcut(const ConvProblem& shortcut, Schedule& plan) {
+  const int64_t bytes = shortcut.channels * size_of(shortcut.types.weights);
+  if (plan.row_bytes != 128 || bytes % 16 != 0) return false;
   for (int i = 0; i < 2; ++i) {
     const Axis& axis = shortcut.axes[2 - i];
     const int64_t last = (plan.walked[i] - 1) * axis.stride;
@@ -167,10 +159,16 @@ std::vector<Variant> variants_of(const Instance& instance) {
   return variants;
 }
 
-std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& given,
-                                 const Device& device) {
+ConvProblem whole_sum(const Block& block) {
+  ConvProblem problem = block.layer();
+  if (shortcut_of(block)) problem.epilogue.residual = Residual::kNone;
+  return problem;
+}
+
+std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
+  const ConvProblem& given = block.layer();
   if (!accepts(variant, given)) return {};
-  ConvProblem problem = given;
+  ConvProblem problem = whole_sum(block);
   if (given.transposed)
     for (Axis& axis : problem.axes) axis = {axis.input, axis.input};
   Schedule plan{.isolated_groups = isolates_groups(given)};
@@ -179,12 +177,13 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& give
   plan.tiles_n = plan.tiles_per_group * int(given.transposed ? given.taps() : given.groups);
   if (!plan_walk(variant, problem, plan)) return {};
 
-  const int64_t channel_bytes = problem.group_channels() * size_of(problem.type);
+  const int64_t channel_bytes = problem.group_channels() * size_of(problem.types.weights);
   plan.row_bytes = channel_bytes > 64 || variant.prologue ? 128 : channel_bytes > 32 ? 64 : 32;
   plan.chunks = int(ceil_div<int64_t>(channel_bytes, plan.row_bytes));
   plan.steps = plan.chunks * int(problem.taps());
   plan.copies = plan.steps / plan.steps_per_copy;
-  if (problem.shortcut.channels && !plan_shortcut(problem, plan)) return {};
+  if (const Step* shortcut = shortcut_of(block); shortcut && !plan_shortcut(shortcut->layer, plan))
+    return {};
   if (problem.prologue.gate) {
     const int64_t samples = (variant.tile_rows() - 2) / problem.output_area() + 2;
     plan.gate_rows = int(std::min(samples, problem.batch));
@@ -205,7 +204,7 @@ std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& give
   }
   if (problem.epilogue.residual != Residual::kNone && !problem.residual_broadcast)
     plan.residual_bytes =
-        variant.warpgroups() * variant.rows * variant.columns * size_of(problem.type);
+        variant.warpgroups() * variant.rows * variant.columns * size_of(problem.types.weights);
   const int fixed = plan.residual_bytes + plan.exchange_bytes + plan.affine_bytes + kBarrierBytes;
   const int budget = (device.shared_bytes_per_block + 1024) / variant.blocks_per_sm / 1024 * 1024;
   if (!plan_rings(budget - 1024 - fixed, slots, variant.split, plan)) return {};

@@ -7,19 +7,10 @@
 
 #include "core/device.hpp"
 #include "kernels/device/sm90/tensor_map.hpp"
-#include "ops/conv.hpp"
+#include "kernels/gemm/sm90/params.hpp"
+#include "ops/block.hpp"
 
 namespace onnxfuse::sm90 {
-
-// What a compiled kernel fixes.
-struct Instance {
-  DataType type;
-  int rows, columns;                                           // of one consumer warpgroup's tile
-  bool prologue;                                               // transforms the input in registers
-  constexpr int sums() const { return rows * columns / 128; }  // per thread
-  // Registers decide how many warpgroups a multiprocessor holds: four of these, or else two.
-  constexpr bool is_light() const { return sums() <= 32 && !prologue; }
-};
 
 enum class Consumers {
   kSolo,      // one warpgroup; other blocks on the SM hide its epilogue
@@ -62,11 +53,18 @@ struct Schedule {
   int residual_bytes, exchange_bytes, affine_bytes, shared_bytes;
 };
 
-std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& problem,
-                                 const Device& device);
+// The step ahead of the main one, if the block has one.
+inline const Step* shortcut_of(const Block& block) {
+  return block.size() > 1 ? &block.steps.front() : nullptr;
+}
+
+// The main step as the kernel sees it: a shortcut is further terms of the sum, and no residual.
+ConvProblem whole_sum(const Block& block);
+
+std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device);
 
 // Microseconds.
-double predict(const Variant& variant, const Schedule& schedule, const ConvProblem& problem,
-               const Device& device);
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& pricing);
 
 }  // namespace onnxfuse::sm90

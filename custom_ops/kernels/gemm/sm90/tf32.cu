@@ -1,7 +1,7 @@
 #include "kernels/gemm/sm90/conv.cuh"
 
-namespace onnxfuse {
+namespace onnxfuse::sm90 {
 
-void add_sm90_tf32(KernelTable& table) { sm90::add_tiles<float>(table); }
+void add_tf32(KernelTable& table) { add_tiles<float>(table); }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm90

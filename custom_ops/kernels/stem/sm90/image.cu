@@ -1,132 +1,173 @@
-// The table entries, tiling and cost model of the kernel for an image network's first layer.
-#include "core/error.hpp"
-#include "kernels/stem/sm90/image.cuh"
-#include "plan/cost.hpp"
-#include "plan/kernel.hpp"
+#include "kernels/device/launch.cuh"
+#include "kernels/device/sm90/wgmma.cuh"
+#include "kernels/stem/image_tile.cuh"
+#include "kernels/stem/sm90/image.hpp"
 
-namespace onnxfuse {
-namespace sm90_image {
+namespace onnxfuse::sm90_image {
 namespace {
 
-// A band's input is asked of L2 all at once, so the bands in flight must fit there.
-constexpr int kMaxBandRows = 32;
-
-struct Variant {
-  DataType type;
-  int height, stride, slots, columns;
-  bool pools;
-  int blocks_per_sm;
-};
-
-struct Schedule {
-  Params params;  // without buffers
-  dim3 grid;
-  int turns;
-};
-
-bool pool_fits(const ConvProblem& problem) {
-  for (const Axis& axis : {problem.pool[1], problem.pool[2]})
-    if (axis.kernel != 3 || axis.stride != 2 || axis.dilation != 1 || axis.pad > 1) return false;
-  return problem.pool[0] == Axis{} && CommonEpilogue(problem.epilogue).only_clamps();
+// Writes one swizzled tile of 32-byte rows for each product, zero where there is no element.
+template <class T, class Rows, int kHeight, int kColumns>
+__device__ __forceinline__ void arrange_weights(const Params& p, char* tiles) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+  constexpr int kPerWord = Rows::kPerWord, kWords = Rows::kWords;
+  constexpr int kAtOnce = 8;  // filters
+  const int lane = threadIdx.x % 32, word = lane / 4 / kPerWord, width = p.kernel_width.value();
+  int channel = lane;
+  const int tap = p.kernel_width.peel(channel), length = width * p.channels;
+  const int byte = lane % 4 * 4 + lane / 4 % kPerWord * 2;
+  const int element = lane < length ? tap * p.channels + channel : 0;
+#pragma unroll 1
+  for (int first = threadIdx.x / 32 * kAtOnce; first < kColumns; first += 4 * kAtOnce) {
+    // Filters past the last repeat it, and are never stored.
+    Bits values[kAtOnce][kHeight];
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kHeight; ++i) {
+      const int filter = min(int(blockIdx.y) * kColumns + first + i / kHeight, p.out.filters - 1);
+      values[i / kHeight][i % kHeight] =
+          static_cast<const Bits*>(p.weights)[(filter * kHeight + i % kHeight) * length + element];
+    }
+#pragma unroll
+    for (int row = 0; row < kHeight; ++row) {
+      // An odd count of words is rounded up by one of zeros, after the last row.
+      if (word >= kWords + (row == kHeight - 1 && kHeight * kWords % 2)) continue;
+      const int index = row * kWords + word,
+                offset = index / 2 * kColumns * 32 + index % 2 * 16 + byte;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int line = swizzled(Accumulator<T, 1, kColumns>::column_of(first + i) * 32, 32);
+        Bits value = lane < length ? values[i][row] : 0;
+        if constexpr (sizeof(T) == 4) value = round_to_tf32(__uint_as_float(value));
+        *reinterpret_cast<Bits*>(tiles + (offset ^ line)) = value;
+      }
+    }
+  }
 }
 
-bool accepts(const Variant& variant, const ConvProblem& problem) {
-  const auto& [depth, height, width] = problem.axes;
-  const CommonEpilogue epilogue(problem.epilogue);
-  return epilogue.applies() && !epilogue.adds() && problem.type == variant.type &&
-         !problem.prologue.any() && !problem.transposed &&
-         (problem.type != DataType::kFloat32 || problem.allow_tf32) && problem.aligned &&
-         problem.has_32_bit_indices() &&
-         problem.input_pixels() * problem.input_pitch() <= UINT32_MAX && problem.groups == 1 &&
-         depth == Axis{} && height.kernel == variant.height && height.stride == variant.stride &&
-         height.dilation == 1 && width.stride <= 1 << 16 &&
-         width.kernel * problem.channels <= 4 * variant.slots &&
-         problem.filters * size_of(problem.type) % 16 == 0 && problem.filters <= 4096 &&
-         (variant.columns == 32 || problem.filters > 32 || variant.pools) &&
-         (variant.pools ? pool_fits(problem) : problem.stages() == 0);
+template <class T, int kHeight, int kStride, int kSlots, int kColumns, bool kPools>
+__global__ __launch_bounds__(kThreads,
+                             blocks_per_sm(sizeof(T), kHeight,
+                                           kColumns)) void conv(const __grid_constant__ Params p) {
+  using Rows = Window<T, kHeight, kStride, kSlots>;
+  using Sums = Accumulator<T, 1, kColumns>;
+  using Pool = Pooler<T, kColumns>;
+  constexpr int kKept = kHeight - kStride;
+  __shared__ __align__(1024) char tiles[Rows::kProducts * kColumns * 32];
+  __shared__ __align__(16) float bias[kColumns];
+  release_next_kernel();
+  if (!p.constant_weights) wait_for_inputs();
+  const float own_bias =
+      threadIdx.x < kColumns ? bias_of(p.out, blockIdx.y * kColumns + threadIdx.x) : 0;
+  arrange_weights<T, Rows, kHeight, kColumns>(p, tiles);
+  if (threadIdx.x < kColumns) bias[threadIdx.x] = own_bias;
+  cutlass::arch::fence_view_async_shared();
+  __syncthreads();
+  wait_for_inputs();
+
+  const uint64_t weights = tile_descriptor(32) | cute::cast_smem_ptr_to_uint(tiles) / 16;
+  const int group = threadIdx.x % 32 / 4, own_filter = threadIdx.x % 4 * Sums::kRun;
+  const int first_filter = blockIdx.y * kColumns + own_filter;
+#pragma unroll 1
+  for (int first = blockIdx.x * 4; first < p.items; first += gridDim.x * 4) {
+    // wgmma needs all four warps, so one without an item repeats the last and stores nothing.
+    const int item = first + __shfl_sync(~0u, threadIdx.x / 32, 0);
+    int sample = min(item, p.items - 1);
+    const int strip = p.strips.peel(sample), first_row = p.bands.peel(sample) * p.band_rows;
+    const int stored_x = strip * (kPools ? kPooledColumns : 16) + group;
+    const int x = kPools ? 2 * stored_x - p.pool_left : stored_x;
+    int y = kPools ? 2 * first_row - p.pool_top : first_row, top = y * kStride - p.pad_top;
+
+    Rows window(p, sample, x, kPools ? 1 : 8);
+    typename Rows::template Raw<kStride> raw;
+    {
+      typename Rows::template Raw<kKept> kept;
+      window.load(top, kept);
+      window.prefetch(top + kKept, p.steps * kStride);
+      window.push(top, kept);
+    }
+    window.load(top += kKept, raw);
+
+    // The next row of results. The input rows of the one after it load meanwhile.
+    const auto convolve = [&](typename Pool::Row& row) {
+      Sums accumulator;
+      window.push(top, raw);
+      pin_registers(window.operands);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < Rows::kProducts; ++i)
+        Wgmma<T, kColumns>::from_registers(accumulator.sums[0], window.operands[i],
+                                           weights + i * kColumns * 2, i > 0);
+      cute::warpgroup_commit_batch();
+      window.load(top += kStride, raw);
+      cute::warpgroup_wait<0>();
+      pin_registers(accumulator.sums), pin_registers(window.operands);
+#pragma unroll
+      for (int chunk = 0; chunk < Sums::kChunks; ++chunk) {
+        const auto values =
+            Vector<float, Sums::kRun>::load(bias + own_filter + chunk * Sums::kChunk);
+#pragma unroll
+        for (int i = 0; i < 2 * Sums::kRun; ++i)
+          accumulator.at(i % 2, chunk, i / 2) += values[i / 2];
+      }
+      if (!kPools) common::activate<T>(p.out.common, accumulator.sums[0]);
+      common::round<T>(p.out.common, accumulator.sums[0], row);
+    };
+
+    const int rows = item < p.items ? p.stored_height - first_row : 0;
+    const auto filters_at = [&](int column) {
+      return column < p.stored_width && (!kPools || group < kPooledColumns)
+                 ? p.out.filters - first_filter
+                 : 0;
+    };
+    const int filters[2] = {filters_at(stored_x), filters_at(stored_x + 8)};
+    T* to = output_at<T>(p.out, (sample * p.stored_height + first_row) * p.stored_width + stored_x,
+                         first_filter);
+    const auto store = [&](int index, int side, int chunk, const uint4& run) {
+      if (index < rows && chunk * Sums::kChunk < filters[side])
+        *reinterpret_cast<uint4*>(to + side * 8 * int64_t{p.out.output_pitch} +
+                                  chunk * Sums::kChunk) = run;
+    };
+    const auto next_row_exists = [&] { return unsigned(y++) < p.out.extents[1].value(); };
+    typename Pool::Row row;
+    if constexpr (kPools) {
+      convolve(row);
+      if (!next_row_exists()) {
+#pragma unroll
+        for (uint32_t& word : row) word = Pool::kLowest;
+      }
+    }
+#pragma unroll 1
+    for (int index = 0; index < p.band_rows;
+         ++index, to += int64_t{p.stored_width} * p.out.output_pitch) {
+      if constexpr (kPools) {
+        typename Pool::Row highest;
+        memcpy(highest, row, sizeof row);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          convolve(row);
+          if (next_row_exists()) Pool::take(highest, row);
+        }
+        const unsigned width = p.out.extents[2].value();
+        const bool missing[2] = {unsigned(x) >= width, unsigned(x + 1) >= width};
+#pragma unroll
+        for (int chunk = 0; chunk < Sums::kChunks; ++chunk)
+          store(index, 0, chunk, Pool::across(highest, chunk, missing));
+      } else {
+        convolve(row);
+#pragma unroll
+        for (int i = 0; i < 2 * Sums::kChunks; ++i)
+          store(index, i % 2, i / 2, Sums::run_of(row, i % 2, i / 2));
+      }
+    }
+  }
 }
-
-std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& problem,
-                                 const Device& device) {
-  if (!accepts(variant, problem)) return {};
-  Schedule plan{};
-  Params& p = plan.params;
-  const auto& [depth, height, width] = problem.axes;
-  p.float_input = problem.input_type == DataType::kFloat32, p.channels = int(problem.channels);
-  p.constant_weights = problem.constant_weights;
-  p.sample_stride = problem.input_area() * problem.input_pitch();
-  p.channel_stride = problem.channels_first_input ? problem.input_area() : 1;
-  p.pixel_stride = problem.channels_first_input ? 1 : problem.input_pitch();
-  p.row_stride = p.pixel_stride * width.input;
-  p.height = int(height.input), p.width = int(width.input);
-  p.pad_top = int(height.pad), p.pad_left = int(width.pad);
-  p.stride_x = int(width.stride), p.dilation_x = int(width.dilation);
-  p.kernel_width = Divisor(width.kernel);
-  p.pool_top = int(problem.pool[1].pad), p.pool_left = int(problem.pool[2].pad);
-  p.stored_height = int((variant.pools ? problem.pool[1] : height).output);
-  p.stored_width = int((variant.pools ? problem.pool[2] : width).output);
-  p.strips = Divisor(ceil_div(p.stored_width, variant.pools ? kPooledColumns : 16));
-
-  // The height of band that gives each block the fewest steps. Starting one costs about two.
-  const int tiles_n = ceil_div(int(problem.filters), variant.columns);
-  const int slots = std::max(1, device.multiprocessors * variant.blocks_per_sm / tiles_n);
-  int64_t least = INT64_MAX;
-  for (int rows = 1; rows <= std::min(p.stored_height, kMaxBandRows >> variant.pools); ++rows) {
-    const int bands = ceil_div(p.stored_height, rows), steps = variant.pools ? 2 * rows + 1 : rows;
-    const int items = int(problem.batch) * bands * p.strips.value();
-    const int turns = ceil_div(ceil_div(items, 4), slots);
-    if (int64_t{turns} * (steps + 2) >= least) continue;
-    least = int64_t{turns} * (steps + 2);
-    p.band_rows = rows, p.bands = Divisor(bands), p.steps = steps, p.items = items;
-    plan.turns = turns, plan.grid = dim3(std::min(ceil_div(items, 4), slots), tiles_n);
-  }
-  return plan;
-}
-
-class Kernel final : public ConvKernel {
- public:
-  Kernel(const Variant& variant, void (*function)(Params))
-      : ConvKernel(join_text("sm90_image_", tensor_core_name_of(variant.type), "_", variant.height,
-                             "s", variant.stride, "_", variant.columns,
-                             variant.pools ? "_pool" : "", "_blocks", variant.blocks_per_sm),
-                   kMaxPool),
-        variant_(variant),
-        function_(function) {}
-
-  std::optional<double> predict(const ConvProblem& problem, const Device& device) const override {
-    const auto plan = schedule(variant_, problem, device);
-    if (!plan) return {};
-    const double steps = plan->turns * (plan->params.steps + 0.57);
-    const double blocks = ceil_div<int>(plan->grid.x * plan->grid.y, device.multiprocessors);
-    const double loads = variant_.height * variant_.slots * size_of(variant_.type) / 2.0;
-    const double step = loads * (problem.channels_first_input ? 4.3 : 4.9) +
-                        variant_.columns * (6.8 + 0.06 * loads);
-    const double clocks = steps * cost::overlapped(blocks * step, 990 + 12.3 * loads);
-    return 1.5 + 2e-4 * blocks * loads * variant_.columns +
-           cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
-  }
-
-  void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
-           cudaStream_t stream) const override {
-    Schedule plan = schedule(variant_, problem, device).value();
-    Params& p = plan.params;
-    p.out = OutputStage(problem, buffers);
-    p.input = buffers.input, p.weights = buffers.weights;
-    launch(function_, {plan.grid, dim3(kThreads)}, device, stream, p);
-  }
-
- private:
-  Variant variant_;
-  void (*function_)(Params);
-};
 
 template <class T, int kHeight, int kStride, int kSlots, int kColumns, bool kPools = false>
 void add_filter(KernelTable& table) {
   for (const int blocks :
        {blocks_per_sm(sizeof(T), kHeight, kColumns), sizeof(T) == 4 && kHeight > 3 ? 1 : 2})
-    table.push_back(std::make_unique<Kernel>(
-        Variant{kDataTypeOf<T>, kHeight, kStride, kSlots, kColumns, kPools, blocks},
-        conv<T, kHeight, kStride, kSlots, kColumns, kPools>));
+    add_variant(table, {kDataTypeOf<T>, kHeight, kStride, kSlots, kColumns, kPools, blocks,
+                        conv<T, kHeight, kStride, kSlots, kColumns, kPools>});
 }
 
 template <class T> void add_filters(KernelTable& table) {
@@ -142,12 +183,11 @@ template <class T> void add_filters(KernelTable& table) {
 }
 
 }  // namespace
-}  // namespace sm90_image
 
-void add_sm90_image(KernelTable& table) {
-  sm90_image::add_filters<__half>(table);
-  sm90_image::add_filters<__nv_bfloat16>(table);
-  sm90_image::add_filters<float>(table);
+void add_kernels(KernelTable& table) {
+  add_filters<__half>(table);
+  add_filters<__nv_bfloat16>(table);
+  add_filters<float>(table);
 }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm90_image

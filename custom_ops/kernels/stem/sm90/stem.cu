@@ -1,128 +1,190 @@
-// The table entries, tiling and cost model of the few-channel kernel.
-#include "core/error.hpp"
-#include "kernels/stem/sm90/stem.cuh"
-#include "plan/cost.hpp"
-#include "plan/kernel.hpp"
+#include "kernels/device/launch.cuh"
+#include "kernels/device/mma.cuh"
+#include "kernels/device/sm90/wgmma.cuh"
+#include "kernels/epilogue/accumulator.cuh"
+#include "kernels/stem/sm90/stem.hpp"
 
-namespace onnxfuse {
-namespace sm90_stem {
+namespace onnxfuse::sm90_stem {
 namespace {
 
-struct Variant {
-  DataType type;
-  int rows, columns;
-};
-
-struct Schedule {
-  Params params;  // without buffers
-  int blocks_per_sm, shared_bytes;
-  dim3 grid;
-};
-
-bool accepts(const Variant& variant, const ConvProblem& problem) {
-  return problem.type == variant.type && !problem.prologue.any() && problem.input_gap == 0 &&
-         !problem.transposed && (problem.type != DataType::kFloat32 || problem.allow_tf32) &&
-         problem.aligned && problem.has_32_bit_indices() &&
-         problem.input_area() * problem.channels < 1 << 30 && problem.groups == 1 &&
-         problem.channels <= 16 && problem.taps() <= 4096 &&
-         problem.filters * size_of(problem.type) % 16 == 0 && problem.filters <= 4096 &&
-         (variant.columns == 32 || problem.filters > variant.columns / 2);
+template <class T> __device__ __forceinline__ uint32_t make_word(float low, float high) {
+  if constexpr (sizeof(T) == 4)
+    return round_to_tf32(low);
+  else
+    return pack_pair<T>(low, high);
 }
 
-std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& problem,
-                                 const Device& device) {
-  if (!accepts(variant, problem)) return {};
-  Schedule plan{};
-  Params& p = plan.params;
-  const auto& [depth, height, width] = problem.axes;
-  p.float_input = problem.input_type == DataType::kFloat32, p.channels = int(problem.channels);
-  p.constant_weights = problem.constant_weights;
-  p.sample_stride = problem.input_area() * problem.channels;
-  p.channel_stride = problem.channels_first_input ? int(problem.input_area()) : 1;
-  p.pixel_stride = problem.channels_first_input ? 1 : p.channels;
-  for (int i = 0; i < 3; ++i) {
-    const Axis& axis = problem.axes[i];
-    p.input_size[i] = int(axis.input), p.stride[i] = int(axis.stride), p.pad[i] = int(axis.pad);
-    p.dilation[i] = int(axis.dilation), p.kernel[i] = Divisor(axis.kernel);
+// Writes the weights as one swizzled tile of 32-byte rows per product, and each word's offset in
+// the input tile, which is -1 past the last word.
+template <class T, int kColumns>
+__device__ __forceinline__ void arrange_weights(const Params& p, char* tiles, int* offsets) {
+  constexpr int kPerWord = 4 / sizeof(T), kAtOnce = kColumns / 16;
+  const int first = blockIdx.y * kColumns, filters = min(kColumns, p.out.filters - first);
+  const int length = p.words / p.channel_words.value() * p.channels;
+  const T* weights = static_cast<const T*>(p.weights) + first * length;
+  for (int i = threadIdx.x * 32 / sizeof(T); i < filters * length; i += kThreads * 32 / sizeof(T))
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(weights + i));
+#pragma unroll 4
+  for (int word = threadIdx.x % 8; word < p.products * 8; word += 8) {
+    int plane = word;
+    const int s = p.kernel[2].peel(plane), r = p.kernel[1].peel(plane);
+    int t = plane;
+    const int channel = p.channel_words.peel(t) * kPerWord;
+    const int tap = (t * p.kernel[1].value() + r) * p.kernel[2].value() + s;
+    const bool exists = word < p.words;
+    if (threadIdx.x < 8)  // words q and q + 4 of a product lie side by side
+      offsets[word / 8 * 8 + word % 4 * 2 + word % 8 / 4] =
+          exists ? 4 * (plane * p.plane_words + r * p.dilation[1] * p.tile_width.value() +
+                        s * p.dilation[2])
+                 : -1;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int filter = i * 16 + threadIdx.x / 8;
+      const T* from = weights + filter * length + tap * p.channels + channel;
+      const bool used = exists && filter < filters;
+      const float low = used ? float(from[0]) : 0.f;
+      const float high = kPerWord == 2 && used && channel + 1 < p.channels ? float(from[1]) : 0.f;
+      const int row = word / 8 * kColumns + Accumulator<T, 1, kColumns>::column_of(filter);
+      *reinterpret_cast<uint32_t*>(tiles + swizzled(row * 32 + word % 8 * 4, 32)) =
+          make_word<T>(low, high);
+    }
   }
-  p.channel_words = Divisor(ceil_div(p.channels * size_of(problem.type), 4));
-  p.planes = int(depth.kernel) * p.channel_words.value();
-  p.words = int(problem.taps()) * p.channel_words.value(), p.products = ceil_div(p.words, 8);
+}
 
-  // Tiles are 16 wide, or wider where the output is too low to fill them.
-  for (p.width_shift = 4; (variant.rows >> p.width_shift) >= 2 * height.output;) ++p.width_shift;
-  const int columns = 1 << p.width_shift, rows = variant.rows / columns;
-  const auto reach = [](const Axis& axis, int outputs) {
-    return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
+// Copies the input that a tile reads, four channels of kAtOnce pixels at a time.
+template <class T, class Input>
+__device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, int sample, int z,
+                                          int top, int left) {
+  constexpr int kPerWord = 4 / sizeof(T), kAtOnce = 7;
+  const int pixels = p.plane_words;
+  const Input* image = static_cast<const Input*>(p.input) + sample * p.sample_stride;
+#pragma unroll 1
+  for (int t = 0; t < p.kernel[0].value(); ++t) {
+    const int d = z * p.stride[0] - p.pad[0] + t * p.dilation[0];
+    const int height = unsigned(d) < p.input_size[0] ? p.input_size[1] : 0;
+#pragma unroll 1
+    for (int channel = 0; channel < p.channels; channel += 4) {
+      uint32_t* planes = tile + (t * p.channel_words.value() + channel / kPerWord) * p.plane_words;
+#pragma unroll 1
+      for (int first = opaque(threadIdx.x); first < pixels; first += kAtOnce * kThreads) {
+        Input values[kAtOnce][4];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          int y = first + i * kThreads;
+          const bool in_tile = y < pixels;
+          const int x = p.tile_width.peel(y) + left;
+          y += top;
+          const bool inside = in_tile && unsigned(y) < height && unsigned(x) < p.input_size[2];
+          const int at = ((d * height + y) * p.input_size[2] + x) * p.pixel_stride;
+#pragma unroll
+          for (int c = 0; c < 4; ++c)
+            values[i][c] = inside && channel + c < p.channels
+                               ? image[at + (channel + c) * p.channel_stride]
+                               : Input{};
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+#pragma unroll
+          for (int c = 0; c < 4; c += kPerWord) {
+            uint32_t word;
+            if constexpr (sizeof(Input) == 2)
+              word = values[i][c] | uint32_t(values[i][c + 1]) << 16;
+            else
+              word = make_word<T>(values[i][c], values[i][c + kPerWord - 1]);
+            if (first + i * kThreads < pixels && channel + c < p.channels)
+              planes[c / kPerWord * p.plane_words + first + i * kThreads] = word;
+          }
+        }
+      }
+    }
+  }
+}
+
+template <class T, int kTilesM, int kColumns>
+__global__ __launch_bounds__(kThreads, 4) void conv(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char memory[];
+  int* const offsets = reinterpret_cast<int*>(memory + p.products * kColumns * 32);
+  uint32_t* const tile = reinterpret_cast<uint32_t*>(offsets + p.products * 8);
+  release_next_kernel();
+  if (!p.constant_weights) wait_for_inputs();
+  arrange_weights<T, kColumns>(p, memory, offsets);
+  cutlass::arch::fence_view_async_shared();
+  wait_for_inputs();
+
+  const int first_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const auto x_of = [&](int i) {
+    return (first_row + i / 2 * 64 + i % 2 * 8) & ((1 << p.width_shift) - 1);
   };
-  if (double(reach(width, columns)) * reach(height, rows) * p.planes > 1 << 16) return {};
-  p.tile_width = Divisor(reach(width, columns)), p.tile_height = Divisor(reach(height, rows));
-  p.plane_words = p.tile_width.value() * p.tile_height.value();
-  p.tiles_x = Divisor(ceil_div(int(width.output), columns));
-  p.tiles_y = Divisor(ceil_div(int(height.output), rows));
-  p.tiles = p.tiles_x.value() * p.tiles_y.value() * int(depth.output * problem.batch);
+  const auto y_of = [&](int i) { return (first_row + i / 2 * 64 + i % 2 * 8) >> p.width_shift; };
+  const uint64_t weights = tile_descriptor(32) | cute::cast_smem_ptr_to_uint(memory) / 16;
+#pragma unroll 1
+  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+    int sample = index;
+    const int left = p.tiles_x.peel(sample) << p.width_shift;
+    const int top = p.tiles_y.peel(sample) * (kTilesM * 64 >> p.width_shift);
+    const int slice = sample, z = p.out.extents[0].peel(sample);
+    const int input_top = top * p.stride[1] - p.pad[1], input_left = left * p.stride[2] - p.pad[2];
+    if (index != blockIdx.x) __syncthreads();
+    if (sizeof(T) == 4 || p.float_input)
+      load_tile<T, float>(p, tile, sample, z, input_top, input_left);
+    else if constexpr (sizeof(T) == 2)
+      load_tile<T, uint16_t>(p, tile, sample, z, input_top, input_left);
 
-  plan.shared_bytes = p.products * (variant.columns + 1) * 32 + p.planes * p.plane_words * 4;
-  plan.blocks_per_sm = std::min(4, device.blocks_that_fit(plan.shared_bytes));
-  if (plan.blocks_per_sm == 0) return {};
-  const int tiles_n = ceil_div(int(problem.filters), variant.columns);
-  const int slots = std::max(1, device.multiprocessors * plan.blocks_per_sm / tiles_n);
-  plan.grid = dim3(std::min(p.tiles, slots), tiles_n);
-  return plan;
+    Accumulator<T, kTilesM, kColumns> accumulator;
+    accumulator.start(blockIdx.y * kColumns, p.out.filters, p.out.bias);
+    const char* corners[2 * kTilesM];
+#pragma unroll
+    for (int i = 0; i < 2 * kTilesM; ++i)
+      corners[i] = reinterpret_cast<const char*>(
+          tile + y_of(i) * p.stride[1] * p.tile_width.value() + x_of(i) * p.stride[2]);
+    __syncthreads();
+
+    pin_registers(accumulator.sums);
+#pragma unroll 1
+    for (int product = 0; product < p.products; ++product) {
+      const int2 pair = reinterpret_cast<const int2*>(offsets)[product * 4 + threadIdx.x % 4];
+      uint32_t a[kTilesM][4];
+#pragma unroll
+      for (int i = 0; i < 4 * kTilesM; ++i) {
+        const int offset = i % 4 < 2 ? pair.x : pair.y;
+        a[i / 4][i % 4] =
+            offset < 0 ? 0
+                       : *reinterpret_cast<const uint32_t*>(corners[i / 4 * 2 + i % 2] + offset);
+      }
+      pin_registers(a);
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int m = 0; m < kTilesM; ++m)
+        Wgmma<T, kColumns>::from_registers(accumulator.sums[m], a[m],
+                                           weights + product * kColumns * 2);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+    }
+    pin_registers(accumulator.sums);
+
+    const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
+#pragma unroll
+    for (int i = 0; i < 2 * kTilesM; ++i) {
+      const int x = left + x_of(i), y = top + y_of(i);
+      accumulator.pixels[i] = x < width && y < height ? (slice * height + y) * width + x : -1;
+    }
+    accumulator.template store<16>(p.out);
+  }
 }
-
-class Kernel final : public ConvKernel {
- public:
-  Kernel(const Variant& variant, void (*function)(Params))
-      : ConvKernel(join_text("sm90_stem_", tensor_core_name_of(variant.type), "_", variant.rows,
-                             "x", variant.columns)),
-        variant_(variant),
-        function_(function) {}
-
-  std::optional<double> predict(const ConvProblem& problem, const Device& device) const override {
-    const auto plan = schedule(variant_, problem, device);
-    if (!plan) return {};
-    const Params& p = plan->params;
-    const double turns = ceil_div<int>(p.tiles, plan->grid.x);
-    const double per_sm =
-        ceil_div<int>(plan->grid.x * plan->grid.y, device.multiprocessors) * turns;
-    const double tile = p.products * variant_.rows * variant_.columns / 128.0 +
-                        p.planes * p.plane_words * (p.pixel_stride > 4 ? 0.8 : 0.25) +
-                        variant_.rows * variant_.columns / 20.0;
-    const double clocks =
-        (variant_.rows > 128 ? 3.4 : 2.4) * cost::overlapped(per_sm * tile, turns * (tile + 1500)) +
-        p.products * variant_.columns * 3;
-    return 1.2 +
-           cost::overlapped(clocks / cost::kClocksPerMicrosecond, cost::memory(problem, device));
-  }
-
-  void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
-           cudaStream_t stream) const override {
-    Schedule plan = schedule(variant_, problem, device).value();
-    Params& p = plan.params;
-    p.out = OutputStage(problem, buffers), p.input = buffers.input, p.weights = buffers.weights;
-    launch(function_, {plan.grid, dim3(kThreads), plan.shared_bytes}, device, stream, p);
-  }
-
- private:
-  Variant variant_;
-  void (*function_)(Params);
-};
 
 template <class T> void add_tiles(KernelTable& table) {
-  table.push_back(std::make_unique<Kernel>(Variant{kDataTypeOf<T>, 64, 32}, conv<T, 1, 32>));
-  table.push_back(std::make_unique<Kernel>(Variant{kDataTypeOf<T>, 128, 64}, conv<T, 2, 64>));
-  table.push_back(std::make_unique<Kernel>(Variant{kDataTypeOf<T>, 128, 32}, conv<T, 2, 32>));
-  table.push_back(std::make_unique<Kernel>(Variant{kDataTypeOf<T>, 256, 32}, conv<T, 4, 32>));
+  add_variant(table, {kDataTypeOf<T>, 64, 32, conv<T, 1, 32>});
+  add_variant(table, {kDataTypeOf<T>, 128, 64, conv<T, 2, 64>});
+  add_variant(table, {kDataTypeOf<T>, 128, 32, conv<T, 2, 32>});
+  add_variant(table, {kDataTypeOf<T>, 256, 32, conv<T, 4, 32>});
 }
 
 }  // namespace
-}  // namespace sm90_stem
 
-void add_sm90_stem(KernelTable& table) {
-  sm90_stem::add_tiles<__half>(table);
-  sm90_stem::add_tiles<__nv_bfloat16>(table);
-  sm90_stem::add_tiles<float>(table);
+void add_kernels(KernelTable& table) {
+  add_tiles<__half>(table);
+  add_tiles<__nv_bfloat16>(table);
+  add_tiles<float>(table);
 }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::sm90_stem

@@ -5,17 +5,39 @@
 // Sum 4y + 2s + e is output row y, this lane's column of strip s, and the lane's filter e.
 #pragma once
 
-#include <cute/arch/copy_sm90.hpp>
-
-#include "kernels/depthwise/sm90/params.cuh"
+#include "kernels/depthwise/tiling.hpp"
 #include "kernels/device/mma.cuh"
+#include "kernels/epilogue/general.cuh"
 
-namespace onnxfuse::sm90_depthwise {
+namespace onnxfuse::depthwise {
+
+struct Origin {
+  int x, y, sample;
+  int index;  // among the sample's tiles
+
+  __device__ __forceinline__ Origin(const Tiling& p, int tile, int rows) {
+    if (p.backwards) tile = p.tiles - 1 - tile;
+    const int column = p.tiles_x.peel(tile), row = p.tiles_y.peel(tile);
+    x = column * (16 >> p.stacked), y = row * rows, sample = tile << p.stacked;
+    index = row * p.tiles_x.value() + column;
+  }
+
+  // Neighbouring tiles interleave. kExpanded never calls this.
+  __device__ __forceinline__ Origin dilated(const Tiling& p, int rows) const {
+    Origin origin = *this;
+    if (const int dilation = p.dilation.value(); dilation > 1) {
+      int column = x >> (4 - p.stacked), row = y / rows;
+      origin.x = p.dilation.peel(column), origin.y = p.dilation.peel(row);
+      origin.x += column * dilation * (16 >> p.stacked), origin.y += row * dilation * rows;
+    }
+    return origin;
+  }
+};
 
 // This lane's part of each tap's matrix: input channels 2q and 2q + 1 to filter g, for lane 4g + q.
 // Whatever the multiplier, a warp's eight filters read within one aligned run of eight channels.
 template <int kTaps>
-__device__ __forceinline__ void load_weights(const Params& p, int first_channel,
+__device__ __forceinline__ void load_weights(const Tiling& p, int first_channel,
                                              uint32_t (&to)[kTaps]) {
   const int filter = threadIdx.x % 32 / 4, channel = threadIdx.x % 4 * 2, group = p.group_channels;
   const int own = p.multiplier.divide(first_channel + filter) % 8;  // an input channel of its group
@@ -72,11 +94,41 @@ __device__ __forceinline__ void multiply(InputAt input_at, const uint32_t (&weig
   }
 }
 
+// With 16 channels in a group, a tap is a whole product, and takes two registers.
+template <int kWords>
+__device__ __forceinline__ void load_wide_weights(const Tiling& p, int first_channel,
+                                                  uint32_t (&to)[kWords]) {
+  const int filter = first_channel + threadIdx.x % 32 / 4;
+  const auto* from =
+      static_cast<const uint32_t*>(p.weights) + filter * kWords * 4 + threadIdx.x % 4;
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) to[i] = filter < p.out.filters ? from[i * 4] : 0;
+}
+
+// As multiply(), but the upper half of the warp addresses the group's upper eight channels.
+template <class T, int kSize, int kStride, int kRows, class InputAt>
+__device__ __forceinline__ void multiply_wide(InputAt input_at,
+                                              const uint32_t (&weights)[2 * kSize * kSize],
+                                              float (&sums)[4 * kRows]) {
+#pragma unroll
+  for (int y = 0; y < (kRows - 1) * kStride + kSize; ++y) {
+#pragma unroll
+    for (int s = 0; s < kSize; ++s) {
+      uint32_t inputs[4];
+      load_matrices(input_at(y, s), inputs);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row)
+        if (const int r = y - row * kStride, tap = r * kSize + s; r >= 0 && r < kSize)
+          mma<T>(sums + 4 * row, inputs, weights[2 * tap], weights[2 * tap + 1]);
+    }
+  }
+}
+
 // The zeros of the block-diagonal matrix would spread one channel's infinity or NaN to the seven
 // beside it. A thread that sees such a sum computes all of its own again, without them.
 // `pixel_at(i)` is the address of this warp's channels of the input's pixel i.
 template <class T, int kSize, int kStride, bool kRelu = false, int kCount, class PixelAt>
-__device__ __forceinline__ void repair(const Params& p, PixelAt pixel_at, int filter,
+__device__ __forceinline__ void repair(const Tiling& p, PixelAt pixel_at, int filter,
                                        float (&sums)[kCount]) {
   float probes[2] = {};
 #pragma unroll
@@ -91,7 +143,7 @@ __device__ __forceinline__ void repair(const Params& p, PixelAt pixel_at, int fi
     const int corner =
         corner_of(opaque(threadIdx.x) % 32 / 4 + i / 2 % 2 * 8, kStride, p.stacked, p.box_pixels);
     const T* weights = static_cast<const T*>(p.weights) + own * kSize * kSize * group;
-    float sum = p.out.bias_of(own);
+    float sum = bias_of(p.out, own);
 #pragma unroll 1
     for (int tap = 0; tap < kSize * kSize; ++tap) {
       const int pixel = corner + (i / 4 * kStride + tap / kSize) * p.box_width + tap % kSize;
@@ -109,7 +161,7 @@ __device__ __forceinline__ void repair(const Params& p, PixelAt pixel_at, int fi
 
 // The tile's part of the spatial mean, for the filter lane / 8 % 2 and the strip lane / 16.
 template <int kRows>
-__device__ __forceinline__ float add_up(const Params& p, const Origin& origin,
+__device__ __forceinline__ float add_up(const Tiling& p, const Origin& origin,
                                         const float (&results)[4 * kRows]) {
   const int lane = threadIdx.x % 32, rows = p.out.extents[1].value() - origin.y;
   float sums[4] = {};
@@ -128,9 +180,9 @@ __device__ __forceinline__ float add_up(const Params& p, const Origin& origin,
   return p.stacked ? sum : sum + __shfl_xor_sync(~0u, sum, 16);
 }
 
-// The tiles are added up later, in a fixed order. Call this after stage_results(), whose fence
-// would wait for the store.
-__device__ __forceinline__ void write_total(const Params& p, const Origin& origin, int filter,
+// The tiles are added up later, in a fixed order. Call this after any fence on the results,
+// which would wait for the store.
+__device__ __forceinline__ void write_total(const Tiling& p, const Origin& origin, int filter,
                                             float sum) {
   const int lane = threadIdx.x % 32, sample = origin.sample + lane / 16;
   if (lane & (p.stacked ? 4 : 20) || sample >= p.batch) return;
@@ -141,34 +193,37 @@ __device__ __forceinline__ void write_total(const Params& p, const Origin& origi
 // The whole epilogue where it is a common one with no residual. Returns add_up() of the results if
 // they are wanted, and there a clamp cannot wait for the rounding.
 template <class T, int kRows>
-__device__ __forceinline__ float finish_common(const Params& p, const Origin& origin,
+__device__ __forceinline__ float finish_common(const Tiling& p, const Origin& origin,
                                                float (&sums)[4 * kRows],
                                                uint32_t (&words)[2 * kRows]) {
-  p.out.common.activate<T>(sums);
-  if (p.sums) p.out.common.clamp(sums);
-  p.out.common.round<T>(sums, words);
+  common::activate<T>(p.out.common, sums);
+  if (p.sums) common::clamp(p.out.common, sums);
+  common::round<T>(p.out.common, sums, words);
   return p.sums ? add_up<kRows>(p, origin, sums) : 0;
 }
 
-// Puts results where a TMA store takes them from. `chunk` is this warp's 16 bytes of each pixel.
-template <int kRows>
-__device__ __forceinline__ void stage_results(char* staging, int row_bytes, bool stacked, int chunk,
-                                              const uint32_t (&words)[2 * kRows]) {
-  const int lane = threadIdx.x % 32, pitch = (stacked ? 8 : 16) * row_bytes;
-  const int pixel = lane % 8 + lane / 8 % 2 * (stacked ? 8 * kRows : 8);
-  // Rows are whole multiples of eight pixels, so they share one swizzle.
-  char* const to =
-      staging + swizzled(pixel * row_bytes + chunk * 16, row_bytes) + lane / 16 * pitch;
-  const auto at = [&](int y) -> auto& {
-    return *reinterpret_cast<cute::uint128_t*>(to + y * pitch);
-  };
+// Any epilogue. Returns what finish_common() does, for an epilogue that it serves.
+template <class T, int kRows>
+__device__ __forceinline__ float finish_tile(const Tiling& p, const Origin& origin, int filter,
+                                             float (&sums)[4 * kRows],
+                                             uint32_t (&words)[2 * kRows]) {
+  if (takes_common(p.out)) [[likely]]
+    return finish_common<T, kRows>(p, origin, sums, words);
+  const int lane = threadIdx.x % 32;
+  const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
+  finish_runs<T, 2>(p.out, sums, filter, [&](auto visit) {
+    const int top = opaque(origin.y), step = opaque(p.dilation.value());
 #pragma unroll
-  for (int y = 0; y + 1 < kRows; y += 2)
-    cute::SM90_U32x4_STSM_N::copy(words[2 * y], words[2 * y + 1], words[2 * y + 2],
-                                  words[2 * y + 3], at(y));
-  if constexpr (kRows % 2)
-    cute::SM90_U32x2_STSM_N::copy(words[2 * kRows - 2], words[2 * kRows - 1], at(kRows - 1));
-  cute::tma_store_fence();
+    for (int i = 0; i < 2 * kRows; ++i) {
+      const int strip = i % 2, sample = origin.sample + strip * p.stacked;
+      const int y = top + i / 2 * step;
+      const int x = origin.x + (lane / 4 + (p.stacked ? 0 : strip * 8)) * step;
+      if (sample < p.batch && y < height && x < width) visit(i, (sample * height + y) * width + x);
+    }
+  });
+#pragma unroll
+  for (int i = 0; i < 2 * kRows; ++i) words[i] = pack_pair<T>(sums[2 * i], sums[2 * i + 1]);
+  return 0;
 }
 
-}  // namespace onnxfuse::sm90_depthwise
+}  // namespace onnxfuse::depthwise

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "core/portable.hpp"
+
 namespace onnxfuse {
 
 class Divisor {
@@ -13,7 +15,9 @@ class Divisor {
     multiplier_ = uint32_t((((uint64_t{1} << shift_) - value_) << 32) / value_ + 1);
   }
 
-  __host__ __device__ int value() const { return int(value_); }
+  ONNXFUSE_PORTABLE int value() const { return int(value_); }
+
+#ifdef __CUDACC__
   __device__ int divide(int x) const { return int((__umulhi(x, multiplier_) + x) >> shift_); }
 
   // Replaces `x` by the quotient, and returns the remainder.
@@ -22,6 +26,7 @@ class Divisor {
     x = quotient;
     return remainder;
   }
+#endif
 
  private:
   uint32_t value_ = 1, multiplier_ = 1, shift_ = 0;

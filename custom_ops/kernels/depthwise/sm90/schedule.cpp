@@ -1,50 +1,35 @@
-// How the tensor-core depthwise kernels divide one problem: tiles, shared memory and blocks.
-#pragma once
+#include <algorithm>
 
-#include <optional>
-
-#include "kernels/depthwise/sm90/params.cuh"
+#include "kernels/depthwise/sm90/schedule.hpp"
+#include "kernels/device/sm90/shared_layout.hpp"
 
 namespace onnxfuse::sm90_depthwise {
+namespace {
 
-struct Variant : Instance {
-  int channels;  // the most in one block's slab
-};
+bool expansion_fits(const ConvProblem& expansion) {
+  return expansion.is_pointwise() && expansion.channels % 8 == 0 && expansion.channels <= 512 &&
+         CommonEpilogue(expansion.epilogue).applies_to_pairs();
+}
 
-struct Schedule {
-  Params params;  // without buffers
-  int channels;   // of a slab
-  int blocks, blocks_per_sm, shared_bytes;
-
-  int tiles_per_sample() const { return params.tiles_x.value() * params.tiles_y.value(); }
-};
-
-inline bool accepts(const Variant& variant, const ConvProblem& problem) {
-  const int64_t group = problem.group_channels(), narrow = problem.expansion.channels;
-  const int64_t dilation = problem.axes[2].dilation;
+bool accepts(const Variant& variant, const Block& block) {
+  const ConvProblem& problem = block.layer();
+  const bool expands = variant.form == Form::kExpanded;
+  const int64_t group = problem.group_channels(), dilation = problem.axes[2].dilation;
   for (const Axis& axis : {problem.axes[1], problem.axes[2]})
     if (axis.kernel != variant.size || axis.stride != variant.stride || axis.dilation != dilation)
       return false;
-  if (dilation > 1 && (dilation > 8 || variant.stride > 1 || problem.stages())) return false;
-  if (problem.filters != problem.channels && (group > 1 || problem.stages())) return false;
-  const CommonEpilogue epilogue(problem.epilogue), expansion({problem.expansion.activation});
-  if ((variant.form == Form::kExpanded) != (narrow > 0) || narrow % 8 != 0 || narrow > 512 ||
-      (problem.stages() &&
-       (!epilogue.applies() || epilogue.adds() || !expansion.applies_to_pairs())))
+  if (dilation > 1 && (dilation > 8 || variant.stride > 1)) return false;
+  if (problem.filters != problem.channels && (group > 1 || block.size() > 1)) return false;
+  if (expands && !expansion_fits(expansion_of(block).layer)) return false;
+  if (variant.form == Form::kRectified && problem.prologue.activation.kind != ActivationKind::kRelu)
     return false;
-  const bool rectifies = variant.form == Form::kRectified;
-  const Prologue relu{.activation = {ActivationKind::kRelu}};
-  if (rectifies ? problem.prologue != relu || problem.stages() : problem.prologue.any())
-    return false;
-  return problem.type == variant.type && problem.input_type == variant.type &&
-         !problem.channels_first_input && !problem.transposed && problem.aligned &&
-         problem.has_32_bit_indices() && problem.axes[0] == Axis{} && problem.channels % 8 == 0 &&
+  return problem.channels % 8 == 0 &&
          (variant.form == Form::kWide ? group == 16 : 8 % group == 0) &&
-         (variant.channels == (narrow ? 32 : 16) || problem.filters > variant.channels / 2);
+         (variant.channels == (expands ? 32 : 16) || problem.filters > variant.channels / 2);
 }
 
 // These two lay out shared memory for `stages`, up to the barriers, and return its size.
-inline int plan_plain(const Variant& variant, Schedule& plan) {
+int plan_plain(const Variant& variant, Schedule& plan) {
   Params& p = plan.params;
   p.row_bytes = plan.channels * 2;
   p.copy_bytes = p.box_pixels * p.row_bytes;
@@ -55,17 +40,18 @@ inline int plan_plain(const Variant& variant, Schedule& plan) {
 }
 
 // The last product reads up to 63 pixels past the input, from what follows it, for nothing.
-inline int plan_expansion(const Variant& variant, const ConvProblem& problem, Schedule& plan) {
+int plan_expansion(const Variant& variant, const Block& block, Schedule& plan) {
+  const ConvProblem &problem = block.layer(), &expansion = expansion_of(block).layer;
   Params& p = plan.params;
   Expand& e = p.expand;
-  const int bytes = int(problem.expansion.channels) * 2, groups = plan.channels / 32;
+  const int bytes = int(expansion.channels) * 2, groups = plan.channels / 32;
   e.row_bytes = bytes <= 32 ? 32 : round_up(bytes, 64) % 128 ? 64 : 128;
   e.chunks = ceil_div(bytes, e.row_bytes), e.products = ceil_div(bytes, 32);
   e.input_chunk_bytes = round_up(p.box_pixels * e.row_bytes, 1024);
   e.weight_chunk_bytes = plan.channels * e.row_bytes;
   e.input_chunk_step = (e.input_chunk_bytes - e.row_bytes) / 16;
   e.weight_chunk_step = (e.weight_chunk_bytes - e.row_bytes) / 16;
-  e.epilogue = CommonEpilogue({problem.expansion.activation});
+  e.epilogue = CommonEpilogue(expansion.epilogue);
   const auto& [depth, height, width] = problem.axes;
   e.height = int(height.input),
   e.padded_height = reach(int(height.output), variant.size, variant.stride) - p.pad_top;
@@ -80,9 +66,11 @@ inline int plan_expansion(const Variant& variant, const ConvProblem& problem, Sc
   return e.bias_offset + plan.channels * int(sizeof(float));
 }
 
-inline std::optional<Schedule> schedule(const Variant& variant, const ConvProblem& problem,
-                                        const Device& device) {
-  if (!accepts(variant, problem)) return {};
+}  // namespace
+
+std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
+  const ConvProblem& problem = block.layer();
+  if (!accepts(variant, block)) return {};
   Schedule plan{};
   Params& p = plan.params;
   const bool expands = variant.form == Form::kExpanded;
@@ -109,9 +97,8 @@ inline std::optional<Schedule> schedule(const Variant& variant, const ConvProble
 
   const auto with_stages = [&](int stages) {
     p.stages = stages;
-    p.barriers_offset =
-        expands ? plan_expansion(variant, problem, plan) : plan_plain(variant, plan);
-    plan.shared_bytes = round_up(p.barriers_offset + 5 * int(sizeof(Barrier)), 128);
+    p.barriers_offset = expands ? plan_expansion(variant, block, plan) : plan_plain(variant, plan);
+    plan.shared_bytes = round_up(p.barriers_offset + 5 * kBytesPerBarrier, 128);
     plan.blocks_per_sm = std::min(warpgroups_per_sm(variant.size) * 32 / plan.channels,
                                   device.blocks_that_fit(plan.shared_bytes));
     const int per_slab = std::max(1, device.multiprocessors * plan.blocks_per_sm / slabs);
@@ -124,6 +111,10 @@ inline std::optional<Schedule> schedule(const Variant& variant, const ConvProble
   const int resident = with_stages(1);
   if (p.tile_step < p.tiles && with_stages(2) < resident && expands) with_stages(1);
   if (plan.blocks_per_sm == 0) return {};
+  if (block.main_index() == block.size() - 1) return plan;
+  plan.gate = sm90_excite::schedule(block, plan.tiles_per_sample(), device);
+  if (!plan.gate) return {};
+  plan.workspace_bytes = problem.batch * plan.tiles_per_sample() * problem.filters * sizeof(float);
   return plan;
 }
 

@@ -1,28 +1,32 @@
 // The host side of the Hopper implicit-GEMM kernel: a schedule and buffers become a launch.
 #include <bit>
 
-#include "kernels/device/launch.cuh"
-#include "kernels/gemm/sm90/params.cuh"
+#include "kernels/device/launch.hpp"
+#include "kernels/device/sm90/shared_layout.hpp"
+#include "kernels/epilogue/features.hpp"
+#include "kernels/gemm/sm90/schedule.hpp"
+#include "plan/kernel.hpp"
 
 namespace onnxfuse::sm90 {
 namespace {
 
-void describe_tensors(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
-                      const ConvBuffers& buffers, Params& p) {
-  const DataType type = problem.type;
+void describe_tensors(const Variant& variant, const Schedule& plan, const Block& block, Params& p) {
+  const auto& [name, wiring, problem, buffers] = block.main();
+  const DataType type = problem.types.weights;
   const int box = p.chunk_channels, run = 16 / size_of(type);
   const int64_t channels = problem.group_channels();
   const int64_t pitch = problem.input_pitch();
   const std::span walk(plan.walk, plan.rank);
   if (plan.rank == 0)
-    p.input = tiled_map(type, buffers.input,
+    p.input = tiled_map(type, buffers.get(Operand::kX),
                         {{problem.channels, 1, box}, {p.pixels, pitch, plan.copy_rows}});
   else if (plan.isolated_groups)
-    p.input = im2col_map(type, buffers.input, {problem.groups, channels}, channels, pitch, walk,
-                         box, plan.copy_rows);
+    p.input = im2col_map(type, buffers.get(Operand::kX), {problem.groups, channels}, channels,
+                         pitch, walk, box, plan.copy_rows);
   else
-    p.input = im2col_map(type, buffers.input, {problem.batch, pitch * problem.input_area()},
-                         problem.channels, pitch, walk, box, plan.copy_rows);
+    p.input =
+        im2col_map(type, buffers.get(Operand::kX), {problem.batch, pitch * problem.input_area()},
+                   problem.channels, pitch, walk, box, plan.copy_rows);
   // The three middle axes put the filters in the order of Accumulator::column_of.
   const auto weight_map = [&](const void* data, int64_t length, int64_t taps) {
     return tiled_map(type, data,
@@ -32,23 +36,26 @@ void describe_tensors(const Variant& variant, const Schedule& plan, const ConvPr
                       {run / 2, 2 * taps * length, run / 2},
                       {taps, length, 1}});
   };
-  p.weights = weight_map(buffers.weights, channels, problem.taps());
+  p.weights = weight_map(buffers.get(Operand::kW), channels, problem.taps());
   if (problem.prologue.gate)
     p.side_input =
-        tiled_map(type, buffers.input_gate,
+        tiled_map(type, buffers.get(Operand::kInputGate),
                   {{channels, 1, box}, {problem.batch, channels, plan.gate_rows}}, false);
-  if (const int64_t length = problem.shortcut.channels) {
-    const Samples samples{problem.batch, problem.shortcut_pixels() / problem.batch * length};
-    p.side_input = im2col_map(type, buffers.shortcut_input, samples, length, length,
+  if (const Step* shortcut = shortcut_of(block)) {
+    const int64_t length = shortcut->layer.channels;
+    const Samples samples{problem.batch, shortcut->layer.input_area() * length};
+    p.side_input = im2col_map(type, shortcut->buffers.get(Operand::kX), samples, length, length,
                               plan.shortcut_walk, box, variant.tile_rows());
-    p.side_weights = weight_map(buffers.shortcut_weights, length, 1);
+    p.side_weights = weight_map(shortcut->buffers.get(Operand::kW), length, 1);
   }
 }
 
-Params make_params(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
-                   const ConvBuffers& buffers, bool backwards) {
+Params make_params(const Variant& variant, const Schedule& plan, const Block& block,
+                   bool backwards) {
+  const ConvProblem problem = whole_sum(block);
+  const ConvBuffers& buffers = block.main().buffers;
   Params p{};
-  const int size = size_of(problem.type);
+  const int size = size_of(problem.types.weights);
   p.out = OutputStage(problem, buffers);
   p.warpgroups = variant.warpgroups(), p.paired = variant.consumers == Consumers::kPaired;
   p.halo = variant.halo, p.tile_rows = variant.tile_rows();
@@ -106,54 +113,56 @@ Params make_params(const Variant& variant, const Schedule& plan, const ConvProbl
   p.affine_offset = p.exchange_offset + plan.exchange_bytes;
   p.barriers_offset = p.affine_offset + plan.affine_bytes;
 
-  p.constant_weights = problem.constant_weights;
+  p.constant_weights = block.has_constant_weights();
   const auto prefetch = [&](const void* data, int64_t length) {
     const int64_t bytes = plan.resident_weights ? 0 : problem.filters * length * size;
     const int64_t share = round_up<int64_t>(ceil_div<int64_t>(bytes, plan.blocks), 128);
     return Prefetch{static_cast<const char*>(data), bytes, std::min<int64_t>(share, 1 << 17)};
   };
-  p.prefetches[0] = prefetch(buffers.weights, problem.taps() * problem.group_channels());
-  p.prefetches[1] = prefetch(buffers.shortcut_weights, problem.shortcut.channels);
+  p.prefetches[0] = prefetch(buffers.get(Operand::kW), problem.taps() * problem.group_channels());
+  if (const Step* shortcut = shortcut_of(block))
+    p.prefetches[1] = prefetch(shortcut->buffers.get(Operand::kW), shortcut->layer.channels);
 
-  p.input_scale = buffers.input_scale, p.input_shift = buffers.input_shift;
+  p.input_scale = buffers.get<float>(Operand::kInputScale);
+  p.input_shift = buffers.get<float>(Operand::kInputShift);
   p.input_clamp = Clamp(problem.prologue.activation);
   p.gated = problem.prologue.gate, p.area = Divisor(problem.output_area());
-  describe_tensors(variant, plan, problem, buffers, p);
+  describe_tensors(variant, plan, block, p);
   return p;
 }
 
-class Kernel final : public ConvKernel {
- public:
-  Kernel(const Variant& variant, void (*function)(Params))
-      : ConvKernel(variant.name(), kShortcut), variant_(variant), function_(function) {}
+void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
+  // The largest tiles take registers from the producers, which must then be a whole warpgroup.
+  const int threads = variant.warpgroups() * 128 + (variant.sums() > 64 ? 128 : 64);
+  const bool backwards = !last_launch_went_backwards;
+  launch(variant.function,
+         {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant.split, backwards},
+         queue.device, queue.stream, make_params(variant, plan, block, backwards));
+}
 
-  std::optional<double> predict(const ConvProblem& problem, const Device& device) const override {
-    const auto plan = schedule(variant_, problem, device);
-    if (!plan) return {};
-    return sm90::predict(variant_, *plan, problem, device);
-  }
-
-  void run(const ConvProblem& problem, const ConvBuffers& buffers, const Device& device,
-           cudaStream_t stream) const override {
-    const Schedule plan = schedule(variant_, problem, device).value();
-    // The largest tiles take registers from the producers, which must then be a whole warpgroup.
-    const int threads = variant_.warpgroups() * 128 + (variant_.sums() > 64 ? 128 : 64);
-    const bool backwards = !last_launch_went_backwards;
-    launch(function_,
-           {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant_.split, backwards}, device,
-           stream, make_params(variant_, plan, problem, buffers, backwards));
-  }
-
- private:
-  Variant variant_;
-  void (*function_)(Params);
-};
+Declaration declare(const Variant& variant) {
+  using enum Feature;
+  Abilities needs = {Ability::kAsyncCopy, Ability::kTma, Ability::kWgmma};
+  needs.add(Ability::kClusters, variant.split > 1);
+  needs.add(Ability::kRegisterTrading, variant.sums() > 64);
+  const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
+  const Features sum = operands | kPlanarWindow | Features{kInputRange, kDepth};
+  if (variant.prologue) return {variant.name(), needs, {{{sum | kPrologue | kGeneralEpilogue}}}};
+  Features alone = sum | kGeneralEpilogue | kGroups;
+  alone.add(kTransposed, !variant.halo);
+  // With an activation before the addition, the two would no longer be one sum.
+  const Pattern with_shortcut = {
+      {operands | kStride, {.stored = false}},
+      {sum | Features{kBias, kResidual, kActivation2, kUncommonEpilogue, kOutputRange},
+       {.residual = 1}}};
+  return {variant.name(), needs, {{{alone}}, with_shortcut}};
+}
 
 }  // namespace
 
-void add_variants(KernelTable& table, const Instance& instance, void (*kernel)(Params)) {
+void add_variants(KernelTable& table, const Instance& instance) {
   for (const Variant& variant : variants_of(instance))
-    table.push_back(std::make_unique<Kernel>(variant, kernel));
+    table.add(declare(variant), variant, KernelFunctions{schedule, estimate, run});
 }
 
 }  // namespace onnxfuse::sm90

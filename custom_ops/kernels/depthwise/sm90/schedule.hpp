@@ -1,0 +1,45 @@
+// How the tensor-core depthwise kernels divide one problem: tiles, shared memory and blocks.
+#pragma once
+
+#include <optional>
+
+#include "kernels/depthwise/sm90/excite.hpp"
+#include "kernels/depthwise/sm90/params.hpp"
+#include "plan/kernel.hpp"
+
+namespace onnxfuse::sm90_excite {
+
+// For a block that ends in a gate, with `tiles` sums to a sample. Nothing if the weights do not fit
+// in a cluster's shared memory.
+std::optional<Params> schedule(const Block& block, int tiles, const Device& device);
+// The workspace holds the sums.
+void run(Params params, const Block& block, const Queue& queue);
+
+}  // namespace onnxfuse::sm90_excite
+
+namespace onnxfuse::sm90_depthwise {
+
+struct Variant : Instance {
+  int channels;  // the most in one block's slab
+};
+
+struct Schedule {
+  Params params;  // without buffers
+  int channels;   // of a slab
+  int blocks, blocks_per_sm, shared_bytes;
+  std::optional<sm90_excite::Params> gate;
+  size_t workspace_bytes;
+
+  int tiles_per_sample() const { return params.tiles_x.value() * params.tiles_y.value(); }
+};
+
+// For Form::kExpanded.
+inline const Step& expansion_of(const Block& block) { return block.steps.front(); }
+
+std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device);
+
+// Microseconds.
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& pricing);
+
+}  // namespace onnxfuse::sm90_depthwise

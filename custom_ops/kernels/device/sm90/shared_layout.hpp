@@ -1,0 +1,24 @@
+// How Hopper's tiles and barriers lie in shared memory, for the host and the kernels alike.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+
+namespace onnxfuse {
+
+inline constexpr int kBytesPerBarrier = 8;
+
+// Where TMA puts byte `offset` of a 1024-byte-aligned tile whose rows are `row_bytes` long.
+ONNXFUSE_PORTABLE uint32_t swizzled(uint32_t offset, int row_bytes) {
+  return offset ^ (offset >> 3 & (row_bytes - 16));
+}
+
+// The wgmma descriptor of a swizzled K-major tile at shared address 0; add address / 16 to it. The
+// swizzle is a function of the address, so a tile may start at any row of a larger one.
+ONNXFUSE_PORTABLE constexpr uint64_t tile_descriptor(int row_bytes) {
+  const uint64_t mode = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+  return mode << 62 | uint64_t(8 * row_bytes / 16) << 32;
+}
+
+}  // namespace onnxfuse

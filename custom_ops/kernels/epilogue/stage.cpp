@@ -1,0 +1,41 @@
+#include "kernels/epilogue/stage.hpp"
+#include "ops/conv_buffers.hpp"
+
+namespace onnxfuse {
+
+CommonEpilogue::CommonEpilogue(const Epilogue& epilogue)
+    : applies(epilogue.is_common()), adds(epilogue.residual == Residual::kAdd) {
+  using enum ActivationKind;
+  const Activation& first = epilogue.first;
+  const bool one_clamp = first.is_clamp() && !adds && epilogue.second.kind == kIdentity;
+  kind = one_clamp ? kIdentity : first.kind;
+  alpha = first.alpha, early = Clamp(first), last = Clamp(one_clamp ? first : epilogue.second);
+}
+
+OutputStage::OutputStage(const ConvProblem& problem, const ConvBuffers& buffers)
+    : common(problem.epilogue),
+      output(buffers.output()),
+      residual(buffers.get(Operand::kZ)),
+      bias(buffers.get<float>(Operand::kB)),
+      scale(buffers.get<float>(Operand::kScale)),
+      shift(buffers.get<float>(Operand::kShift)),
+      slopes{buffers.get<float>(Operand::kSlope), buffers.get<float>(Operand::kSlope2)},
+      activations{problem.epilogue.first, problem.epilogue.second},
+      join(problem.epilogue.residual),
+      begin_step(activations[0].kind == ActivationKind::kIdentity),
+      end_step(1 + (join != Residual::kNone || activations[1].kind != ActivationKind::kIdentity)),
+      filters(int(problem.filters)),
+      broadcast(problem.residual_broadcast),
+      residual_pitch(int(problem.residual_pitch())),
+      output_pitch(int(problem.output_pitch())) {
+  int64_t stride = broadcast & kChannelAxis ? 1 : filters;
+  for (int i = 2; i >= 0; --i) {
+    extents[i] = Divisor(problem.axes[i].output);
+    const bool repeats = broadcast & (kDepthAxis << i);
+    residual_strides[i + 1] = repeats ? 0 : stride;
+    if (!repeats) stride *= problem.axes[i].output;
+  }
+  residual_strides[0] = broadcast & kBatchAxis ? 0 : stride;
+}
+
+}  // namespace onnxfuse

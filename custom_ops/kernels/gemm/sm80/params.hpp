@@ -1,0 +1,51 @@
+// The parameters and variants of the Ampere implicit-GEMM kernel.
+#pragma once
+
+#include "core/data_type.hpp"
+#include "kernels/epilogue/stage.hpp"
+#include "plan/forward.hpp"
+
+namespace onnxfuse::sm80 {
+
+inline constexpr int kRowBytes = 64;  // of the sum, per stage
+inline constexpr int kStages = 4;
+
+// A transposed convolution of stride s is s ordinary ones per axis, its phases. Phase f makes every
+// s-th output from the taps f, f + s, ..., and walks the input backwards. An ordinary convolution
+// has one phase.
+struct AxisWalk {
+  Divisor phases, positions, taps;  // the last two are the most that any phase has
+  int input, output, kernel, pad, input_step, tap_step;
+};
+
+struct Params {
+  OutputStage out;
+  const void *input, *weights;
+  AxisWalk axes[3];
+  int transposed, batch, channels, group_filters, aligned_output;
+  int paired_loads;  // without vectors, two 16-bit elements still move at once
+  Divisor group_channels, tiles_per_group, groups;
+  int length;  // of a phase's sum
+  int64_t filter_elements;
+};
+
+struct Variant {
+  DataType type;
+  int rows, columns, threads, shared_bytes;
+  bool vectors;  // loads 16 bytes at a time
+  bool exact;    // true float32
+  void (*function)(Params);
+};
+
+struct Schedule {
+  Params params;  // without buffers
+  int blocks;
+};
+
+void add_variant(KernelTable& table, const Variant& variant);
+
+// Microseconds.
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& pricing);
+
+}  // namespace onnxfuse::sm80

@@ -1,0 +1,32 @@
+#include <algorithm>
+
+#include "kernels/device/launch.hpp"
+#include "kernels/epilogue/features.hpp"
+#include "kernels/general/direct.hpp"
+#include "plan/kernel.hpp"
+
+namespace onnxfuse::direct {
+namespace {
+
+std::optional<Schedule> schedule(const Variant&, const Block& block, const Device&) {
+  const int64_t outputs = block.layer().output_pixels() * block.layer().filters;
+  return Schedule{unsigned(std::min<int64_t>(ceil_div<int64_t>(outputs, kThreads), 1 << 20))};
+}
+
+void run(const Variant&, Schedule& plan, const Block& block, const Queue& queue) {
+  const auto& [name, wiring, problem, buffers] = block.main();
+  launch(function_for(problem.types.weights), {dim3(plan.blocks), dim3(kThreads)}, queue.device,
+         queue.stream, problem, buffers);
+}
+
+}  // namespace
+
+void add_kernels(KernelTable& table) {
+  using enum Feature;
+  const Features features = kEveryType | kUserInput | kPrologue | kPlanarWindow | kGeneralEpilogue |
+                            Features{kFloatOutput, kInputRange,      kTransposed, kGroups,
+                                     kDepth,       kVariableWeights, kUnaligned,  kHuge};
+  table.add({"direct", {}, {{{features}}}}, Variant{}, KernelFunctions{schedule, estimate, run});
+}
+
+}  // namespace onnxfuse::direct

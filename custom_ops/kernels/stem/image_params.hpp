@@ -1,0 +1,23 @@
+// The parameters of a kernel for an image network's first layer.
+#pragma once
+
+#include "kernels/epilogue/stage.hpp"
+
+namespace onnxfuse::image {
+
+inline constexpr int kPooledColumns = 7;  // what a 3x3 pool of stride 2 makes of one strip
+
+struct Params {
+  OutputStage out;  // with a common epilogue and no residual
+  const void *input, *weights;
+  int float_input, constant_weights, channels;
+  unsigned sample_stride, channel_stride, row_stride, pixel_stride;
+  int height, width, pad_top, pad_left, stride_x, dilation_x;
+  Divisor kernel_width;
+  Divisor strips, bands;  // an item is one warp's work: a strip of a band of a sample
+  int band_rows, steps;   // stored rows, and rows of the convolution, of one band
+  int items;
+  int pool_top, pool_left, stored_height, stored_width;
+};
+
+}  // namespace onnxfuse::image

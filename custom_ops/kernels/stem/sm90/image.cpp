@@ -1,0 +1,96 @@
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "kernels/device/launch.hpp"
+#include "kernels/epilogue/features.hpp"
+#include "kernels/stem/sm90/image.hpp"
+#include "plan/kernel.hpp"
+
+namespace onnxfuse::sm90_image {
+namespace {
+
+// A band's input is asked of L2 all at once, so the bands in flight must fit there.
+constexpr int kMaxBandRows = 32;
+
+bool pool_fits(const ConvProblem& problem, const ConvProblem& pool) {
+  for (const Axis& axis : {pool.axes[1], pool.axes[2]})
+    if (axis.kernel != 3 || axis.stride != 2 || axis.pad > 1) return false;
+  return CommonEpilogue(problem.epilogue).only_clamps();
+}
+
+bool accepts(const Variant& variant, const ConvProblem& problem) {
+  const auto& [depth, height, width] = problem.axes;
+  return problem.input_pixels() * problem.input_pitch() <= UINT32_MAX &&
+         height.kernel == variant.height && height.stride == variant.stride &&
+         height.dilation == 1 && width.stride <= 1 << 16 &&
+         width.kernel * problem.channels <= 4 * variant.slots &&
+         problem.filters * size_of(variant.type) % 16 == 0 && problem.filters <= 4096 &&
+         (variant.columns == 32 || problem.filters > 32 || variant.pools);
+}
+
+std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
+  const ConvProblem& problem = block.layer();
+  const ConvProblem& last = block.steps.back().layer;
+  if (!accepts(variant, problem) || (variant.pools && !pool_fits(problem, last))) return {};
+  Schedule plan{};
+  Params& p = plan.params;
+  const auto& [depth, height, width] = problem.axes;
+  p.float_input = problem.types.input == DataType::kFloat32, p.channels = int(problem.channels);
+  p.constant_weights = problem.constant_weights;
+  p.sample_stride = problem.input_area() * problem.input_pitch();
+  p.channel_stride = problem.channels_first_input ? problem.input_area() : 1;
+  p.pixel_stride = problem.channels_first_input ? 1 : problem.input_pitch();
+  p.row_stride = p.pixel_stride * width.input;
+  p.height = int(height.input), p.width = int(width.input);
+  p.pad_top = int(height.pad), p.pad_left = int(width.pad);
+  p.stride_x = int(width.stride), p.dilation_x = int(width.dilation);
+  p.kernel_width = Divisor(width.kernel);
+  if (variant.pools) p.pool_top = int(last.axes[1].pad), p.pool_left = int(last.axes[2].pad);
+  p.stored_height = int(last.axes[1].output);
+  p.stored_width = int(last.axes[2].output);
+  p.strips = Divisor(ceil_div(p.stored_width, variant.pools ? kPooledColumns : 16));
+
+  // The height of band that gives each block the fewest steps. Starting one costs about two.
+  const int tiles_n = ceil_div(int(problem.filters), variant.columns);
+  const int slots = std::max(1, device.multiprocessors * variant.blocks_per_sm / tiles_n);
+  int64_t least = INT64_MAX;
+  for (int rows = 1; rows <= std::min(p.stored_height, kMaxBandRows >> variant.pools); ++rows) {
+    const int bands = ceil_div(p.stored_height, rows), steps = variant.pools ? 2 * rows + 1 : rows;
+    const int items = int(problem.batch) * bands * p.strips.value();
+    const int turns = ceil_div(ceil_div(items, 4), slots);
+    if (int64_t{turns} * (steps + 2) >= least) continue;
+    least = int64_t{turns} * (steps + 2);
+    p.band_rows = rows, p.bands = Divisor(bands), p.steps = steps, p.items = items;
+    plan.turns = turns, plan.grid = dim3(std::min(ceil_div(items, 4), slots), tiles_n);
+  }
+  return plan;
+}
+
+void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
+  const auto& [name, wiring, problem, buffers] = block.main();
+  Params& p = plan.params;
+  p.out = OutputStage(problem, buffers);
+  p.out.output = block.steps.back().buffers.output();
+  p.input = buffers.get(Operand::kX), p.weights = buffers.get(Operand::kW);
+  launch(variant.function, {plan.grid, dim3(kThreads)}, queue.device, queue.stream, p);
+}
+
+}  // namespace
+
+void add_variant(KernelTable& table, const Variant& variant) {
+  using enum Feature;
+  const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
+  Pattern pattern = {{operands | kUserInput | kInputRange | kPlanarWindow | kCommonEpilogue,
+                      {.stored = !variant.pools}}};
+  if (variant.pools)
+    pattern.push_back(
+        {operands | Features{kGroups, kWindow, kStride, kZeroPadding}, {StepKind::kMaxPool, 1}});
+  table.add({join_text("sm90_image_", tensor_core_name_of(variant.type), "_", variant.height, "s",
+                       variant.stride, "_", variant.columns, variant.pools ? "_pool" : "",
+                       "_blocks", variant.blocks_per_sm),
+             Ability::kWgmma,
+             {pattern}},
+            variant, KernelFunctions{schedule, estimate, run});
+}
+
+}  // namespace onnxfuse::sm90_image

@@ -1,0 +1,165 @@
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "ops/block.hpp"
+
+namespace onnxfuse {
+namespace {
+
+// A pool of the main step's result.
+void add_pool(Block& block, const char* name, StepKind kind, const Axis (&axes)[3]) {
+  ConvProblem layer = dense_like(block.layer(), block.layer().filters, block.layer().filters);
+  layer.groups = layer.channels, layer.biased = false;
+  std::ranges::copy(axes, layer.axes);
+  block.steps.push_back({name, {kind, block.size() - block.main_index()}, layer});
+}
+
+// Makes the step at `index` store its result at `address`, and its readers load it from there.
+void cut_after(Block& block, int index, const void* address) {
+  block.steps[index].buffers[Operand::kY] = address, block.steps[index].wiring.stored = true;
+  for (int distance = 1; index + distance < block.size(); ++distance) {
+    auto& [name, wiring, layer, buffers] = block.steps[index + distance];
+    if (wiring.input == distance) buffers[Operand::kX] = address, wiring.input = 0;
+    if (wiring.residual == distance) buffers[Operand::kZ] = address, wiring.residual = 0;
+  }
+}
+
+// The step that reads, from outside, the input that leads to the step at `index`.
+int entry_of(const Block& block, int index) {
+  while (const int distance = block.steps[index].wiring.input) index -= distance;
+  return index;
+}
+
+}  // namespace
+
+int Block::main_index() const {
+  int index = 0;
+  while (!steps[index].name.empty()) ++index;
+  return index;
+}
+
+const void*& Block::address(std::string_view step, Operand operand) {
+  int index = int(std::ranges::find(steps, step, &Step::name) - steps.begin());
+  require(index < size(), "the problem has no step '", step, "'");
+  if (operand == Operand::kX) index = entry_of(*this, index);
+  while (operand == Operand::kY && !steps[index].wiring.stored) ++index;
+  return steps[index].buffers[operand];
+}
+
+bool Block::has_constant_weights() const {
+  return std::ranges::all_of(steps, [](const Step& step) { return step.layer.constant_weights; });
+}
+
+double Block::flops() const {
+  double total = 0;
+  for (const auto& [name, wiring, p, buffers] : steps) {
+    const double pixels = p.transposed ? p.input_pixels() : p.output_pixels();
+    if (wiring.kind == StepKind::kConv) total += 2 * pixels * extent_of(p, Operand::kW).elements;
+  }
+  return total;
+}
+
+double Block::bytes() const {
+  double total = 0;
+  for (const auto& [name, wiring, p, buffers] : steps) {
+    const double pixels = p.output_pixels();
+    const bool reads_residual =
+        p.epilogue.residual != Residual::kNone && !p.residual_broadcast && !wiring.residual;
+    if (!wiring.input)
+      total += std::min<double>(p.input_pixels(), pixels * p.taps()) * p.channels *
+               size_of(p.types.input);
+    if (wiring.kind == StepKind::kConv) total += extent_of(p, Operand::kW).bytes();
+    total += (wiring.stored + reads_residual) * pixels * p.filters * size_of(p.types.output);
+  }
+  return total;
+}
+
+ConvProblem dense_like(const ConvProblem& other, int64_t channels, int64_t filters,
+                       const Activation& activation) {
+  const DataType type = other.types.weights;
+  return {.types = {type, type, type},
+          .allow_tf32 = other.allow_tf32,
+          .constant_weights = other.constant_weights,
+          .aligned = other.aligned,
+          .batch = other.batch,
+          .channels = channels,
+          .filters = filters,
+          .epilogue = {.first = activation}};
+}
+
+void add_producer(Block& block, std::string name, const ConvProblem& layer) {
+  const int entry = entry_of(block, block.main_index());
+  block.steps[entry].wiring.input = entry + 1;
+  block.steps.insert(block.steps.begin(), {std::move(name), {.stored = false}, layer});
+}
+
+void add_expansion(Block& block, int64_t channels, const Activation& activation) {
+  ConvProblem& main = block.steps[block.main_index()].layer;
+  ConvProblem layer = dense_like(main, channels, main.channels, activation);
+  for (int i = 0; i < 3; ++i) layer.axes[i].input = layer.axes[i].output = main.axes[i].input;
+  std::swap(layer.input_gap, main.input_gap);
+  add_producer(block, "expand", layer);
+}
+
+void add_shortcut(Block& block, int64_t channels, const Axis (&axes)[3]) {
+  const int index = block.main_index();
+  Step& main = block.steps[index];
+  ConvProblem layer = dense_like(main.layer, channels, main.layer.filters);
+  layer.biased = false;
+  std::ranges::copy(axes, layer.axes);
+  main.layer.epilogue.residual = Residual::kAdd, main.wiring.residual = index + 1;
+  block.steps.insert(block.steps.begin(), {"shortcut", {.stored = false}, layer});
+}
+
+void add_max_pool(Block& block, const Axis (&axes)[3]) {
+  if (std::ranges::count(axes, Axis{}) == 3) return;
+  block.steps[block.main_index()].wiring.stored = false;
+  add_pool(block, "pool", StepKind::kMaxPool, axes);
+}
+
+void add_gate(Block& block, int64_t hidden, const Activation& first, const Activation& second) {
+  const ConvProblem main = block.layer();
+  Axis whole[3];
+  for (int i = 0; i < 3; ++i) whole[i].input = whole[i].kernel = main.axes[i].output;
+  block.steps.reserve(block.size() + 3);
+  add_pool(block, "mean", StepKind::kMean, whole);
+  block.steps.back().wiring.stored = false;
+  block.steps.push_back(
+      {"squeeze", {.input = 1, .stored = false}, dense_like(main, main.filters, hidden, first)});
+  block.steps.push_back({"excite", {.input = 1}, dense_like(main, hidden, main.filters, second)});
+}
+
+std::vector<Block> take_apart(Block block, const std::function<void*(size_t)>& scratch) {
+  const int alone = block.main_index() > 0 ? 1 : block.size();
+  std::vector<Block> parts;
+  for (int index = 0; index < alone; ++index) {
+    Step& step = block.steps[index];
+    cut_after(block, index,
+              step.wiring.stored ? step.buffers.output()
+                                 : scratch(extent_of(step.layer, Operand::kY).bytes()));
+    step.name.clear();
+    parts.emplace_back().steps.push_back(step);
+  }
+  block.steps.erase(block.steps.begin(), block.steps.begin() + alone);
+  if (block.size()) parts.push_back(std::move(block));
+  return parts;
+}
+
+Pool max_pool_of(const Step& step) {
+  Pool pool{step.layer.types.input, PoolMode::kMax, step.layer.batch, step.layer.channels};
+  std::ranges::transform(step.layer.axes, pool.axes, [](const Axis& axis) {
+    return PoolAxis{int(axis.input),  int(axis.output),   int(axis.kernel),
+                    int(axis.stride), int(axis.dilation), int(axis.pad)};
+  });
+  pool.input = step.buffers.get(Operand::kX), pool.output = step.buffers.output();
+  return pool;
+}
+
+GlobalPool mean_of(const Step& step) {
+  const ConvProblem& p = step.layer;
+  return {p.types.input,        PoolMode::kAverage, p.batch,
+          p.input_area(),       p.channels,         step.buffers.get(Operand::kX),
+          step.buffers.output()};
+}
+
+}  // namespace onnxfuse

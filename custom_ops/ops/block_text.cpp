@@ -1,0 +1,289 @@
+#include "ops/block_text.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <iterator>
+#include <map>
+#include <optional>
+
+#include "core/error.hpp"
+
+namespace onnxfuse {
+namespace {
+
+constexpr std::string_view kThen = " then ";
+
+// What one run of fields holds. A count of 0, or plain axes, leaves its step out.
+struct Fields : ConvProblem {
+  std::optional<DataType> output_type;  // where it is not the weights'
+  int64_t expand = 0, shortcut = 0, squeeze = 0;
+  Axis shortcut_axes[3], pool[3];
+  Activation expand_activation, squeeze_activation, excite_activation;
+};
+
+// Calls visit(name, field) for every field, in the order of the text form.
+template <class Problem, class Visit> void for_each_field(Problem& problem, Visit visit) {
+  visit("type", problem.types.weights);
+  visit("input_type", problem.types.input);
+  visit("output_type", problem.output_type);
+  visit("channels_first", problem.channels_first_input);
+  visit("transposed", problem.transposed);
+  visit("tf32", problem.allow_tf32);
+  visit("constant", problem.constant_weights);
+  visit("aligned", problem.aligned);
+  visit("batch", problem.batch);
+  visit("channels", problem.channels);
+  visit("filters", problem.filters);
+  visit("groups", problem.groups);
+  visit("d", problem.axes[0]);
+  visit("h", problem.axes[1]);
+  visit("w", problem.axes[2]);
+  visit("input_affine", problem.prologue.affine);
+  visit("input_activation", problem.prologue.activation);
+  visit("input_gate", problem.prologue.gate);
+  visit("activation", problem.epilogue.first);
+  visit("residual", problem.epilogue.residual);
+  visit("broadcast", problem.residual_broadcast);
+  visit("activation2", problem.epilogue.second);
+  visit("affine", problem.epilogue.affine);
+  visit("input_gap", problem.input_gap);
+  visit("residual_gap", problem.residual_gap);
+  visit("output_gap", problem.output_gap);
+  visit("expand", problem.expand);
+  visit("expand_activation", problem.expand_activation);
+  visit("shortcut", problem.shortcut);
+  visit("shortcut_d", problem.shortcut_axes[0]);
+  visit("shortcut_h", problem.shortcut_axes[1]);
+  visit("shortcut_w", problem.shortcut_axes[2]);
+  visit("pool_d", problem.pool[0]);
+  visit("pool_h", problem.pool[1]);
+  visit("pool_w", problem.pool[2]);
+  visit("squeeze", problem.squeeze);
+  visit("squeeze_activation", problem.squeeze_activation);
+  visit("excite_activation", problem.excite_activation);
+}
+
+constexpr std::string_view kResiduals[] = {"None", "Add", "Mul"};
+
+template <class Number> std::string written(Number value) {
+  char text[32];
+  return {text, std::to_chars(text, std::end(text), +value).ptr};
+}
+
+std::string written(DataType type) { return name_of(type); }
+std::string written(std::optional<DataType> type) { return type ? name_of(*type) : ""; }
+std::string written(Residual residual) { return std::string(kResiduals[int(residual)]); }
+
+std::string written(const Axis& axis) {
+  std::string text = written(axis.input);
+  for (int64_t value : {axis.output, axis.kernel, axis.stride, axis.dilation, axis.pad})
+    text += ':' + written(value);
+  return text;
+}
+
+std::string written(const Activation& activation) {
+  const ActivationInfo& info = kActivations[int(activation.kind)];
+  std::string text(info.name);
+  if (info.parameters > 0) text += ':' + written(activation.alpha);
+  if (info.parameters > 1) text += ':' + written(activation.beta);
+  return text;
+}
+
+// Removes and returns the text up to the next separator.
+std::string_view take(std::string_view& text, char separator) {
+  const std::string_view part = text.substr(0, text.find(separator));
+  text.remove_prefix(std::min(text.size(), part.size() + 1));
+  return part;
+}
+
+template <class Number> void read(std::string_view& text, Number& value) {
+  const std::string_view part = take(text, ':');
+  decltype(+value) number{};
+  const auto [end, error] = std::from_chars(part.data(), part.data() + part.size(), number);
+  require(error == std::errc{} && end == part.data() + part.size(), "'", part, "' is no number");
+  value = number;
+}
+
+// Reads the enumerator, among the first `count`, that `name` spells as the next part of the text.
+template <class Enum, class Name>
+void read_enum(std::string_view& text, Enum& value, size_t count, Name name) {
+  const std::string_view part = take(text, ':');
+  for (size_t i = 0; i < count; ++i)
+    if (name(value = Enum(i)) == part) return;
+  throw InvalidArgument(join_text("'", part, "' is not a known value"));
+}
+
+void read(std::string_view& text, DataType& type) {
+  read_enum(text, type, std::size(kDataTypes), [](DataType t) { return name_of(t); });
+}
+
+void read(std::string_view& text, std::optional<DataType>& type) { read(text, type.emplace()); }
+
+void read(std::string_view& text, Residual& residual) {
+  read_enum(text, residual, std::size(kResiduals), [](Residual r) { return written(r); });
+}
+
+void read(std::string_view& text, Axis& axis) {
+  for (int64_t* value :
+       {&axis.input, &axis.output, &axis.kernel, &axis.stride, &axis.dilation, &axis.pad})
+    read(text, *value);
+}
+
+void read(std::string_view& text, Activation& activation) {
+  read_enum(text, activation.kind, std::size(kActivations),
+            [](ActivationKind kind) { return kActivations[int(kind)].name; });
+  const int parameters = kActivations[int(activation.kind)].parameters;
+  if (parameters > 0) read(text, activation.alpha);
+  if (parameters > 1) read(text, activation.beta);
+}
+
+void check_sizes(const ConvProblem& problem) {
+  require(std::min({problem.batch, problem.channels, problem.filters, problem.groups}) > 0 &&
+              problem.channels % problem.groups == 0 && problem.filters % problem.groups == 0,
+          "the batch, channels and filters must be positive, the last two multiples of the groups");
+  for (const DataType type : {problem.types.input, problem.types.output})
+    require(type == problem.types.weights || type == DataType::kFloat32,
+            "the input and the output must have the weights' type or float32");
+  double inputs = double(problem.batch) * problem.channels;
+  double outputs = double(problem.batch) * problem.filters;
+  double weights = double(problem.filters) * problem.group_channels();
+  for (const Axis& axis : problem.axes) {
+    require(std::min({axis.input, axis.output, axis.kernel, axis.stride, axis.dilation}) > 0 &&
+                std::max({axis.stride, axis.dilation, axis.pad}) <= INT32_MAX && axis.pad >= 0,
+            "the axis ", written(axis), " is out of range");
+    inputs *= axis.input, outputs *= axis.output, weights *= axis.kernel;
+  }
+  require(std::max({inputs, outputs, weights}) < 1e12, "a tensor has over 10^12 elements");
+}
+
+void check_steps(const Fields& problem) {
+  const bool pools = std::ranges::count(problem.pool, Axis{}) < 3;
+  for (const int64_t count : {problem.input_gap, problem.residual_gap, problem.output_gap,
+                              problem.expand, problem.shortcut, problem.squeeze})
+    require(count >= 0 && count < 1 << 20, "the channel count ", count, " is out of range");
+  require(!(problem.input_gap && problem.channels_first_input) &&
+              !(problem.residual_gap && problem.residual_broadcast),
+          "a range of channels cannot be channels-first or broadcast");
+  require(!(pools || problem.squeeze) || problem.output_gap == 0,
+          "a pool or a gate cannot follow a range of channels");
+  require(!problem.shortcut || (problem.epilogue.residual == Residual::kNone &&
+                                !problem.residual_broadcast && !problem.residual_gap),
+          "a shortcut takes the place of the residual");
+  for (int i = 0; i < 3; ++i) {
+    const Axis &side = problem.shortcut_axes[i], &pool = problem.pool[i];
+    const int64_t size = problem.axes[i].output;
+    require(
+        !problem.shortcut || (std::min(side.input, side.stride) > 0 && side.input <= INT32_MAX &&
+                              side == Axis{side.input, size, 1, side.stride} &&
+                              (side.input - 1) / side.stride + 1 == size),
+        "the shortcut's axis ", written(side), " does not fit the output");
+    require(!pools || (pool.input == size && pool.pad >= 0 && pool.output <= size + pool.pad &&
+                       std::min({pool.output, pool.kernel, pool.stride, pool.dilation}) > 0 &&
+                       std::max({pool.kernel, pool.stride, pool.dilation, pool.pad}) < 1 << 12),
+            "the pool's axis ", written(pool), " does not fit the output");
+  }
+}
+
+// What a step takes from an earlier one must be that one's result as it is.
+void check_links(const Block& block) {
+  for (const Step& step : block.steps) {
+    const ConvProblem &reader = step.layer, &maker = (&step - step.wiring.input)->layer;
+    require(!step.wiring.residual ||
+                (&step - step.wiring.residual)->layer.types.output == reader.types.output,
+            "a shortcut needs an output of the weights' type");
+    if (!step.wiring.input) continue;
+    require(maker.types.output == reader.types.input && !reader.channels_first_input,
+            "a step needs a channels-last input of the type that the step before it makes");
+    require(maker.batch == reader.batch && maker.filters == reader.channels && !maker.output_gap &&
+                !reader.input_gap &&
+                std::ranges::equal(maker.axes, reader.axes, {}, &Axis::output, &Axis::input),
+            "a step's input does not have the shape that the step before it makes");
+  }
+}
+
+Fields fields_of(const ConvProblem& layer) {
+  Fields fields{layer};
+  if (layer.types.output != layer.types.weights) fields.output_type = layer.types.output;
+  return fields;
+}
+
+std::string written(const Fields& fields) {
+  static const auto defaults = [] {
+    std::map<std::string_view, std::string> values;
+    const Fields plain;
+    for_each_field(plain, [&](auto name, const auto& field) { values[name] = written(field); });
+    return values;
+  }();
+  std::string text;
+  for_each_field(fields, [&](std::string_view name, const auto& field) {
+    if (const std::string value = written(field); value != defaults.at(name))
+      text.append(text.empty() ? "" : " ").append(name).append("=").append(value);
+  });
+  return text.empty() ? "batch=1" : text;
+}
+
+Block read_fields(std::string_view text) {
+  Fields fields;
+  while (!text.empty()) {
+    std::string_view value = take(text, ' ');
+    const std::string_view key = take(value, '=');
+    bool known = false;
+    for_each_field(fields, [&](std::string_view name, auto& field) {
+      if (name == key) read(value, field), known = true;
+    });
+    require(known && value.empty(), "the problem's field '", key, "' is unknown or malformed");
+  }
+  fields.types.output = fields.output_type.value_or(fields.types.weights);
+  check_sizes(fields);
+  check_steps(fields);
+  Block block(fields);
+  if (fields.shortcut) add_shortcut(block, fields.shortcut, fields.shortcut_axes);
+  if (fields.expand) add_expansion(block, fields.expand, fields.expand_activation);
+  add_max_pool(block, fields.pool);
+  if (fields.squeeze)
+    add_gate(block, fields.squeeze, fields.squeeze_activation, fields.excite_activation);
+  return block;
+}
+
+}  // namespace
+
+std::string to_text(const Block& block) {
+  std::string ahead;
+  Fields fields = fields_of(block.layer());
+  for (const auto& [name, wiring, layer, buffers] : block.steps) {
+    fields.aligned &= layer.aligned;
+    if (name == "expand") {
+      fields.expand = layer.channels, fields.expand_activation = layer.epilogue.first;
+      fields.input_gap = layer.input_gap;
+    } else if (name == "shortcut") {
+      fields.shortcut = layer.channels, fields.epilogue.residual = Residual::kNone;
+      std::ranges::copy(layer.axes, fields.shortcut_axes);
+    } else if (name == "pool") {
+      std::ranges::copy(layer.axes, fields.pool);
+    } else if (name == "squeeze") {
+      fields.squeeze = layer.filters, fields.squeeze_activation = layer.epilogue.first;
+    } else if (name == "excite") {
+      fields.excite_activation = layer.epilogue.first;
+    } else if (!name.empty() && wiring.kind == StepKind::kConv) {
+      ahead += written(fields_of(layer)).append(kThen);
+    }
+  }
+  return ahead + written(fields);
+}
+
+Block block_from_text(std::string_view text) {
+  constexpr size_t kMostAhead = 7;
+  std::vector<Block> ahead;
+  for (size_t end; (end = text.find(kThen)) != text.npos; text.remove_prefix(end + kThen.size()))
+    ahead.push_back(read_fields(text.substr(0, end)));
+  require(ahead.size() <= kMostAhead, "a chain has over ", kMostAhead + 1, " convolutions");
+  Block block = read_fields(text);
+  for (; !ahead.empty(); ahead.pop_back()) {
+    require(ahead.back().size() == 1, "only a plain convolution can come before 'then'");
+    add_producer(block, join_text("conv", ahead.size()), ahead.back().layer());
+  }
+  check_links(block);
+  return block;
+}
+
+}  // namespace onnxfuse
