@@ -16,6 +16,7 @@ from tests.support.conv_cases import (
     make_operands,
     reference,
     reference_gate,
+    rounded,
 )
 from tests.support.conv_shapes import AWKWARD, BLOCKS, STEM, random_case
 
@@ -51,7 +52,7 @@ def launch(case, kernel, inputs, output, gate=None):
 
 
 def outputs(case, operands):
-    """Yields each kernel's name, output and gate, which start out poisoned and have guards."""
+    """Yields each candidate's name, output and gate. These start out poisoned, and have guards."""
     dtype = np.dtype(TYPES[case.type])
     shapes = [
         (*case.stored_shape[:-1], case.filters + case.output_gap),
@@ -60,7 +61,9 @@ def outputs(case, operands):
     sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
     results = [Buffer(size + GUARD_BYTES, 0 if case.aligned else dtype.itemsize) for size in sizes]
     inputs = upload(case, operands)
-    for kernel in native.kernels(case.text):
+    candidates = native.candidates(case.text)
+    assert candidates, f"nothing runs {case}"
+    for kernel in candidates:
         for result in results:
             result.poison()
         launch(case, kernel.name, inputs, *results)
@@ -89,22 +92,25 @@ def epsilon(case):
 
 def check(case, operands=None, error=FLOAT32_ERROR):
     operands = operands or make_operands(case)
-    expected = reference(case, operands)
+    whole = reference(case, operands)
     faults, accepted = [], None
     for name, actual, gate in outputs(case, operands):
-        # The mean and the hidden layer may each round the other way.
-        if case.squeeze and len(
-            wrong_elements(gate, reference_gate(case, operands, expected), 2 * epsilon(case))
-        ):
-            faults.append(f"{name}: the gate is wrong")
-        if actual.tobytes() == accepted:  # sums are exact, so most kernels agree to the bit
+        apart = name == native.APART
+        expected = reference(case, operands, apart=True) if apart and case.shortcut else whole
+        if case.squeeze:
+            # Apart, the mean is of the stored result. It and the hidden layer may each round the
+            # other way.
+            right = reference_gate(case, operands, actual.astype(np.float64) if apart else whole)
+            if len(wrong_elements(gate, right, max(2 * epsilon(case), FLOAT32_ERROR))):
+                faults.append(f"{name}: the gate is wrong")
+        if not apart and actual.tobytes() == accepted:  # sums are exact, so most agree to the bit
             continue
         wrong = wrong_elements(actual, expected, error)
-        if len(wrong) == 0:
-            accepted = actual.tobytes()
-        else:
+        if len(wrong):
             at = tuple(wrong[0].tolist())
             faults.append(f"{name}: {len(wrong)} wrong; at {at}, {actual[at]} for {expected[at]}")
+        elif not apart:
+            accepted = actual.tobytes()
     assert not faults, "\n".join([case.text, *faults])
 
 
@@ -117,7 +123,48 @@ def test_awkward_shapes(index, element_type):
 @pytest.mark.parametrize("element_type", ["f16", "bf16", "tf32"])
 @pytest.mark.parametrize("index", range(len(BLOCKS)))
 def test_blocks(index, element_type):
-    check(BLOCKS[index].but(type=element_type))
+    """Whole, where this GPU has a kernel for that, and as their parts."""
+    case = BLOCKS[index].but(type=element_type)
+    if element_type == "tf32" and (case.expand or case.squeeze):
+        case = case.but(type="f32")  # TF32 would round what passes between the layers
+    check(case)
+
+
+@pytest.mark.parametrize("index", range(len(BLOCKS)))
+def test_measure_checks_and_times_every_way_to_run_a_block(index):
+    problem = BLOCKS[index].text
+    results = native.measure(problem)
+    assert [entry.name for entry in results] == [entry.name for entry in native.candidates(problem)]
+    assert native.APART in [entry.name for entry in results]
+    assert [
+        entry for entry in results if not (entry.correct and 0 < entry.microseconds < 1e6)
+    ] == []
+
+
+def test_a_chain_of_convolutions_runs_with_its_operands_bound_by_name():
+    first = Case(2, (9, 11), 16, 24, 3, pad=1, activation="Relu")
+    second = Case(2, (9, 11), 24, 40, 3, 2, 1)
+    ahead, main = make_operands(first), make_operands(second, seed=1)
+    main["x"] = rounded(first, reference(first, ahead))
+    buffers = {
+        "Y": Buffer(math.prod(second.output_shape) * 2),
+        **dict(zip(("X", "conv1.W", "conv1.B"), upload(first, ahead), strict=False)),
+        **dict(zip(("W", "B"), upload(second, main)[1:], strict=False)),
+    }
+    buffers["Y"].poison()
+    addresses = {name: buffer.address for name, buffer in buffers.items()}
+    native.launch(f"{first} then {second}", native.APART, addresses)
+    actual = buffers["Y"].read(np.float16, second.output_shape)
+    assert len(wrong_elements(actual, reference(second, main))) == 0
+
+
+def test_narrow_weights_can_give_a_float32_output():
+    case = Case(2, (9, 11), 16, 24, 3, pad=1, activation="Relu")
+    operands, y = make_operands(case), Buffer(math.prod(case.output_shape) * 4)
+    inputs = dict(zip("XWB", upload(case, operands), strict=False))
+    addresses = {name: buffer.address for name, buffer in (inputs | {"Y": y}).items()}
+    native.launch(f"{case} output_type=f32", "direct", addresses)
+    np.testing.assert_array_equal(y.read(np.float32, case.output_shape), reference(case, operands))
 
 
 @pytest.mark.parametrize("activation", ["Silu", "HardSwish"])

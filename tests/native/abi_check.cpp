@@ -55,3 +55,11 @@ CHECK_VALUE(kVariadic, INPUT_OUTPUT_VARIADIC)
 CHECK_VALUE(kHostInput, OrtMemTypeCPUInput)
 CHECK_VALUE(kProviderMemory, OrtMemTypeDefault)
 CHECK_VALUE(kWarning, ORT_LOGGING_LEVEL_WARNING)
+
+// Only a CUDA build of ONNX Runtime comes with this header.
+#if __has_include(<core/providers/cuda/cuda_resource.h>)
+#include <core/providers/cuda/cuda_resource.h>
+CHECK_VALUE(kCudaResourceVersion, ORT_CUDA_RESOURCE_VERSION)
+CHECK_VALUE(kDeferredCpuAllocator, deferred_cpu_allocator_t)
+CHECK_VALUE(kUseTf32, use_tf32_t)
+#endif

@@ -32,7 +32,8 @@ def check(tmp_path):
         (tmp_path / "abi.hpp").write_text(text)
         (tmp_path / "declarations.inc").write_text("\n".join(lines))
         command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only"]
-        command += ["-I", tmp_path, "-I", header.parent, HERE / "abi_check.cpp"]
+        command += ["-I", tmp_path, "-I", header.parent, "-I", header.parents[2]]
+        command += [HERE / "abi_check.cpp"]
         result = subprocess.run(command, capture_output=True, text=True)
         return result.stderr if result.returncode else ""
 

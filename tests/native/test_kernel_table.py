@@ -76,6 +76,12 @@ def test_a_head_with_few_filters_gets_the_kernel_for_them(head):
         ("type=f8", "'f8' is not a known value"),
         ("channels=6 groups=4", "multiples of the groups"),
         ("w=4:4:1:0:1:0", "out of range"),
+        ("type=f16 input_type=bf16", "the weights' type or float32"),
+        ("output_type=f16", "the weights' type or float32"),
+        ("shortcut=8 residual=Add", "takes the place of the residual"),
+        ("filters=4 then channels=8", "does not have the shape"),
+        ("batch=1 then type=f16 input_type=f16", "of the type that the step before it makes"),
+        ("squeeze=2 then batch=1", "only a plain convolution"),
         ("batch=9999999999 filters=9999999999", "10\\^12 elements"),
     ],
 )

@@ -242,7 +242,9 @@ def max_pool(case, y):
     return windows[:, :, : 2 * height : 2, : 2 * width : 2].max((-2, -1))
 
 
-def reference(case, operands):
+def reference(case, operands, apart=False):
+    """With `apart`, the shortcut is a convolution of its own, and so is rounded."""
+
     def given(name, absent):
         return absent if operands[name] is None else operands[name]
 
@@ -259,7 +261,8 @@ def reference(case, operands):
         y = y * operands["z"] if case.residual == "Mul" else y + given("z", 0)
         if case.shortcut:
             steps = (slice(None, None, axis[3]) for axis in case.shortcut_axes)
-            y = y + operands["shortcut"][:, *steps] @ operands["shortcut_w"].T
+            side = operands["shortcut"][:, *steps] @ operands["shortcut_w"].T
+            y = y + (rounded(case, side) if apart else side)
         y = activate(case.activation2, y, operands["slope2"])
         y = y * given("scale", 1) + given("shift", 0)
         return y if case.pool_pad is None else max_pool(case, y)

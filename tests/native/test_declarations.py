@@ -1,0 +1,136 @@
+"""Kernels are offered only what they have declared."""
+
+import itertools
+
+import pytest
+
+from onnxfuse.runtime import native
+from tests.support.conv_cases import TYPES, Case
+from tests.support.conv_shapes import AWKWARD, BLOCKS, random_case
+
+CLAMPS = ("Identity", "Relu", "Clip")
+COMMON = (*CLAMPS, "LeakyRelu", "Silu", "HardSwish", "Gelu")
+# What the small kernel ahead takes off a problem.
+PREPARED = {
+    *("float_input", "channels_first", "input_range"),
+    *("input_affine", "input_activation", "input_gate"),
+}
+
+# Each turns on at least one feature.
+CHANGES = [
+    *({"type": name} for name in TYPES),
+    *({name: True} for name in ("float_input", "channels_first", "input_affine", "input_gate")),
+    *({name: False} for name in ("aligned", "constant")),
+    {"input_gap": 8},
+    {"input_activation": "Relu"},
+    {"transposed": True, "pad": 0},
+    {"dilation": 2},
+    {"stride": 2},
+    {"size": (3, 19, 21), "kernel": 1, "pad": 0},
+    {"activation": "Mish"},
+    {"activation2": "Relu"},
+    {"affine": True},
+    {"residual": "Mul"},
+    {"residual": "Add", "broadcast": 1},
+    {"residual": "Add", "residual_gap": 8},
+    {"output_gap": 8},
+    {"batch": 1 << 22},
+]
+PLAIN = [
+    Case(2, (19, 21), 64, 64),
+    Case(2, (19, 21), 3, 64, 3, pad=1),
+    *(Case(2, (19, 21), 64, 64, size, pad=1, groups=n) for size in (3, 5) for n in (1, 4, 64)),
+]
+
+
+def features(case):
+    """Of one convolution, worked out apart from the library."""
+
+    def kind(activation):
+        return activation.partition(":")[0]
+
+    def pads(size, output, kernel, stride, dilation, pad):
+        span = (kernel - 1) * dilation + 1
+        if case.transposed:
+            return pad or (size - 1) * stride + span != output
+        return pad or (output - 1) * stride + span > size
+
+    _, _, kernels, strides, dilations, _ = zip(*case.axes, strict=True)
+    joins = case.residual != "None"
+    common = kind(case.activation) in COMMON and kind(case.activation2) in CLAMPS
+    used = {
+        case.type: True,
+        "float_input": case.float_input and case.type in ("f16", "bf16"),
+        "channels_first": case.channels_first,
+        "input_range": case.input_gap,
+        "input_affine": case.input_affine,
+        "input_activation": case.input_activation != "Identity",
+        "input_gate": case.input_gate,
+        "transposed": case.transposed,
+        "groups": case.groups > 1,
+        "depth": case.axes[0] != (1, 1, 1, 1, 1, 0),
+        "window": max(kernels) > 1,
+        "stride": max(strides) > 1,
+        "dilation": max(dilations) > 1,
+        "zero_padding": any(itertools.starmap(pads, case.axes)),
+        "bias": True,
+        "activation": case.activation != "Identity",
+        "residual": joins or case.shortcut,
+        "broadcast": joins and case.broadcast,
+        "residual_range": joins and case.residual_gap,
+        "activation2": case.activation2 != "Identity",
+        "uncommon_epilogue": not common or case.affine or case.residual == "Mul",
+        "output_range": case.output_gap,
+        "variable_weights": not case.constant,
+        "unaligned": not case.aligned,
+        "huge": case.batch >= 1 << 22,
+    }
+    return {name for name, present in used.items() if present}
+
+
+@pytest.fixture(scope="module")
+def declared():
+    return {entry.name: entry for entry in native.declarations()}
+
+
+def test_no_kernel_is_offered_a_feature_that_it_has_not_declared(declared):
+    cases = [case.but(**change) for case in PLAIN for change in CHANGES]
+    cases += [*AWKWARD, *map(random_case, range(200))]
+    for case in cases:
+        for kernel in native.kernels(case.text):
+            used = features(case) - (PREPARED if kernel.prepares_input else set())
+            single = [steps[0] for steps in declared[kernel.name].patterns if len(steps) == 1]
+            assert any(used <= known for known in single), (kernel.name, case.text)
+    # The cases use every feature that any kernel knows, but the one of the next test.
+    known = set().union(*(step for entry in declared.values() for step in entry.patterns[0]))
+    assert known - set().union(*map(features, cases)) == {"float_output"}
+
+
+def test_a_feature_that_only_the_general_kernel_declares_reaches_no_other(declared):
+    having = [name for name, entry in declared.items() if "float_output" in entry.patterns[0][0]]
+    assert having == ["direct"]
+    for case in AWKWARD:
+        assert [kernel.name for kernel in native.kernels(f"{case} output_type=f32")] == having
+
+
+@pytest.mark.parametrize("change", [{}, *CHANGES[3:6], *CHANGES[8:10], *CHANGES[16:19]], ids=str)
+def test_a_block_goes_only_to_kernels_that_declare_its_list(change, declared):
+    for case in BLOCKS:
+        if case.expand and change.keys() & {"float_input", "channels_first"}:
+            continue  # not a valid problem
+        case = case.but(**change)
+        ahead = bool(case.expand) + bool(case.shortcut)
+        length = ahead + 1 + (case.pool_pad is not None) + 3 * bool(case.squeeze)
+        assert native.APART in [entry.name for entry in native.candidates(case.text)]
+        for kernel in native.kernels(case.text):
+            patterns = [steps for steps in declared[kernel.name].patterns if len(steps) == length]
+            assert any(features(case) <= steps[ahead] for steps in patterns), kernel.name
+
+
+def test_a_family_is_offered_only_kernels_that_need_no_more_than_it_has(declared, monkeypatch):
+    monkeypatch.setenv("ONNXFUSE_FAMILY", "sm80")
+    cases = [case.but(type=kind) for case in AWKWARD + BLOCKS for kind in TYPES]
+    offered = {kernel.name for case in cases for kernel in native.kernels(case.text)}
+    assert offered == {
+        name for name, entry in declared.items() if entry.needs <= {"async_copy", "mma"}
+    }
