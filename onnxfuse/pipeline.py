@@ -3,7 +3,7 @@
 import numbers
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -15,6 +15,7 @@ from onnxfuse.ir.exporter import export_model
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
 from onnxfuse.ops import schema
+from onnxfuse.passes import conditions
 from onnxfuse.passes.fuse.epilogues import fuse_epilogues
 from onnxfuse.passes.fuse.gates import fuse_gates
 from onnxfuse.passes.fuse.inputs import fuse_inputs
@@ -27,6 +28,7 @@ from onnxfuse.passes.lower.gemms import lower_gemms
 from onnxfuse.passes.lower.norms import lower_norms
 from onnxfuse.passes.lower.regroup_sums import regroup_sums
 from onnxfuse.passes.lower.respell_activations import respell_activations
+from onnxfuse.passes.phase import Phase
 from onnxfuse.passes.prepare.fold_pads import fold_pads
 from onnxfuse.passes.prepare.normalize import normalize
 from onnxfuse.passes.prepare.raise_opset import obstacle, raise_opset
@@ -34,34 +36,64 @@ from onnxfuse.passes.prepare.unroll_sums import unroll_sums
 from onnxfuse.passes.target.blocks import fuse_blocks
 from onnxfuse.passes.target.gather_shuffles import gather_shuffles
 from onnxfuse.passes.target.pad_channels import pad_channels
-from onnxfuse.passes.target.precision import convert
+from onnxfuse.passes.target.precision import convert, convert_to_target
 from onnxfuse.passes.target.share_channels import share_channels
 from onnxfuse.report import Leftover, Report
 
-_FUSION_PASSES: tuple[Callable[[Graph], None], ...] = (
-    # Before layout, which would otherwise carry the Pad into the region.
-    fold_pads,
-    # Before layout too, which would carry the extra axis along.
-    unroll_sums,
+# Every pass, in order. The graph has been normalized before the first.
+PHASES = (
+    Phase(
+        "prepare",
+        (
+            # Layout would otherwise carry the Pad, or the sum's extra axis, into the region.
+            fold_pads,
+            unroll_sums,
+        ),
+        conditions.fits_specification,
+    ),
     # Everything after this sees the channel axis last, for convs and Gemms alike.
-    assign_layout,
-    # While a Pointwise node is still one BatchNorm.
-    drop_casts,
-    lower_gemms,
-    # After lower_gemms has extended the regions, and before a chain takes part of a norm.
-    lower_norms,
-    regroup_sums,
-    respell_activations,
-    # A chain is cheapest in its producer's epilogue, so that has the first pick.
-    fuse_epilogues,
-    fuse_pointwise,
-    # Takes whole Pointwise nodes, and needs the entry Transposes as they are.
-    fuse_inputs,
-    # The gates that no conv took.
-    fuse_gates,
-    simplify_joins,
-    # Last, to drop the slices that nothing reads any more.
-    simplify_moves,
+    Phase("layout", (assign_layout,), conditions.convs_are_ours),
+    Phase(
+        "lower",
+        (
+            # While a Pointwise node is still one BatchNorm.
+            drop_casts,
+            lower_gemms,
+            # After lower_gemms has extended the regions.
+            lower_norms,
+            regroup_sums,
+            respell_activations,
+        ),
+        conditions.epilogues_are_empty,
+    ),
+    Phase(
+        "fuse",
+        (
+            # A chain is cheapest in its producer's epilogue, so that has the first pick.
+            fuse_epilogues,
+            fuse_pointwise,
+            # Takes whole Pointwise nodes, and needs the entry Transposes as they are.
+            fuse_inputs,
+            # The gates that no conv took.
+            fuse_gates,
+            simplify_joins,
+            # Last, to drop the slices that nothing reads any more.
+            simplify_moves,
+        ),
+        conditions.fits_specification,
+    ),
+    # Weights are narrowed only now that everything has been folded into them.
+    Phase("precision", (convert_to_target,), conditions.types_are_final, is_global=True),
+    Phase(
+        "channels",
+        (
+            # Padding can renumber a ChannelGather, but cannot see through a Transpose.
+            gather_shuffles,
+            pad_channels,
+        ),
+        conditions.types_are_final,
+    ),
+    Phase("blocks", (fuse_blocks, share_channels), conditions.types_are_final),
 )
 
 _ELEMENT_TYPES = {"fp32": FLOAT, "tf32": FLOAT, "fp16": FLOAT16, "bf16": BFLOAT16}
@@ -106,7 +138,7 @@ def optimize(
     header, graph = import_model(original, context)
     del original  # A model that was read from a file is freed here.
     if _prepare(graph, precision, sizes):
-        converted = _run_passes(graph, precision, block_fusion)
+        converted = _run_phases(graph, precision, block_fusion)
         if sizes or report.fusions or converted:
             return _finish(export_model(header, graph, frozen=bool(sizes)), report)
     report.transposes.clear()
@@ -125,8 +157,7 @@ def convert_precision(model: ModelSource, precision: str) -> onnx.ModelProto:
         header, graph = import_model(borrow_model(model), Context({}))
         if _prepare(graph, precision, {}):
             dtype = _ELEMENT_TYPES[precision]
-            converted = [convert(inner, dtype, emulate=dtype == BFLOAT16) for inner in graph.walk()]
-            if any(converted):
+            if convert(graph, dtype, emulate=dtype == BFLOAT16):
                 return export_model(header, graph, frozen=False)
     return load_model(model)
 
@@ -149,25 +180,12 @@ def _prepare(graph: Graph, precision: str, sizes: Mapping[str, Sequence[int]]) -
     return True
 
 
-def _run_passes(graph: Graph, precision: str, block_fusion: bool) -> bool:
-    """Run the passes on every graph, innermost first. Return whether any type was converted."""
-    converted = False
-    for inner in list(graph.walk()):
-        inner.tidy()  # Drops the weights that only its subgraphs' old convs read.
-        for step in _FUSION_PASSES:
-            step(inner)
-        # Weights are narrowed only now that everything has been folded into them.
-        if precision in _ELEMENT_TYPES:
-            converted |= convert(inner, _ELEMENT_TYPES[precision])
-        # Before padding, which can renumber a ChannelGather but cannot see through a Transpose.
-        gather_shuffles(inner)
-        # The multiple to pad to depends on the type.
-        pad_channels(inner)
-        if block_fusion:
-            fuse_blocks(inner)
-            share_channels(inner)
+def _run_phases(graph: Graph, precision: str, block_fusion: bool) -> bool:
+    """Return whether any type was converted."""
+    converted = [phase.run(graph) for phase in PHASES if block_fusion or phase.name != "blocks"]
+    for inner in graph.walk():
         _record(inner, precision)
-    return converted
+    return any(converted)
 
 
 def _record(graph: Graph, precision: str) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
+from onnxfuse.passes.conditions import types_are_final
+from onnxfuse.passes.phase import needs
 
 _VECTOR = 8  # 16-bit channels in 16 bytes
 _STEM_ROW = 24  # the most elements in one row of a stem's filter
@@ -19,6 +21,7 @@ _GEOMETRY = ("strides", "dilations", "pads", "auto_pad", "group")
 _ACTIVATION = ("activation", "activation_params")
 
 
+@needs(types_are_final)
 def fuse_blocks(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.kind == schema.FUSED_CONV:

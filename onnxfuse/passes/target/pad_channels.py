@@ -17,6 +17,8 @@ from onnxfuse.analysis.numerics import numpy_type
 from onnxfuse.ir.graph import Array, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input, TensorOrigin
+from onnxfuse.passes.conditions import types_are_final
+from onnxfuse.passes.phase import needs
 
 # Bounds the work for each part of a Concat or Split, so that the pass takes linear time.
 _MAX_SEGMENTS = 128
@@ -73,6 +75,7 @@ class _Padding:
         return result
 
 
+@needs(types_are_final)
 def pad_channels(graph: Graph) -> None:
     padded: dict[Tensor, _Padding] = {}
     for family in channel_families(graph):

@@ -35,16 +35,24 @@ _BOUNDED = frozenset(
 _ANY_TYPE = ("Cast", "Shape", "Size")
 
 
+def convert_to_target(graph: Graph) -> bool:
+    return bool(graph.context.target_type) and convert(graph, graph.context.target_type)
+
+
 def convert(graph: Graph, dtype: int, emulate: bool = False) -> bool:
-    """Return whether anything changed.
+    """Convert a graph and its subgraphs. Return whether anything changed.
 
     With `emulate`, an op that has no kernel for the type runs in float32 between roundings.
     """
-    converter = _Converter(graph, dtype, emulate)
-    for node in list(graph.nodes):
-        converter.visit(node)
-    graph.tidy()
-    return bool(converter.was)
+    changed = False
+    for inner in list(graph.walk()):
+        inner.tidy()
+        converter = _Converter(inner, dtype, emulate)
+        for node in list(inner.nodes):
+            converter.visit(node)
+        inner.tidy()
+        changed |= bool(converter.was)
+    return changed
 
 
 class _Converter:
@@ -104,6 +112,7 @@ class _Converter:
         variables = [tensor for tensor in data if isinstance(tensor, Variable)]
         if node.op in _PRODUCTS:
             if any(t.producer and t.producer.op == "DequantizeLinear" for t in variables):
+                node.reason = "it reads a quantized tensor"
                 return False
         elif not self._is_safe(node):
             return False
@@ -114,6 +123,7 @@ class _Converter:
             return False
         reason = self._objection(node, data)
         if reason is not None:
+            node.reason = reason if node.op in _PRODUCTS else node.reason
             self.graph.context.report.kept_wide.append(Leftover(node.label, reason))
         return reason is None
 

@@ -20,11 +20,14 @@ from onnxfuse.analysis.channel_ranges import (
 from onnxfuse.ir.graph import Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
+from onnxfuse.passes.conditions import types_are_final
+from onnxfuse.passes.phase import needs
 
 # Bounds the work for one Concat, so that the pass takes linear time.
 _MAX_PARTS = 128
 
 
+@needs(types_are_final)
 def share_channels(graph: Graph) -> None:
     for node in graph.nodes:
         if node.kind == schema.CHANNEL_SPLIT:

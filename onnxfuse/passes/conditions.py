@@ -1,0 +1,36 @@
+"""What a phase promises, or a pass relies on. Each returns what is wrong with a node, or None."""
+
+from onnxfuse.analysis.convs import FUSED_OP, ConvForm, match_conv
+from onnxfuse.ir.graph import FLOAT, Constant, Graph, Node
+from onnxfuse.ops import schema
+from onnxfuse.ops.schema import Input
+
+
+def convs_are_ours(graph: Graph, node: Node) -> str | None:
+    if node.kind in FUSED_OP and isinstance(match_conv(node), ConvForm):
+        return "can be fused, but is still a standard op"
+    return fits_specification(graph, node)
+
+
+def epilogues_are_empty(graph: Graph, node: Node) -> str | None:
+    if node.kind in schema.WEIGHTED_OPS and (node.input(Input.Z) or "activation" in node.attrs):
+        return "already has an epilogue"
+    return fits_specification(graph, node)
+
+
+def fits_specification(graph: Graph, node: Node) -> str | None:
+    if node.domain != schema.DOMAIN:
+        return None
+    unknown = node.attrs.keys() - schema.ATTRIBUTES[node.op]
+    return f"has {', '.join(sorted(unknown))}, which its op does not" if unknown else None
+
+
+def types_are_final(graph: Graph, node: Node) -> str | None:
+    if node.kind in schema.TUNABLE_OPS:
+        weight, result = node.inputs[Input.W], node.outputs[0]
+        assert isinstance(weight, Constant)
+        if weight.dtype != result.dtype or node.inputs[Input.X].dtype not in (FLOAT, result.dtype):
+            return "mixes element types"
+        if graph.context.target_type not in (0, result.dtype) and not node.reason:
+            return "has not been converted to the chosen precision"
+    return fits_specification(graph, node)
