@@ -10,7 +10,7 @@ import onnxfuse
 from onnxfuse.ops import schema
 from onnxfuse.runtime import native
 from tests.support.channel_graphs import MODELS, Network, random_network
-from tests.support.graphs import attributes, check, feeds, initializer, nodes, ops, run
+from tests.support.graphs import attributes, build, check, feeds, initializer, nodes, ops, run
 
 COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 100))
 SIZES = {"N": 2, "H": 5, "W": 7}
@@ -104,7 +104,7 @@ def test_a_shuffle_is_renumbered_on_both_sides():
     n, whole = joined(3, 3)
     result = half(n.model(n.conv(n.depthwise(n.shuffle(whole)), 4)))
     (gather,) = nodes(result, "ChannelGather")
-    assert initializer(result.model, gather.input[1]).tolist() == [0, 8, 1, 9, 2, 10, -1, -1]
+    assert initializer(result.model, gather.input[1]).tolist() == [0, 8, 1, 9, 2, 10, 0, 8]
 
 
 def test_a_shuffle_lets_one_side_be_padded_while_the_other_is_seen():
@@ -233,3 +233,52 @@ def test_random_odd_networks_keep_their_result(seed):
     model, sizes = random_network(seed), {"N": 2, "H": 3, "W": 5}
     assert "Conv" not in ops(check(model, sizes))
     assert "Conv" not in ops(check(model, sizes, precision="fp16"))
+
+
+def with_infinities(model):
+    inputs = feeds(model, SIZES)
+    inputs["x"][0, 0, 2, 2], inputs["x"][1, 1, 0, 4] = -np.inf, np.inf
+    return inputs
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda n, x: x,
+        lambda n, x: n.depthwise(x),
+        lambda n, x: n.op("Add", x, n.op("Tanh", n.conv("x", 6))),
+        lambda n, x: n.op("Mul", x, n.op("Sigmoid", n.conv(n.op("GlobalMaxPool", x), 6))),
+        lambda n, x: n.depthwise(n.shuffle(n.concat(x, n.op("Sigmoid", n.conv("x", 10))))),
+        lambda n, x: n.split(x, 3, 3)[1],
+    ],
+    ids=["plain", "depthwise", "residual", "gate", "shuffle", "split"],
+)
+def test_an_absorbed_infinity_stays_absorbed(between, precision):
+    n = Network()
+    absorbed = n.op("Clip", n.conv("x", 6), n.constant(0.0), n.constant(6.0))
+    model = n.model(n.conv(between(n, absorbed), 8, 3))
+    inputs = with_infinities(model)
+    assert np.isfinite(run(model, inputs)[0]).all()
+    result = check(model, inputs=inputs, precision=precision)
+    assert (8, 3) in weights(result) or (16, 3) in weights(result)
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp16", "bf16"])
+@pytest.mark.parametrize("channels", [2, 3, 7, 13])
+def test_an_infinity_that_passes_a_padded_tensor_is_absorbed_after_it(channels, precision):
+    w, v = (np.linspace(0.1, 1, 4 * channels, dtype=np.float32) for _ in range(2))
+    shaped = {"w": w.reshape(channels, 4, 1, 1), "v": v.reshape(4, channels, 1, 1)}
+    model = build("c = Conv(x, w) r = Relu(c) d = Conv(r, v) y = Tanh(d)", **shaped)
+    inputs = with_infinities(model)
+    assert np.isfinite(run(model, inputs)[0]).all()
+    assert weights(check(model, inputs=inputs, precision=precision))[0][0] > channels
+
+
+def test_the_copies_of_a_channel_share_its_weights_exactly():
+    v = np.array([[3, 2**-24], [-0.1, 3 * 2**-22]], np.float16).reshape(2, 2, 1, 1)
+    ends = ("float16[2,4,5,7] x", "float16[?,?,?,?] y")
+    model = build("c = Conv(x, w) y = Conv(c, v)", *ends, dtype=np.float16, w=(2, 4, 1, 1), v=v)
+    result = half(model)
+    shared = initializer(result.model, nodes(result, "FusedConv")[1].input[1]).astype(np.float64)
+    assert (shared.reshape(2, 4, 2).sum(axis=1) == v.reshape(2, 2)).all()

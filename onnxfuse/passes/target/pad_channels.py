@@ -2,10 +2,13 @@
 
 A group of tensors is cut wherever a part of a Concat or Split starts or ends, in any group of its
 family. Each segment between cuts is padded, so a part is still one range of its whole, and an
-aligned one. The convs that write a group gain zero filters and those that read it gain zero
-weights, so an added channel holds a finite value that reaches no real one.
+aligned one.
+
+An added channel is a copy of a real one from its segment, and the convs that read them share that
+channel's weights between the copies. Zero weights would not do: zero times infinity is NaN.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -67,11 +70,31 @@ class _Padding:
             is_real[start:end] = False
         return np.flatnonzero(is_real)
 
-    def scatter(self, values: Array, axis: int, filler: int = 0) -> Array:
-        shape = list(values.shape)
-        shape[axis] = self.width
-        result = np.full(shape, filler, values.dtype)
-        np.moveaxis(result, axis, 0)[self.positions()] = np.moveaxis(values, axis, 0)
+    def sources(self) -> Array:
+        """The real channel that each channel holds after padding."""
+        segments = [np.arange(first, last) for first, last in pairwise(self.cuts)]
+        return np.concatenate([np.resize(s, len(s) + -len(s) % self.multiple) for s in segments])
+
+    def repeat(self, values: Array, axis: int) -> Array:
+        return values.take(self.sources(), axis)
+
+    def share(self, weights: Array, dtype: int) -> Array:
+        """Divide each column among its channel's copies, so that the parts add up to it exactly.
+
+        A copy gets a power-of-two fraction, and the real channel what is left.
+        """
+        sources = self.sources()
+        result = self.repeat(np.asarray(weights, numpy_type(dtype)), -1)
+        for channel in np.flatnonzero(np.bincount(sources) > 1):
+            real, *copies = np.flatnonzero(sources == channel)
+            whole = result[..., real].astype(np.float64)
+            parts = 1 << len(copies).bit_length()
+            # As many copies take two parts as leaves one for the real channel.
+            shares = np.where(np.arange(len(copies)) < parts - len(copies) - 1, 2, 1) / parts
+            result[..., copies] = whole[..., None] * shares
+            given = result[..., copies].astype(np.float64).sum(axis=-1)
+            with np.errstate(invalid="ignore"):
+                result[..., real] = np.where(np.isfinite(whole), whole - given, whole)
         return result
 
 
@@ -143,7 +166,7 @@ def _pad_node(graph: Graph, node: Node, read: _Padding | None, written: _Padding
         indices = node.constant(1)
         assert indices is not None
         indices = read.positions()[indices] if read else indices
-        indices = written.scatter(indices, 0, filler=-1) if written else indices
+        indices = written.repeat(indices, 0) if written else indices
         node.inputs[1] = graph.constant(f"{node.inputs[1].name}_padded", indices.astype(np.int32))
     elif node.kind == "Reshape" and written:
         target = node.constant(1)
@@ -155,18 +178,20 @@ def _pad_weights(graph: Graph, node: Node, read: _Padding | None, written: _Padd
     is_dense = node.kind != schema.POINTWISE and not is_depthwise(node)
     if written:
         for index in (Input.W, *schema.OUTPUT_VECTORS):
-            _pad(graph, node, index, 0, written)
+            _pad(graph, node, index, lambda c: written.repeat(c.array, 0))
         if not is_dense and node.kind != schema.POINTWISE:
             node.attrs["group"] = written.width
     if read:
-        for index in (*schema.INPUT_VECTORS, *([Input.W] if is_dense else [])):
-            _pad(graph, node, index, -1, read)
+        for index in schema.INPUT_VECTORS:
+            _pad(graph, node, index, lambda c: read.repeat(c.array, 0))
+        if is_dense:
+            _pad(graph, node, Input.W, lambda c: read.share(c.array, c.dtype))
 
 
-def _pad(graph: Graph, node: Node, index: int, axis: int, padding: _Padding) -> None:
+def _pad(graph: Graph, node: Node, index: int, padded: Callable[[Constant], Array]) -> None:
     constant = node.input(index)
     if isinstance(constant, Constant):
-        values = padding.scatter(constant.array, axis)
+        values = padded(constant)
         node.inputs[index] = graph.constant(f"{constant.name}_padded", values, constant.dtype)
 
 
