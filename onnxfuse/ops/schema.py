@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 DOMAIN = "ai.onnxfuse"
 DOMAIN_VERSION = 1
 # The latest. A node carries the first one that has all that it uses.
-REVISION = 2
+REVISION = 3
 
 PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16")
 
@@ -121,7 +121,7 @@ ATTRIBUTES: dict[str, tuple[str, ...]] = {
     ),
     POINTWISE: (*_EPILOGUE, *_RANGES, "residual_start"),
     LAYER_NORM: ("epsilon",),
-    POOL: ("mode", *POOL_WINDOW, "count_include_pad", *_RANGES),
+    POOL: ("mode", *POOL_WINDOW, "count_include_pad", "count_overhang", *_RANGES),
     GLOBAL_POOL: ("mode",),
     CHANNEL_CONCAT: (),
     CHANNEL_GATHER: (),
@@ -144,6 +144,8 @@ _LATER_ATTRIBUTES = {
 
 
 def revision_needed(op: str, attributes: Container[str], input_count: int) -> int:
+    if "count_overhang" in attributes:
+        return 3
     if op in (CHANNEL_GATHER, LAYER_NORM) or (op == POINTWISE and input_count > Input.INPUT_GATE):
         return 2
     return 2 if any(name in attributes for name in _LATER_ATTRIBUTES.get(op, ())) else 1
