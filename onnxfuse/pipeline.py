@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from onnxfuse.analysis.kept import keep_subgraphs, with_function_bodies
 from onnxfuse.errors import InputError
 from onnxfuse.files.model_io import ModelSource, borrow_model, load_model, save_model
 from onnxfuse.files.protos import all_graphs, all_nodes
@@ -38,6 +39,7 @@ from onnxfuse.passes.target.gather_shuffles import gather_shuffles
 from onnxfuse.passes.target.pad_channels import pad_channels
 from onnxfuse.passes.target.precision import convert, convert_to_target
 from onnxfuse.passes.target.share_channels import share_channels
+from onnxfuse.passes.target.shield import is_shielded, shield_from_rewrites
 from onnxfuse.report import Leftover, Report
 
 # Every pass, in order. The graph has been normalized before the first.
@@ -94,6 +96,8 @@ PHASES = (
         conditions.types_are_final,
     ),
     Phase("blocks", (fuse_blocks, share_channels), conditions.types_are_final),
+    # Last, since a barrier hides its tensor from our passes too.
+    Phase("shield", (shield_from_rewrites,), is_shielded),
 )
 
 _ELEMENT_TYPES = {"fp32": FLOAT, "tf32": FLOAT, "fp16": FLOAT16, "bf16": BFLOAT16}
@@ -122,7 +126,7 @@ def optimize(
     """Fuse a model's conv chains. The argument is never changed, and the result is not verified.
 
     `shapes` freezes the named inputs. `keep_fp32` holds glob patterns for the names of nodes, or
-    of their outputs, that fp16 and bf16 conversion must leave alone. Without `block_fusion`, each
+    of their outputs, that compute in float32 under fp16 and bf16. Without `block_fusion`, each
     convolution stays a node of its own and each Concat and Split a copy.
     """
     precision, sizes = _checked_precision(precision), _checked_shapes(shapes)
@@ -134,9 +138,11 @@ def optimize(
         _check_already_optimized(original, precision, sizes, patterns)
         report.notes.append("the model is already optimized, so it is unchanged")
         return _finish(load_model(original), report)
+    patterns = with_function_bodies(original, patterns)
     context = Context({}, report, patterns, _ELEMENT_TYPES.get(precision, 0))
     header, graph = import_model(original, context)
     del original  # A model that was read from a file is freed here.
+    keep_subgraphs(graph)
     if _prepare(graph, precision, sizes):
         converted = _run_phases(graph, precision, block_fusion)
         if sizes or report.fusions or converted:
@@ -158,6 +164,8 @@ def convert_precision(model: ModelSource, precision: str) -> onnx.ModelProto:
         if _prepare(graph, precision, {}):
             dtype = _ELEMENT_TYPES[precision]
             if convert(graph, dtype, emulate=dtype == BFLOAT16):
+                for inner in list(graph.walk()):
+                    shield_from_rewrites(inner)
                 return export_model(header, graph, frozen=False)
     return load_model(model)
 

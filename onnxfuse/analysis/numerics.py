@@ -6,8 +6,9 @@ import onnx
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Array, Constant, Graph, Node
 
 _CHUNK_ELEMENTS = 1 << 20
-# Only float16 has subnormals within reach. At 2^-17, three of its eleven bits are lost.
-_RANGES = {FLOAT16: (2**-17, 65504.0), BFLOAT16: (0.0, 3.38e38), FLOAT: (0.0, 3.4028235e38)}
+# Only float16 has subnormals within reach.
+SMALLEST_NORMAL = {FLOAT16: 2**-14, BFLOAT16: 0.0, FLOAT: 0.0}
+LARGEST = {FLOAT16: 65504.0, BFLOAT16: 3.38e38, FLOAT: 3.4028235e38}
 
 
 def numpy_type(dtype: int) -> np.dtype[np.generic]:
@@ -26,13 +27,16 @@ def peaks(weight: Array) -> Array:
     return np.asarray(np.maximum(rows.max(axis=1), -rows.min(axis=1)), np.float64)
 
 
-def in_range(values: Array, dtype: int) -> bool:
-    """Whether no value overflows `dtype`, and the largest keeps its precision in it."""
+def in_range(values: Array, dtype: int, *, is_addend: bool = False) -> bool:
+    """Whether no value overflows `dtype`, and the largest loses at most three bits in it.
+
+    An addend needs no bits of its own, since it is rounded with the sum.
+    """
     if values.size == 0:
         return True
     peak = float(peaks(values.reshape(1, -1))[0])
-    smallest, largest = _RANGES[dtype]
-    return peak == 0 or smallest <= peak <= largest
+    smallest = 0 if is_addend else SMALLEST_NORMAL[dtype] / 8
+    return peak == 0 or smallest <= peak <= LARGEST[dtype]
 
 
 def scale_filters(graph: Graph, name: str, constant: Constant, scale: Array) -> Constant:

@@ -181,6 +181,9 @@ class _Body:
         return self.op("Pad", x, self.ints(pads))
 
     def dense(self, x: str, weights: int) -> str:
+        if self.call.output_type != _FLOAT and self.call.rank > 2:
+            # ONNX Runtime's MatmulTransposeFusion can crash on a Transpose, a Cast and a MatMul.
+            x = self.op("Reshape", x, self.ints([0] * self.call.rank))
         return self.op("MatMul", x, self.op("Transpose", self.load(weights), perm=[1, 0]))
 
     def store(self, x: str) -> str:

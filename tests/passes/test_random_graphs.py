@@ -1,15 +1,18 @@
 """The optimized model equals the original, over seeded random graphs.
 
+Each runs with ONNX Runtime's rewrites on and off, and with and without the library.
+
 ONNXFUSE_RANDOM_GRAPHS=5000 runs more of them.
 """
 
 import os
 
+import numpy as np
 import onnx
 import pytest
 
 from onnxfuse.pipeline import convert_precision, optimize
-from tests.support.graphs import assert_close, check, ops, run
+from tests.support.graphs import ALL_MODES, assert_close, check, ops, rounding_each_result, run
 from tests.support.random_graphs import RandomGraph
 
 COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 200))
@@ -19,7 +22,9 @@ COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 200))
 def test_float32_result_is_unchanged(seed):
     graph = RandomGraph(seed)
     shapes = {name: array.shape for name, array in graph.feeds.items()} if seed % 3 == 0 else None
-    result = check(graph.model(), inputs=graph.feeds, shapes=shapes, tolerance=1e-4)
+    result = check(
+        graph.model(), inputs=graph.feeds, shapes=shapes, tolerance=1e-4, modes=ALL_MODES
+    )
     assert not ops(result).keys() & {"Conv", "ConvTranspose"}
     assert not (shapes and ops(result)["Shape"] and "Loop" not in ops(result))
 
@@ -34,7 +39,10 @@ def test_narrow_result_is_as_close_as_the_unfused_one(seed):
         onnx.checker.check_model(converted, full_check=True)
         assert converted.graph.input == model.graph.input
         assert converted.graph.output == model.graph.output
-    outputs = (run(m, graph.feeds) for m in (model, fused, unfused))
-    for exact, actual, baseline in zip(*outputs, strict=True):
-        baseline_error = abs(baseline - exact).max() / max(abs(exact).max(), 1e-30)
-        assert_close([actual], [exact], 4 * baseline_error + 32 * epsilon)
+    exact, baseline = run(model, graph.feeds), run(rounding_each_result(unfused), graph.feeds)
+    results = [run(fused, graph.feeds, *mode) for mode in ALL_MODES]
+    results.append(run(rounding_each_result(fused), graph.feeds, library=True))
+    for want, plain, *actual in zip(exact, baseline, *results, strict=True):
+        baseline_error = abs(plain - want).max() / max(abs(want).max(), 1e-30)
+        assert np.isfinite(baseline_error)
+        assert_close(actual, [want] * len(actual), 4 * baseline_error + 32 * epsilon)

@@ -7,7 +7,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 
-from onnxfuse.files.protos import all_nodes
+from onnxfuse.files.protos import all_graphs, all_nodes
 from onnxfuse.pipeline import optimize
 from onnxfuse.runtime.library import get_library_path
 from tests.support.races import assert_no_races
@@ -77,6 +77,39 @@ def run(model, inputs, optimized=False, library=False):
     return session.run(None, inputs)
 
 
+def rounding_each_result(model):
+    """A copy in which the CPU provider rounds each float16 result, as a GPU does.
+
+    It would otherwise run neighbouring ops in float32 and drop the Casts between them.
+    """
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    (opset,) = (entry.version for entry in model.opset_import if not entry.domain)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([0]), "first_axis"))
+    axes, attrs = (["first_axis"], {}) if opset >= 13 else ([], {"axes": [0]})
+    for graph in reversed(list(all_graphs(model))):
+        listed = []
+        for node in graph.node:
+            listed.append(node)
+            for index, name in enumerate(() if node.domain else node.output):
+                node.output[index] = f"{name}/made"
+                steps = (("Unsqueeze", "/made", "/lifted"), ("Squeeze", "/lifted", ""))
+                listed += [
+                    onnx.helper.make_node(op, [name + before, *axes], [name + after], **attrs)
+                    for op, before, after in steps
+                ]
+        listed = [onnx.NodeProto.FromString(node.SerializeToString()) for node in listed]
+        graph.ClearField("node")
+        graph.node.extend(listed)
+    return model
+
+
+def element_types(model):
+    """The type of each tensor that a node makes, by name, in all graphs."""
+    inferred = onnx.shape_inference.infer_shapes(model)
+    values = (v for graph in all_graphs(inferred) for v in (*graph.value_info, *graph.output))
+    return {value.name: value.type.tensor_type.elem_type for value in values}
+
+
 def assert_close(actual, expected, tolerance):
     """Each element is within `tolerance` of its tensor's largest finite magnitude."""
     assert len(actual) == len(expected)
@@ -89,9 +122,12 @@ def assert_close(actual, expected, tolerance):
 
 # Some tens of roundings at each type's precision.
 TOLERANCE = {"keep": 1e-5, "fp32": 1e-5, "tf32": 1e-5, "fp16": 2**-7, "bf16": 2**-4}
+# Whether ONNX Runtime's rewrites are on, and whether it has the library.
+USUAL_MODES = ((False, False), (True, True))
+ALL_MODES = (*USUAL_MODES, (True, False), (False, True))
 
 
-def check(model, sizes=None, inputs=None, tolerance=None, **options):
+def check(model, sizes=None, inputs=None, tolerance=None, modes=USUAL_MODES, **options):
     """Optimize, assert that the result is valid and equal to the original, and return it."""
     before = model.SerializeToString()
     result = optimize(model, **options)
@@ -101,8 +137,8 @@ def check(model, sizes=None, inputs=None, tolerance=None, **options):
     inputs = feeds(model, sizes) if inputs is None else inputs
     tolerance = tolerance or TOLERANCE[result.report.precision]
     expected = run(model, inputs)
-    assert_close(run(result.model, inputs), expected, tolerance)
-    assert_close(run(result.model, inputs, optimized=True, library=True), expected, tolerance)
+    for mode in modes:
+        assert_close(run(result.model, inputs, *mode), expected, tolerance)
     return result
 
 

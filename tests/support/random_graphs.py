@@ -37,7 +37,8 @@ class RandomGraph:
         steps += [self.split, self.slice, self.pad, self.resize, self.shuffle, self.depth_to_space]
         steps += [self.linear, self.reduce, self.no_rule, self.no_op, self.flatten_and_back]
         steps += [self.head, self.split_and_join, self.control_flow, self.shuffle_unit]
-        steps += [self.layer_norm, self.radix_sum, self.gated_residual]
+        steps += [self.layer_norm, self.radix_sum, self.gated_residual, self.rms_norm]
+        steps += [self.sequence_first, self.masked_softmax, self.guarded_log]
         for _ in range(count):
             x = self.values[-1] if self.chance(0.75) else self.random.choice(self.values)
             result = self.random.choice(steps)(x)
@@ -245,6 +246,51 @@ class RandomGraph:
             root = self.op("Sqrt", self.either_way("Add", variance, self.constant(0.5)))
             y = self.either_way("Add", self.op("Mul", self.op("Div", centred, root), scale), bias)
         return Value(self.op("Transpose", y, perm=[0, rank - 1, *range(1, rank - 1)]), x.shape)
+
+    def rms_norm(self, x):
+        """Over the last axis, where no region has the channels, centred first or not."""
+        last, size = [len(x.shape) - 1], x.shape[-1]
+        is_centred = self.chance(0.5)
+        y = self.op("Sub", x, self.with_axes("ReduceMean", x, last, 18)) if is_centred else x
+        variance = self.with_axes("ReduceMean", self.op("Pow", y, self.constant(2)), last, 18)
+        root = self.op("Sqrt", self.op("Add", variance, self.constant(0.5)))
+        y = self.op("Mul", self.op("Div", y, root), self.normal(size))
+        return Value(self.op("Add", y, self.normal(size)) if is_centred else y, x.shape)
+
+    def sequence_first(self, x):
+        """Matrix products on a tensor whose batch axis has moved, as in a text recognizer."""
+        rank = len(x.shape)
+        perm = self.random.choice([[*range(2, rank), 0, 1], [*range(1, rank), 0]])
+        moved, size = self.op("Transpose", x, perm=perm), x.shape[perm[-1]]
+
+        def product():
+            return self.op("MatMul", moved, self.normal((size, size), size**-0.5))
+
+        other = self.random.choice([product, lambda: moved, lambda: self.normal(size)])
+        y = self.op("Add", product(), other())
+        return Value(self.op("Transpose", y, perm=np.argsort(perm).tolist()), x.shape)
+
+    def masked_softmax(self, x):
+        """The mask is an input's, so that no rounding can flip it."""
+        source = self.input(self.random.choice([x.shape, (x.shape[0], 1, *x.shape[2:])]))
+        hidden = self.op("Greater", source, self.constant(0))
+        lowest = self.constant(self.random.choice([-1e9, np.finfo(np.float32).min]))
+        if self.opset >= 9 and self.chance(0.5):
+            mask = self.op("Where", hidden, lowest, self.constant(0))
+        else:
+            mask = self.either_way("Mul", self.op("Cast", hidden, to=1), lowest)
+        y = self.either_way("Add", self.op("Tanh", x), mask)
+        return Value(self.op("Softmax", y, axis=self.any_axis()), x.shape)
+
+    def guarded_log(self, x):
+        """The Clip leaves zeros, so that no rounding before it is magnified."""
+        silence = self.op("Relu", self.op("Sub", self.clip(x, -1.0, 1.0), self.constant(2)))
+        if self.chance(0.5):
+            floored = self.clip(silence, 1e-10, 1e4)
+        else:
+            floored = self.either_way("Add", silence, self.constant(1e-10))
+        level = self.op("Mul", self.op("Log", floored), self.constant(0.04))
+        return Value(self.op("Add", x, level), x.shape)
 
     def radix_sum(self, x):
         radix, channels = self.random.randint(2, 3), self.random.choice([1, 3, 4])

@@ -1,14 +1,28 @@
 """Convert the floating-point type that a graph computes in, keeping its inputs and outputs.
 
 Convs and matrix products convert. An op that is safe in the new type follows when all its data
-already has that type. Every other op keeps its own type, and gets its inputs cast back.
+already has that type. Every other op keeps its own type, and gets its inputs cast back. So
+does a node that would lose a mask or an epsilon, and one that the user keeps in float32.
 """
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from onnxfuse.analysis.convs import regroups_input
+from onnxfuse.analysis.extremes import needing_float32
 from onnxfuse.analysis.numerics import in_range, numpy_type, type_name
-from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT_TYPES, Constant, Graph, Node, Tensor, Variable
+from onnxfuse.ir.graph import (
+    BFLOAT16,
+    FLOAT,
+    FLOAT16,
+    FLOAT_TYPES,
+    Constant,
+    Graph,
+    Node,
+    Tensor,
+    Variable,
+)
 from onnxfuse.ir.shapes import op_schema
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input, TensorOrigin
@@ -33,6 +47,10 @@ _BOUNDED = frozenset(
     ReduceMean""".split()  # noqa: SIM905
 )
 _ANY_TYPE = ("Cast", "Shape", "Size")
+_NARROW = (FLOAT16, BFLOAT16)
+# Ops that the passes add between a model's own, and so carry a kept result on.
+_COPIES = _MOVES | {schema.CHANNEL_CONCAT, schema.CHANNEL_SPLIT}
+_KEPT = "it matches a keep-fp32 pattern"
 
 
 def convert_to_target(graph: Graph) -> bool:
@@ -44,10 +62,10 @@ def convert(graph: Graph, dtype: int, emulate: bool = False) -> bool:
 
     With `emulate`, an op that has no kernel for the type runs in float32 between roundings.
     """
-    changed = False
+    changed, objections = False, needing_float32(graph, dtype)
     for inner in list(graph.walk()):
         inner.tidy()
-        converter = _Converter(inner, dtype, emulate)
+        converter = _Converter(inner, dtype, emulate, objections)
         for node in list(inner.nodes):
             converter.visit(node)
         inner.tidy()
@@ -56,16 +74,22 @@ def convert(graph: Graph, dtype: int, emulate: bool = False) -> bool:
 
 
 class _Converter:
-    def __init__(self, graph: Graph, dtype: int, emulate: bool) -> None:
+    def __init__(
+        self, graph: Graph, dtype: int, emulate: bool, objections: Mapping[Node, str]
+    ) -> None:
         self.graph = graph
         self.dtype = dtype
         self.emulate = emulate
+        self.objections = objections
         self.was: dict[Tensor, int] = {}
         self.casts: dict[tuple[Tensor, int], Tensor] = {}
         #: Tensors in another type that an op may cast to the new one.
         self.castable: set[Tensor] = set()
 
     def visit(self, node: Node) -> None:
+        if self._widens(node):
+            self._widen(node)
+            return
         positions = self._data_positions(node)
         data = [node.inputs[index] for index in positions]
         converts = bool(data) and self._converts(node, data)
@@ -83,9 +107,37 @@ class _Converter:
                 node.inputs[index] = tensor
         if converts:
             for index in range(len(node.outputs)):
-                self._retype(node, index, emulated)
+                self._retype(node, index, self.dtype, emulated)
         elif self._is_bounded(node, data):
             self.castable.add(node.outputs[0])
+
+    def _widens(self, node: Node) -> bool:
+        """Whether a node that the model has in 16 bits is to be kept in float32."""
+        tensors = [t for t in (*node.inputs, *node.outputs) if t.name]
+        if self.dtype == FLOAT or not any(self.was.get(t, t.dtype) in _NARROW for t in tensors):
+            return False
+        if not node.keep_fp32:
+            return node.kind in _COPIES and any(
+                tensor.dtype == FLOAT and tensor in self.was for tensor in node.inputs
+            )
+        names_type = node.attrs.keys() & {"dtype", "output_dtype", "value"} and node.op != "Pad"
+        is_known = bool(node.kind) and all(tensor.dtype for tensor in tensors)
+        return is_known and not node.graphs and not names_type
+
+    def _widen(self, node: Node) -> None:
+        for index, tensor in enumerate(node.inputs):
+            if tensor.dtype in _NARROW and node.op not in _ANY_TYPE:
+                node.inputs[index] = self._cast(tensor, FLOAT)
+        for index, tensor in enumerate(node.outputs):
+            if tensor.dtype in _NARROW:
+                self._retype(node, index, FLOAT, emulated=False)
+                node.attrs |= {"to": FLOAT} if node.op == "Cast" else {}
+        if node.keep_fp32:
+            self._keep(node, _KEPT)
+
+    def _keep(self, node: Node, reason: str) -> None:
+        node.reason = reason if node.op in _PRODUCTS else node.reason
+        self.graph.context.report.kept_wide.append(Leftover(node.label, reason))
 
     def _data_positions(self, node: Node) -> list[int]:
         """The inputs that have the result's type. A Resize's scales, for one, do not."""
@@ -123,20 +175,21 @@ class _Converter:
             return False
         reason = self._objection(node, data)
         if reason is not None:
-            node.reason = reason if node.op in _PRODUCTS else node.reason
-            self.graph.context.report.kept_wide.append(Leftover(node.label, reason))
+            self._keep(node, reason)
         return reason is None
 
     def _objection(self, node: Node, data: list[Tensor]) -> str | None:
         if self.dtype == FLOAT:
             return None
         if node.keep_fp32:
-            return "it matches a keep-fp32 pattern"
+            return _KEPT
         # A norm's scale and bias stay float32, but they set the size of its result.
         for tensor in node.inputs if node.op == schema.LAYER_NORM else data:
-            if isinstance(tensor, Constant) and not in_range(tensor.array, self.dtype):
+            if isinstance(tensor, Constant) and not in_range(
+                tensor.array, self.dtype, is_addend=_is_addend(node, tensor)
+            ):
                 return f"the values of {tensor.name!r} are out of range for {type_name(self.dtype)}"
-        return None
+        return self.objections.get(node)
 
     def _has_kernel(self, node: Node) -> bool:
         if node.domain == schema.DOMAIN or self.dtype == FLOAT:
@@ -158,7 +211,7 @@ class _Converter:
 
     def _is_bounded(self, node: Node, data: list[Tensor]) -> bool:
         """Whether a node kept its type only for want of a kernel, or for its inner sums."""
-        if not data or node.keep_fp32:
+        if not data or node.keep_fp32 or node in self.objections:
             return False
         lacks_kernel = self._is_safe(node) and not self._has_kernel(node)
         variables = [tensor for tensor in data if isinstance(tensor, Variable)]
@@ -179,24 +232,31 @@ class _Converter:
             self.casts[tensor, dtype] = cast
         return self.casts[tensor, dtype]
 
-    def _retype(self, node: Node, index: int, emulated: bool) -> None:
+    def _retype(self, node: Node, index: int, dtype: int, emulated: bool) -> None:
         output = node.outputs[index]
         if not output.name:
             return
         converted, was = output, output.dtype
         if output.is_output:
-            name = f"{output.name}_{type_name(self.dtype)}"
+            name = f"{output.name}_{type_name(dtype)}"
             converted = node.outputs[index] = self.graph.variable(name, was, output.shape)
             converted.origin = TensorOrigin(output.name)
             self.graph.redirect(output, converted)
             self.graph.add("Cast", [converted], [output], {"to": was})
             self.casts[converted, was] = output
-        converted.dtype = self.dtype
+        converted.dtype = dtype
         self.was[converted] = was
         if emulated:
             exact = self.graph.variable(f"{output.name}_unrounded", FLOAT, output.shape)
             node.outputs[index] = exact
-            self.graph.add("Cast", [exact], [converted], {"to": self.dtype})
+            self.graph.add("Cast", [exact], [converted], {"to": dtype})
+
+
+def _is_addend(node: Node, constant: Constant) -> bool:
+    if node.op in schema.EPILOGUE_OPS:
+        return constant is node.input(Input.Z) and node.attrs["residual"] == "Add"
+    has_bias = node.op in (*_PRODUCTS, "LayerNormalization", schema.LAYER_NORM)
+    return node.op in ("Add", "Sub", "Sum") or (has_bias and constant not in node.inputs[:2])
 
 
 def _stays_in_region(tensor: Tensor) -> bool:
