@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cutlass/arch/barrier.h>
-#include <cutlass/numeric_types.h>
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_desc.hpp>

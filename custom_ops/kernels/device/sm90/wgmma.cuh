@@ -1,42 +1,59 @@
 // CuTe's warpgroup matrix instructions, on plain arrays and descriptors chosen at run time.
 #pragma once
 
-#include <cute/arch/mma_sm90.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
 
 #include "kernels/device/sm90/primitives.cuh"
 
 namespace onnxfuse {
 
-template <class T> struct WgmmaElement;
-template <> struct WgmmaElement<float> : std::type_identity<cutlass::tfloat32_t> {};
-template <> struct WgmmaElement<__half> : std::type_identity<cutlass::half_t> {};
-template <> struct WgmmaElement<__nv_bfloat16> : std::type_identity<cutlass::bfloat16_t> {};
+// The instructions for rows of 32 bytes. float is TF32. CuTe's own selector would choose the same,
+// but its header is 32,000 lines more for every source.
+template <class T, int kColumns> struct WgmmaAtoms;
+
+namespace gmma = cute::SM90::GMMA;
+
+#define ONNXFUSE_WGMMA_ATOMS(N)                                                             \
+  template <> struct WgmmaAtoms<float, N> {                                                 \
+    using Shared = gmma::MMA_64x##N##x8_F32TF32TF32_SS_TN<>;                                \
+    using Registers = gmma::MMA_64x##N##x8_F32TF32TF32_RS_TN<>;                             \
+  };                                                                                        \
+  template <> struct WgmmaAtoms<__half, N> {                                                \
+    using Shared = gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>;      \
+    using Registers = gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>;   \
+  };                                                                                        \
+  template <> struct WgmmaAtoms<__nv_bfloat16, N> {                                         \
+    using Shared = gmma::MMA_64x##N##x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>;    \
+    using Registers = gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>; \
+  };
+ONNXFUSE_WGMMA_ATOMS(32)
+ONNXFUSE_WGMMA_ATOMS(64)
+ONNXFUSE_WGMMA_ATOMS(128)
+ONNXFUSE_WGMMA_ATOMS(256)
+#undef ONNXFUSE_WGMMA_ATOMS
 
 // sums += a (64 rows of 32 bytes) times b (kColumns rows of 32 bytes), transposed. Without
 // `adds`, the product replaces the sums.
 template <class T, int kColumns> class Wgmma {
-  using Element = typename WgmmaElement<T>::type;
-  using Tile = cute::tuple<cute::_64, cute::Int<kColumns>, cute::Int<32 / sizeof(T)>>;
   using Sums = SumOf<T>[kColumns / 2];
 
   template <class Atom, size_t... kIndex, class... Operands>
   static __device__ __forceinline__ void issue(Sums& sums, std::index_sequence<kIndex...>,
                                                bool adds, const Operands&... operands) {
-    using cute::SM90::GMMA::ScaleOut;
+    using gmma::ScaleOut;
     Atom::fma(operands..., sums[kIndex]..., adds ? ScaleOut::One : ScaleOut::Zero);
   }
 
  public:
   static __device__ __forceinline__ void from_shared(Sums& sums, uint64_t a, uint64_t b,
                                                      bool adds = true) {
-    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, SumOf<T>, Tile>());
+    using Atom = typename WgmmaAtoms<T, kColumns>::Shared;
     issue<Atom>(sums, std::make_index_sequence<kColumns / 2>{}, adds, a, b);
   }
 
   static __device__ __forceinline__ void from_registers(Sums& sums, const uint32_t (&a)[4],
                                                         uint64_t b, bool adds = true) {
-    using Atom = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, SumOf<T>, Tile>());
+    using Atom = typename WgmmaAtoms<T, kColumns>::Registers;
     issue<Atom>(sums, std::make_index_sequence<kColumns / 2>{}, adds, a[0], a[1], a[2], a[3], b);
   }
 };
