@@ -35,7 +35,7 @@ get_filename_component(cuda_root "${nvcc}/../.." ABSOLUTE)
 find_library(cudart libcudart_static.a PATHS "${cuda_root}" PATH_SUFFIXES lib64 lib
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
-file(GLOB host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp cpu/*.cpp ort/*.cpp)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp cpu/*.cpp ort/*.cpp)
 add_library(onnxfuse SHARED)
 
 if(ONNXFUSE_HOST_ONLY)
