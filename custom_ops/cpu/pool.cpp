@@ -12,6 +12,7 @@ template <class T> class PixelPool {
   PixelPool(PoolMode mode, int64_t channels) : mode_(mode), pooled_(channels, pool_start(mode)) {}
 
   void add(const T* pixel) {
+    is_empty_ = false;
     for (double& pooled : pooled_) {
       const float value = float(*pixel++);
       pooled = mode_ == PoolMode::kMax ? max_keeping_nan(float(pooled), value) : pooled + value;
@@ -21,15 +22,18 @@ template <class T> class PixelPool {
   // Writes one pixel, starts afresh, and returns the next pixel's address.
   T* store(T* pixel, double count) {
     for (double& pooled : pooled_) {
+      if (mode_ == PoolMode::kMax && is_empty_) pooled = kEmptyMaximum;
       *pixel++ = T(float(mode_ == PoolMode::kMax ? pooled : pooled / std::max(count, 1.0)));
       pooled = pool_start(mode_);
     }
+    is_empty_ = true;
     return pixel;
   }
 
  private:
   PoolMode mode_;
   std::vector<double> pooled_;
+  bool is_empty_ = true;
 };
 
 template <class T>

@@ -1,6 +1,7 @@
 // The maximum or mean over a sliding window, or over all spatial positions.
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 
 #include "core/activation.hpp"
@@ -17,6 +18,9 @@ ONNXFUSE_PORTABLE float pool_start(PoolMode mode) { return mode == PoolMode::kMa
 ONNXFUSE_PORTABLE float pool_step(PoolMode mode, float pooled, float value) {
   return mode == PoolMode::kMax ? max_keeping_nan(pooled, value) : pooled + value;
 }
+
+// ONNX Runtime's maximum of a dilated window whose taps all miss the input.
+constexpr float kEmptyMaximum = -FLT_MAX;
 
 // The input positions first, first + dilation, and so on.
 struct Taps {

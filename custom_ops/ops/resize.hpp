@@ -1,5 +1,6 @@
 // Nearest and linear resampling. Positions are worked out in float32 in the order that ONNX
-// Runtime's Resize uses, so that a tie between two pixels falls the same way.
+// Runtime's Resize uses, so that a tie between two pixels falls the same way. No product in them
+// feeds a sum, so a compiler has nothing to contract, but the divisions must be IEEE's.
 #pragma once
 
 #include <cmath>
@@ -40,9 +41,11 @@ struct ResizeAxis {
 
   ONNXFUSE_PORTABLE int nearest(Coordinates coordinates, Rounding rounding, int at) const {
     using enum Rounding;
+    // The division can miss a tie by a rounding, so ONNX Runtime takes this much for one.
+    constexpr float kTie = 1e-6f;
     const float x = source(coordinates, at), below = floorf(x), part = x - below;
-    const bool up = rounding == kPreferFloor  ? part > 0.5f
-                    : rounding == kPreferCeil ? part >= 0.5f
+    const bool up = rounding == kPreferFloor  ? part - 0.5f > kTie
+                    : rounding == kPreferCeil ? part - 0.5f >= -kTie
                                               : rounding == kCeil && part > 0;
     return clamp(int(below) + up);
   }

@@ -10,7 +10,7 @@
 namespace onnxfuse {
 
 // The latest revision that the library runs.
-inline constexpr int64_t kRevision = 2;
+inline constexpr int64_t kRevision = 3;
 
 // A parameter's element type, given the node's type T.
 enum class Holds { kT, kTOrFloat, kFloat, kInt32, kInt64 };

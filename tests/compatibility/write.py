@@ -1,6 +1,6 @@
-"""Saves models for later releases to run: `python -m tests.compatibility.write NAME`.
+"""Saves models for later releases to run: `python -m tests.compatibility.write NAME [MODEL]`.
 
-Each holds every op, input and activation. Its expected outputs come from the unfused model.
+The default model holds every op, input and activation. Expected outputs come from the unfused one.
 """
 
 import sys
@@ -164,10 +164,17 @@ def original() -> onnx.ModelProto:
     )
 
 
+def overhang() -> onnx.ModelProto:
+    """Only a model from before opset 19 counts the taps of a window that overhangs its input."""
+    window = "kernel_shape = [3, 2], strides = [3, 2], count_include_pad = 1"
+    body = f"c = Conv (x, w) y = AveragePool <{window}> (c)"
+    return graphs.build(body, "float[2,4,2,5] x", opset=18, w=(8, 4, 1, 1))
+
+
 def main() -> None:
     folder = Path(__file__).with_name(sys.argv[1])
     folder.mkdir()  # Fails on a name that is taken: saved files are never replaced.
-    model = original()
+    model = overhang() if sys.argv[2:] == ["overhang"] else original()
     feeds = graphs.feeds(model)
     names = [output.name for output in model.graph.output]
     np.savez(folder / "inputs.npz", **feeds)

@@ -72,6 +72,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
   constexpr int kTogether = 4;
   PoolAccumulator<T, V, kMode> pooled;
+  if (kMode == PoolMode::kMax && !(planes.count && rows.count && columns.count)) {
+#pragma unroll
+    for (float& value : pooled.values) value = kEmptyMaximum;
+  }
 #pragma unroll 1
   for (int t = 0; t < planes.count; ++t) {
     const int plane = rest * depth.input + planes.first + t * depth.dilation;

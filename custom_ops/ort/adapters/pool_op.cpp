@@ -1,4 +1,6 @@
 // Pool and GlobalPool.
+#include <algorithm>
+
 #include "core/error.hpp"
 #include "ops/pool.hpp"
 #include "ort/channel_range.hpp"
@@ -21,13 +23,16 @@ class PoolOperator final : public Operator {
         kernel_(node.integers("kernel_shape", 1, kMaxWindowValue)),
         ceil_mode_(node.flag("ceil_mode")),
         count_pads_(node.flag("count_include_pad")),
+        count_overhang_(node.flag("count_overhang")),
         source_(node),
-        destination_(node, 1) {
+        destination_(node) {
     require(!kernel_.empty(), "attribute kernel_shape is missing");
+    require(!count_overhang_ || (count_pads_ && !ceil_mode_),
+            "attribute count_overhang needs count_include_pad, and no ceil_mode");
   }
 
   void compute(Call& call) const override {
-    Tensor x = call.input(0, "X");
+    Tensor x = call.input("X");
     x.require_rank(3, kMaxRank);
     const int64_t gap = source_.narrow(x);
     Pool pool{.type = x.type(), .mode = mode_, .batch = x.shape[0], .channels = x.shape.channels()};
@@ -39,6 +44,9 @@ class PoolOperator final : public Operator {
       const auto axis = window_.slide_pool(i, rank, x.shape[i + 1], kernel, ceil_mode_);
       require(axis.output >= 0, "X has shape ", x.shape,
               ", which is too small for the window on spatial axis ", i);
+      int64_t counted_end = axis.input + (count_pads_ ? axis.trailing_pad : 0);
+      if (count_overhang_)
+        counted_end = std::max(counted_end, (kernel - 1) * axis.dilation + 1 - axis.pad);
       // These sizes are all bounded by kMaxAxisLength and kMaxWindowValue.
       pool.axes[3 - rank + i] = {int(axis.input),
                                  int(axis.output),
@@ -47,7 +55,7 @@ class PoolOperator final : public Operator {
                                  int(axis.dilation),
                                  int(axis.pad),
                                  int(count_pads_ ? -axis.pad : 0),
-                                 int(axis.input + (count_pads_ ? axis.trailing_pad : 0))};
+                                 int(counted_end)};
       shape[i + 1] = axis.output;
       taps *= double(kernel);
     }
@@ -62,7 +70,7 @@ class PoolOperator final : public Operator {
   PoolMode mode_;
   Window window_;
   std::vector<int64_t> kernel_;
-  bool ceil_mode_, count_pads_;
+  bool ceil_mode_, count_pads_, count_overhang_;
   Source source_;
   Destination destination_;
 };
@@ -72,7 +80,7 @@ class GlobalPoolOperator final : public Operator {
   explicit GlobalPoolOperator(const Node& node) : mode_(read_mode(node)) {}
 
   void compute(Call& call) const override {
-    const Tensor x = call.input(0, "X");
+    const Tensor x = call.input("X");
     x.require_rank(3, kMaxRank);
     const auto [batch, depth, height, width, channels] = x.shape.full();
     GlobalPool pool{x.type(), mode_, batch, depth * height * width, channels, x.data};

@@ -21,7 +21,7 @@ class SpatialResize final : public Operator {
   }
 
   void compute(Call& call) const override {
-    const Tensor x = call.input(0, "X"), sizes = call.optional_input(1, "sizes");
+    const Tensor x = call.input("X"), sizes = call.optional_input("sizes");
     x.require_rank(3, kMaxRank);
     const int rank = x.shape.rank() - 2;
     require(sizes.present == scales_.empty(),
@@ -37,15 +37,17 @@ class SpatialResize final : public Operator {
     Shape shape = x.shape;
     for (int i = 0; i < rank; ++i) {
       const int64_t input = x.shape[i + 1];
-      require(input >= 1 && input <= kMaxAxisLength, "spatial axis ", i, " of X has size ", input,
-              ", but must have from 1 to ", kMaxAxisLength);
+      require(input <= kMaxAxisLength, "spatial axis ", i, " of X has size ", input,
+              ", but the limit is ", kMaxAxisLength);
       // The product is taken in float32, as ONNX Runtime's Resize takes it.
       const int64_t output =
           sizes ? static_cast<const int64_t*>(sizes.data)[i] : int64_t(scales_[i] * float(input));
       require(output >= 0 && output <= kMaxAxisLength, "spatial axis ", i, " of Y would have size ",
               output, ", but must have from 0 to ", kMaxAxisLength);
-      resize.axes[3 - rank + i] = {int(input), int(output),
-                                   sizes ? float(output) / float(input) : scales_[i]};
+      require(input > 0 || output == 0, "spatial axis ", i, " of X has size 0, so Y's cannot have ",
+              output);
+      const float scale = !sizes ? scales_[i] : input ? float(output) / float(input) : 1;
+      resize.axes[3 - rank + i] = {int(input), int(output), scale};
       shape[i + 1] = output;
     }
     // ONNX Runtime's Resize is a copy when the shape stays the same, whatever the scales.
