@@ -46,7 +46,17 @@ def read_type(variable: Variable, declared: onnx.TypeProto) -> None:
     if declared.HasField("tensor_type"):
         variable.dtype = declared.tensor_type.elem_type
     elif declared.WhichOneof("value"):
-        variable.container = declared
+        variable.container = without_shapes(declared)
+
+
+def without_shapes(container: onnx.TypeProto) -> onnx.TypeProto:
+    """A sequence's or an optional's type, with nothing about the shapes of its tensors."""
+    bare = inner = copy_of(container)
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if kind == "tensor_type":
+        inner.tensor_type.ClearField("shape")
+    return bare
 
 
 def _settle_defaults(graph: Graph, ir_version: int) -> None:

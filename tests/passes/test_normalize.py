@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from onnxfuse.errors import InputError
-from onnxfuse.passes.prepare import normalize
+from onnxfuse.passes.prepare import fold_constants
 from onnxfuse.pipeline import optimize
 from tests.support.graphs import (
     X,
@@ -258,7 +258,7 @@ def test_huge_constant_is_not_folded():
 
 
 def test_weight_past_the_folding_limit_is_left_with_that_reason(monkeypatch):
-    monkeypatch.setattr(normalize, "MAX_FOLDED_WEIGHT_BYTES", 100)
+    monkeypatch.setattr(fold_constants, "MAX_FOLDED_WEIGHT_BYTES", 100)
     result = optimize(build("k = ConstantOfShape(shape) y = Conv(x, k)", shape=list(W)))
     assert "too large to fold" in result.report.unfused_convs[0].reason
 

@@ -3,7 +3,7 @@
 import math
 
 from onnxfuse.ir.graph import FLOAT_TYPES, Graph, Node, Tensor
-from onnxfuse.ir.shapes import reshape_target
+from onnxfuse.ir.reshaping import add_reshape, can_reshape, solves_for_a_size
 from onnxfuse.ops import schema
 
 # Concat, Reshape and ChannelConcat in a detection head.
@@ -54,7 +54,7 @@ def _undo_join(graph: Graph, split: Node) -> None:
     """Take each slice from the tensor that was joined to make it, if every slice has one."""
     x = split.inputs[0]
     ranges = list(zip(split.attrs["starts"], split.attrs["ends"], strict=True))
-    if any(t.is_output for t in split.outputs) or not all(_has_part(x, r) for r in ranges):
+    if any(t.is_output for t in split.outputs) or not all(_has_part(graph, x, r) for r in ranges):
         return
     outputs, keep_fp32 = list(split.outputs), split.keep_fp32
     parts = [_part(graph, x, channels, keep_fp32) for channels in ranges]
@@ -74,17 +74,17 @@ def _joined(concat: Node, channels: tuple[int, int]) -> Tensor | None:
     return None
 
 
-def _has_part(x: Tensor, channels: tuple[int, int], depth: int = _MAX_DEPTH) -> bool:
+def _has_part(graph: Graph, x: Tensor, channels: tuple[int, int], depth: int = _MAX_DEPTH) -> bool:
     node = x.producer
     if node is None or not depth or x.sole_reader is None or not x.shape:
         return False
     if node.kind == schema.CHANNEL_CONCAT:
         return _joined(node, channels) is not None
     if node.kind == "Concat" and node.attrs["axis"] % len(x.shape) != len(x.shape) - 1:
-        return all(_has_part(tensor, channels, depth - 1) for tensor in node.inputs)
+        return all(_has_part(graph, tensor, channels, depth - 1) for tensor in node.inputs)
     if node.kind == "Reshape" and (source := node.inputs[0].shape) and source[-1] == x.shape[-1]:
-        is_constant = reshape_target(source, x.shape) is not None
-        return is_constant and _has_part(node.inputs[0], channels, depth - 1)
+        is_possible = can_reshape(graph, source, x.shape, solves_for_a_size(node))
+        return is_possible and _has_part(graph, node.inputs[0], channels, depth - 1)
     return False
 
 
@@ -101,13 +101,12 @@ def _part(graph: Graph, x: Tensor, channels: tuple[int, int], keep_fp32: bool) -
     result.in_region = True
     if node.kind == "Concat":
         parts = [_part(graph, tensor, channels, keep_fp32) for tensor in node.inputs]
-        added = graph.add("Concat", parts, [result], node.attrs)
+        added = [graph.add("Concat", parts, [result], node.attrs)]
     else:
-        target = reshape_target(node.inputs[0].shape or (), x.shape)
-        assert target is not None
         source = _part(graph, node.inputs[0], channels, keep_fp32)
-        added = graph.reshape(source, [*target[:-1], channels[1] - channels[0]], result)
-    added.keep_fp32 = keep_fp32 or node.keep_fp32
+        added = add_reshape(graph, source, result, solves=solves_for_a_size(node))
+    for new in added:
+        new.keep_fp32 = keep_fp32 or node.keep_fp32
     return result
 
 

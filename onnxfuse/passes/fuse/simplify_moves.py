@@ -1,7 +1,7 @@
 """Make the data movement that is left as cheap as it can be."""
 
 from onnxfuse.ir.graph import Graph, Node, Tensor
-from onnxfuse.ir.shapes import reshape_target
+from onnxfuse.ir.reshaping import add_reshape
 from onnxfuse.ops import schema
 
 
@@ -23,10 +23,9 @@ def _reshape_if_free(node: Node, graph: Graph) -> None:
     if x.shape is None or "perm" not in node.attrs:
         return
     moved = [axis for axis in node.attrs["perm"] if x.shape[axis] != 1]
-    target = reshape_target(x.shape, tuple(x.shape[axis] for axis in node.attrs["perm"]))
-    if moved == sorted(moved) and target is not None:
+    if moved == sorted(moved) and y.shape == tuple(x.shape[axis] for axis in node.attrs["perm"]):
         graph.remove(node)
-        graph.reshape(x, target, y)
+        add_reshape(graph, x, y)
 
 
 def _merge_splits(graph: Graph, x: Tensor, siblings: list[Node]) -> None:

@@ -7,7 +7,10 @@ either has a rule that lets it do so, or gets the original tensor back through a
 from onnxfuse.analysis.convs import FUSED_OP, QUANTIZED_CONVS
 from onnxfuse.analysis.views import Layout
 from onnxfuse.ir.graph import Graph, Node, Tensor
+from onnxfuse.passes.layout.fences import fence, pending_orders
+from onnxfuse.passes.layout.resizes import has_every_axis
 from onnxfuse.passes.layout.rules import RULES, SINKS
+from onnxfuse.passes.layout.sums import steady_sums
 from onnxfuse.report import Leftover
 
 
@@ -22,6 +25,12 @@ def assign_layout(graph: Graph) -> None:
     for tensor in graph.outputs:
         if tensor.producer is not None and tensor.producer.kind == "Identity":
             graph.bypass(tensor.producer, tensor.producer.inputs[0])
+    graph.tidy()
+    pending = pending_orders(graph, RULES)
+    for node in list(graph.nodes):
+        if node.kind == "Resize" and node.inputs[0] in pending and not has_every_axis(node):
+            fence(graph, node)
+    steady_sums(graph, pending)
     graph.tidy()
 
 

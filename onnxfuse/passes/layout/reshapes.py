@@ -15,7 +15,8 @@ from onnxfuse.analysis.views import (
     unchanged,
 )
 from onnxfuse.ir.graph import INT64, Node, Shape
-from onnxfuse.ir.shapes import reshape_target, volume
+from onnxfuse.ir.reshaping import add_reshape, can_reshape, constant_target, solves_for_a_size
+from onnxfuse.ir.shapes import volume
 from onnxfuse.report import Refusal
 
 
@@ -45,10 +46,10 @@ def reshape(layout: Layout, node: Node) -> Refusal | None:
         return Refusal("it mixes channels with other axes")
     if not wanted and order != unchanged(rank):
         return NOT_WANTED
-    target = reshape_target(permute(x.shape, source), permute(y.shape, order))
-    if target is None:
-        return Refusal("more than one of its sizes is known only at run time")
-    layout.graph.reshape(layout.ordered(x, source, node), target, layout.result(y, order), [node])
+    graph, solves = layout.graph, solves_for_a_size(node)
+    if not can_reshape(graph, permute(x.shape, source), permute(y.shape, order), solves):
+        return Refusal("too many of its sizes are known only at run time")
+    add_reshape(graph, layout.ordered(x, source, node), layout.result(y, order), [node], solves)
     return None
 
 
@@ -89,6 +90,9 @@ def depth_to_space(layout: Layout, node: Node) -> Refusal | None:
         return Refusal("its channel count is unknown")
     graph, order, block = layout.graph, channels_last(4), node.attrs["blocksize"]
     batch, _, height, width = x.shape
+    target = constant_target((batch,), permute(y.shape, order))
+    if target is None and graph.context.has_disputed_sizes:
+        return Refusal("its sizes may not be those that ONNX Runtime infers")
     if node.attrs.get("mode", "DCR") == "DCR":
         depth, perm = [block, block, channels], (0, 1, 3, 2, 4, 5)
     else:
@@ -100,7 +104,6 @@ def depth_to_space(layout: Layout, node: Node) -> Refusal | None:
     transpose = graph.add("Transpose", [split], [moved], {"perm": list(perm)})
     transpose.reason = f"it does the work of DepthToSpace {node.label!r}"
     result = layout.result(y, order)
-    target = reshape_target((batch,), permute(y.shape, order))
     if target is not None:
         graph.reshape(moved, target, result, [node])
         return None

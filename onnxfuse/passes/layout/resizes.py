@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxfuse.analysis.views import NOT_WANTED, Layout, channels_last, is_feature_map
-from onnxfuse.ir.graph import Node, Shape, Tensor
-from onnxfuse.ir.shapes import sizes_of
+from onnxfuse.ir.graph import Constant, Node, Shape, Tensor
+from onnxfuse.ir.size_vectors import sizes_of
 from onnxfuse.ops import schema
 from onnxfuse.report import Refusal
 
@@ -32,6 +32,12 @@ def resize(layout: Layout, node: Node) -> Refusal | None:
     node.inputs[0] = view.stored
     layout.move(node, view.order)
     return None
+
+
+def has_every_axis(node: Node) -> bool:
+    """Whether the operands have an entry for each axis, as ONNX Runtime's rewrites assume."""
+    computed = (t for t in node.inputs[1:] if t.name and not isinstance(t, Constant))
+    return "axes" not in node.attrs and all(map(_is_given, computed))
 
 
 def _use_spatial_resize(layout: Layout, node: Node, index: int, attrs: dict[str, Any]) -> bool:

@@ -21,9 +21,10 @@ from onnxfuse.analysis.views import (
     is_feature_map,
     unchanged,
 )
-from onnxfuse.ir.graph import FLOAT, INT64, Constant, Graph, Node, Tensor
+from onnxfuse.ir.graph import FLOAT, INT64, Constant, Node, Shape, Tensor
+from onnxfuse.ir.reshaping import add_with_axes
 from onnxfuse.ops import schema
-from onnxfuse.passes.layout import reshapes, resizes
+from onnxfuse.passes.layout import reshapes, resizes, sums
 from onnxfuse.report import Refusal
 
 Rule = Callable[[Layout, Node], Refusal | None]
@@ -120,18 +121,8 @@ def _with_rank(layout: Layout, tensor: Tensor, rank: int) -> Tensor:
         return graph.constant(tensor.name, tensor.array.reshape(*[1] * missing, *tensor.shape))
     layout.restore(tensor, f"{tensor.name!r} is broadcast to a higher rank")
     lifted = graph.variable(f"{tensor.name}_lifted", tensor.dtype, shape)
-    unsqueeze = graph.add("Unsqueeze", [tensor], [lifted])
-    _set_ints(graph, unsqueeze, "axes", 1, list(range(missing)), as_input=graph.version >= 13)
+    add_with_axes(graph, "Unsqueeze", tensor, list(range(missing)), lifted)
     return lifted
-
-
-def _set_ints(
-    graph: Graph, node: Node, name: str, index: int, values: list[int], as_input: bool
-) -> None:
-    if as_input:
-        node.set_input(index, graph.ints(f"{node.label}_{name}", values))
-    else:
-        node.attrs[name] = values
 
 
 def _replace(
@@ -177,10 +168,29 @@ def _pool(layout: Layout, node: Node) -> Refusal | None:
             ):
                 return Refusal("runtimes disagree on SAME padding with a stride above the kernel")
             attrs["auto_pad"] = auto_pad
+    if layout.graph.version < 19 and _counts_an_overhang(attrs, node.inputs[0].shape or ()):
+        attrs["count_overhang"] = 1
     node.outputs = node.outputs[:1]
     order = channels_last(len(attrs["kernel_shape"]) + 2)
     _replace(layout, node, schema.POOL, order, attrs | {"mode": _POOL_MODES[node.op]})
     return None
+
+
+def _counts_an_overhang(attrs: dict[str, Any], shape: Shape) -> bool:
+    """Whether an average may count taps past its padding, as ONNX Runtime's does before opset 19.
+
+    A window that is larger than the padded input by less than a stride still gives one output.
+    """
+    if not attrs.get("count_include_pad") or attrs.keys() & {"ceil_mode", "auto_pad"}:
+        return False
+    rank = len(attrs["kernel_shape"])
+    strides, pads = attrs.get("strides", [1] * rank), attrs.get("pads", [0] * 2 * rank)
+    return any(
+        stride > 1 and (size if isinstance(size, int) else 1) + sum(pads[axis::rank]) < taps
+        for axis, (size, taps, stride) in enumerate(
+            zip(shape[2:], attrs["kernel_shape"], strides, strict=False)
+        )
+    )
 
 
 def _keeps_axes(node: Node) -> bool:
@@ -214,13 +224,17 @@ def _reduce(layout: Layout, node: Node) -> Refusal | None:
         return Refusal("its axes are not given as constants")
     axes = sorted({axis % rank for axis in given})
     is_spatial = axes == list(range(2, rank)) and view.order == channels_last(rank)
-    if node.op in _GLOBAL_MODES and is_spatial and is_feature_map(x):
+    if (
+        node.op in _GLOBAL_MODES
+        and is_spatial
+        and sums.suits_global_pool(layout.graph, view.stored)
+    ):
         return _global_pool(layout, node)
     stored_axes = sorted(view.order.index(axis) for axis in axes)
     if is_arg:
         node.attrs["axis"] = stored_axes[0]
     else:
-        _set_ints(layout.graph, node, "axes", 1, stored_axes, as_input=node.input(1) is not None)
+        sums.set_axes(layout.graph, node, stored_axes)
     node.inputs[0] = view.stored
     kept = [axis for axis in range(rank) if _keeps_axes(node) or axis not in axes]
     layout.move(node, tuple(kept.index(axis) for axis in view.order if axis in kept))
@@ -310,12 +324,8 @@ def _pad(layout: Layout, node: Node) -> Refusal | None:
     rank = len(view.order)
     positions = [*view.order, *(axis + rank for axis in view.order)]
     if node.input(3) is not None:
-        axes = node.ints("axes", 3)
-        if axes is None:
-            return Refusal("its axes are not constant")
-        stored_axes = [view.order.index(axis % rank) for axis in axes]
-        _set_ints(layout.graph, node, "axes", 3, stored_axes, as_input=True)
-    elif "pads" in node.attrs:
+        return Refusal("its amounts do not fit its axes")
+    if "pads" in node.attrs:
         node.attrs["pads"] = [node.attrs["pads"][position] for position in positions]
     else:
         node.inputs[1] = layout.select(node.inputs[1], positions)

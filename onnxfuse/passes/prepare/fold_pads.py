@@ -38,11 +38,5 @@ def _zero_padding(pad: Node, rank: int) -> list[int] | None:
     is_zero = pad.input(2) is None or (value is not None and not value.any())
     if pad.attrs.get("mode", "constant") != "constant" or pad.attrs.get("value") or not is_zero:
         return None
-    given, axes = pad.ints("pads", 1), pad.ints("axes", 3, range(rank))
-    if given is None or axes is None or len(given) != 2 * len(axes):
-        return None
-    amounts = [0] * 2 * rank
-    for index, axis in enumerate(axes):
-        amounts[axis % rank] = given[index]
-        amounts[axis % rank + rank] = given[index + len(axes)]
-    return amounts
+    amounts = pad.ints("pads", 1)
+    return amounts if amounts and len(amounts) == 2 * rank and pad.input(3) is None else None

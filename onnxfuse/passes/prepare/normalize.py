@@ -1,31 +1,16 @@
 """Infer shapes, fold constants and drop no-ops, in one sweep so that each feeds the others."""
 
-import warnings
-
 import numpy as np
 import onnx
 
 from onnxfuse.files.validate import PLAIN_TYPES
-from onnxfuse.ir.graph import Array, Constant, Graph, Node, Tensor, Variable
-from onnxfuse.ir.shapes import infer, positional_proto, sizes_of, volume
+from onnxfuse.ir.graph import Constant, Graph, Node, Tensor, Variable
+from onnxfuse.ir.shapes import infer, volume
+from onnxfuse.ir.size_vectors import sizes_of
+from onnxfuse.passes.prepare.fold_constants import Folder
+from onnxfuse.passes.prepare.full_pads import spell_pads_in_full
 from onnxfuse.passes.prepare.runtime_ops import expand_runtime_op
 
-# Any constant expression folds up to the first size. Only conv weights are worth the second.
-MAX_FOLDED_ELEMENTS = 1 << 16
-MAX_FOLDED_WEIGHT_BYTES = 256 << 20
-MAX_FOLDED_TOTAL_BYTES = 4 << 30
-
-# Deterministic ops that exporters leave on constants. DequantizeLinear is left out on purpose:
-# it marks a quantized conv.
-_FOLDABLE = frozenset(
-    """Abs Add And BatchNormalization Cast CastLike Ceil Clip Concat ConstantOfShape Div Equal Exp
-    Expand Flatten Floor Gather Greater GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg
-    Not Or Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-    Relu Reshape Sigmoid Slice Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze
-    Where""".split()  # noqa: SIM905
-)
-# ONNX's evaluator takes an older BatchNormalization with a momentum to be in training mode.
-_FIRST_FOLDABLE_OPSET = {"BatchNormalization": 14}
 _CONSTANT_TYPES = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -36,7 +21,7 @@ _CONSTANT_TYPES = {
 
 def normalize(graph: Graph) -> None:
     """Normalize a graph and, as the sweep reaches them, its subgraphs."""
-    weights = _weight_expressions(graph)
+    folder = Folder(graph)
     pending = graph.nodes[::-1]
     while pending:
         node = pending.pop()
@@ -47,7 +32,7 @@ def normalize(graph: Graph) -> None:
         ):
             pending += reversed(_inline_branch(graph, node, bool(condition.item())))
             continue
-        if expanded := expand_runtime_op(graph, node):
+        if expanded := expand_runtime_op(graph, node) or spell_pads_in_full(graph, node):
             pending += reversed(expanded)
             continue
         for subgraph, outer in node.captures():
@@ -56,11 +41,11 @@ def normalize(graph: Graph) -> None:
         if node.kind == "Constant":
             _lift_constant(graph, node)
         elif node.kind:
-            _simplify(graph, node, is_weight=node in weights)
+            _simplify(graph, node, folder)
     graph.tidy()
 
 
-def _simplify(graph: Graph, node: Node, is_weight: bool) -> None:
+def _simplify(graph: Graph, node: Node, folder: Folder) -> None:
     if node.op in ("Add", "Sub", "Mul", "Div") and len(node.inputs) == 2:
         _skip_expands(node)
     infer(graph, node)
@@ -73,9 +58,9 @@ def _simplify(graph: Graph, node: Node, is_weight: bool) -> None:
     if _is_no_op(node):
         graph.bypass(node, node.inputs[0])
     elif not any(output.is_output for output in node.outputs):
-        values = _known_from_shapes(node) or _evaluate(graph, node, is_weight)
-        for output, value in zip(list(node.outputs), values, strict=False):
-            graph.redirect(output, graph.own(Constant(output.name, value)))
+        constants = _known_from_shapes(node) or folder.fold(node)
+        for output, constant in zip(list(node.outputs), constants, strict=False):
+            graph.redirect(output, graph.own(constant))
 
 
 def _skip_expands(node: Node) -> None:
@@ -134,7 +119,7 @@ def _lift_constant(graph: Graph, node: Node) -> None:
                 constant.name = graph.context.tensor_names.fresh(output.name)
 
 
-def _known_from_shapes(node: Node) -> list[Array]:
+def _known_from_shapes(node: Node) -> list[Constant]:
     output = node.outputs[0]
     sizes = output.sizes
     if node.op == "Size" and node.inputs[0].shape is not None:
@@ -143,54 +128,7 @@ def _known_from_shapes(node: Node) -> list[Array]:
     if sizes is None or output.shape is None or any(isinstance(size, str) for size in sizes):
         return []
     values = np.array(sizes, np.int64).astype(onnx.helper.tensor_dtype_to_np_dtype(output.dtype))
-    return [values if output.shape else values.reshape(())]
-
-
-def _evaluate(graph: Graph, node: Node, is_weight: bool) -> list[Array]:
-    """The node's outputs if it can be folded within the limits, or else nothing."""
-    if node.op not in _FOLDABLE or any(t.name and isinstance(t, Variable) for t in node.inputs):
-        return []
-    if graph.version < _FIRST_FOLDABLE_OPSET.get(node.op, 0):
-        return []
-    size = 0
-    for output in node.outputs:
-        elements, symbols = volume(output.shape or ())
-        if output.shape is None or symbols or output.dtype not in PLAIN_TYPES:
-            return []
-        if elements > MAX_FOLDED_ELEMENTS and not is_weight:
-            return []
-        size += elements * onnx.helper.tensor_dtype_to_np_dtype(output.dtype).itemsize
-    if size > min(MAX_FOLDED_WEIGHT_BYTES, MAX_FOLDED_TOTAL_BYTES - graph.context.folded_bytes):
-        node.reason = "too large to fold"
-        return []
-    graph.context.folded_bytes += size
-    from onnx.reference import ReferenceEvaluator  # Slow to import, and most models never need it.
-
-    feeds = {f"i{i}": t.array for i, t in enumerate(node.inputs) if isinstance(t, Constant)}
-    proto = positional_proto(node)
-    body = onnx.GraphProto(node=[proto], output=[{"name": name} for name in proto.output])
-    try:
-        with warnings.catch_warnings(action="error"):
-            values = list(ReferenceEvaluator(body, opsets={"": graph.version}).run(None, feeds))
-    except Exception:  # The evaluator has no error type of its own. ONNX Runtime will decide.
-        return []
-    arrays = [np.asarray(value) for value in values]
-    for output, array in zip(node.outputs, arrays, strict=True):
-        expected = onnx.helper.tensor_dtype_to_np_dtype(output.dtype)
-        if array.shape != output.shape or array.dtype != expected:
-            return []
-    return arrays
-
-
-def _weight_expressions(graph: Graph) -> set[Node]:
-    """The nodes that a conv's weight is computed by."""
-    found: set[Node] = set()
-    for node in reversed(graph.nodes):
-        operands = node.inputs if node in found else []
-        if node.kind in ("Conv", "ConvTranspose"):
-            operands = node.inputs[1:]
-        found.update(t.producer for t in operands if t.producer and t.producer.kind in _FOLDABLE)
-    return found
+    return [Constant(output.name, values if output.shape else values.reshape(()))]
 
 
 def _bind(subgraph: Graph, outer: list[Tensor]) -> None:
