@@ -1,5 +1,6 @@
 """Arguments and exit codes. Each command imports what it needs, so that `--help` is instant."""
 
+import functools
 import io
 import json
 import sys
@@ -11,7 +12,7 @@ from typer import Argument, Option
 
 import onnxfuse
 from onnxfuse.cli import files
-from onnxfuse.errors import OnnxfuseError
+from onnxfuse.errors import InputError, OnnxfuseError
 from onnxfuse.report import printable
 
 PARITY_FAILED = 1
@@ -33,13 +34,14 @@ Shapes = Annotated[
     Option("--shape", metavar="NAME:1x3x224x224", help="An input's shape. Repeatable."),
 ]
 Inputs = Annotated[
-    Path | None, Option(metavar="FILE.npz", help="Real inputs, one array per input name.")
+    list[Path] | None,
+    Option(metavar="FILE.npz", help="Real inputs: an .npz, an .npy or a folder. Repeatable."),
 ]
+Rtol = Annotated[float | None, Option(help="A relative tolerance, in place of the derived ones.")]
+Atol = Annotated[float | None, Option(help="An absolute tolerance, in place of the derived ones.")]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of generated inputs.")]
 Device = Annotated[str, Option(metavar="auto|cuda|cpu", help="Where to run the model.")]
-Layers = Annotated[
-    bool, Option("--layers", help="Name the first node that differs, and the first fp16 overflow.")
-]
+Layers = Annotated[bool, Option("--layers", help="Name the first node that differs.")]
 NoVerify = Annotated[bool, Option("--no-verify", help="Skip the parity check.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
@@ -110,6 +112,19 @@ def optimize(
         bool, Option("--no-block-fusion", help="Keep each convolution a node of its own.")
     ] = False,
     no_verify: NoVerify = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Write nothing unless parity passes; exit 2 if unsettled.")
+    ] = False,
+    verify_shapes: Annotated[
+        list[str] | None,
+        Option(
+            "--verify-shape",
+            metavar="NAME:1x3x224x224",
+            help="An input's shape for the check alone, which stays open. Repeatable.",
+        ),
+    ] = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
     layers: Layers = False,
     inputs: Inputs = None,
     seed: Seed = 0,
@@ -117,27 +132,44 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Fuse a model, check its parity, and save it."""
+    from onnxfuse.cli.optimizing import optimize_and_check
     from onnxfuse.harness.inputs import parse_shapes
+    from onnxfuse.parity.check import checked_tolerance
     from onnxfuse.runtime.environment import resolve_device
 
+    if strict and no_verify:
+        raise InputError("--strict needs the check that --no-verify skips")
     output = output or files.fused_name(model)
-    files.check_output(output, sources=[model, inputs])
-    sizes = parse_shapes(shapes or (), model)
-    device = device if no_verify else resolve_device(device)
-    result = onnxfuse.optimize(
+    files.check_model_output(output, sources=[model, *(inputs or ())])
+    fuse = functools.partial(
+        onnxfuse.optimize,
         model,
         precision=precision.lower(),
-        shapes=sizes,
-        keep_fp32=keep_fp32 or (),
+        shapes=(frozen := parse_shapes(shapes or (), model)),
         block_fusion=not no_block_fusion,
     )
-    parity = None
+    check = None
     if not no_verify:
-        parity = onnxfuse.verify(
-            model, result.model, inputs=inputs, seed=seed, device=device, layers=layers
+        checked_tolerance(rtol, atol)
+        sizes = parse_shapes(verify_shapes or (), model, "--verify-shape")
+        if clash := next((n for n in sizes if sizes[n] != frozen.get(n, sizes[n])), None):
+            raise InputError(f"--shape freezes input {clash!r}, so it has no other shape to check")
+        check = functools.partial(
+            onnxfuse.verify,
+            model,
+            inputs=inputs or None,
+            shapes=sizes,
+            seed=seed,
+            device=resolve_device(device),
+            rtol=rtol,
+            atol=atol,
+            layers=layers,
         )
-    failed = parity is not None and parity.status == "failed"
-    if not failed:
+    say = (lambda _: None) if as_json else functools.partial(print, flush=True)
+    result, parity = optimize_and_check(fuse, keep_fp32 or [], check, say)
+    status = parity.status if parity else "passed"
+    is_written = status == "passed" or (status == "not verified" and not strict)
+    if is_written:
         result.save(output)
 
     if as_json:
@@ -145,18 +177,18 @@ def optimize(
             {
                 **result.report.to_dict(),
                 "parity": parity.to_dict() if parity else None,
-                "output": None if failed else str(output),
+                "output": str(output) if is_written else None,
             }
         )
     else:
-        print(result.report.to_text())
         print(parity or "Parity: not checked")
-        hint = "" if layers else " Add --layers to find the first node that differs."
-        print(f"Nothing was written.{hint}" if failed else f"Wrote {printable(str(output))}")
-    if parity and parity.status == "not verified":
+        can_trace = status == "failed" and parity and (parity.outputs or parity.choices)
+        hint = " Add --layers to find the first node that differs." * bool(can_trace and not layers)
+        print(f"Wrote {printable(str(output))}" if is_written else f"Nothing was written.{hint}")
+    if not is_written:
+        raise typer.Exit(PARITY_FAILED if status == "failed" else BAD_INPUT)
+    if status == "not verified":
         print("warning: the model was written, but is not verified", file=sys.stderr)
-    if failed:
-        raise typer.Exit(PARITY_FAILED)
 
 
 @app.command()
@@ -167,29 +199,28 @@ def verify(
     inputs: Inputs = None,
     seed: Seed = 0,
     device: Device = "auto",
-    rtol: Annotated[
-        float | None, Option(help="A relative tolerance, in place of the derived ones.")
-    ] = None,
-    atol: Annotated[
-        float | None, Option(help="An absolute tolerance, in place of the derived ones.")
-    ] = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
     layers: Layers = False,
     as_json: Json = False,
 ) -> None:
     """Compare an optimized model's outputs with the original's."""
+    from onnxfuse.cli import terminal
     from onnxfuse.harness.inputs import parse_shapes
 
-    result = onnxfuse.verify(
-        original,
-        optimized,
-        inputs=inputs,
-        shapes=parse_shapes(shapes or (), original),
-        seed=seed,
-        device=device,
-        rtol=rtol,
-        atol=atol,
-        layers=layers,
-    )
+    with terminal.progress_bar() as progress:
+        result = onnxfuse.verify(
+            original,
+            optimized,
+            inputs=inputs or None,
+            shapes=parse_shapes(shapes or (), original),
+            seed=seed,
+            device=device,
+            rtol=rtol,
+            atol=atol,
+            layers=layers,
+            progress=progress,
+        )
     if as_json:
         _print_json(result.to_dict())
     else:
@@ -218,12 +249,12 @@ def bench(
     from onnxfuse.harness.inputs import parse_shapes
 
     if report:
-        files.check_output(report, sources=[original, optimized, inputs])
+        files.check_output(report, sources=[original, optimized, *(inputs or ())])
     with terminal.progress_bar() as progress:
         result = onnxfuse.bench(
             original,
             optimized,
-            inputs=inputs,
+            inputs=inputs or None,
             shapes=parse_shapes(shapes or (), original),
             seed=seed,
             device=device,
@@ -258,11 +289,11 @@ def tune(
     from onnxfuse.harness.inputs import parse_shapes
 
     output = output or model
-    files.check_output(output, sources=[inputs])
+    files.check_model_output(output, sources=inputs or (), replaceable=model)
     with terminal.progress_bar() as progress:
         result = onnxfuse.tune(
             model,
-            inputs=inputs,
+            inputs=inputs or None,
             shapes=parse_shapes(shapes or (), model),
             seed=seed,
             progress=progress,

@@ -1,27 +1,21 @@
-"""Inputs to run a model on: seeded ones, or the user's own, checked against the model."""
+"""What a model takes as inputs, and seeded values for them."""
 
 import math
-import os
 import re
-import zipfile
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import TensorProto
 
 from onnxfuse.errors import InputError
 from onnxfuse.files.model_io import ModelSource, borrow_model
+from onnxfuse.harness.arrays import Feeds
 from onnxfuse.harness.textures import Texture, patchy_noise
 
-Array = NDArray[Any]
-Feeds = dict[str, Array]
 Shapes = Mapping[str, Sequence[int]]
-InputSource = str | os.PathLike[str] | Mapping[str, Any]
 
 # For all inputs together. A batch of 128 images at 1280x1280 takes 2.3 GiB.
 MAX_INPUT_BYTES = 4 << 30
@@ -39,11 +33,6 @@ class Sizes:
     width: int
 
 
-# Tried in turn until the model runs. The first has no two equal, so that a swapped axis shows.
-VERIFY_SIZES = (Sizes(2, 64, 96), Sizes(1, 224, 224), Sizes(1, 48, 320), Sizes(1, 512, 512))
-TIMING_SIZES = Sizes(1, 224, 224)
-
-
 @dataclass(frozen=True)
 class InputSpec:
     """A graph input. A dimension is a size, a symbol, or None; `dims` is None without a rank."""
@@ -57,9 +46,19 @@ class InputSpec:
         return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(self.element_type))
 
     @property
+    def is_float(self) -> bool:
+        return self.element_type in _FLOAT_TYPES
+
+    @property
     def is_noise_meaningful(self) -> bool:
         """False for token ids, lengths and masks, where a guess may skip most of the model."""
         return self.element_type in _FLOAT_TYPES + _PIXEL_TYPES
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        if self.dims is None:
+            return True
+        pairs = zip(self.dims, shape, strict=False)
+        return len(shape) == len(self.dims) and all(d == n for d, n in pairs if isinstance(d, int))
 
     def check_shape(self, shape: Sequence[int]) -> None:
         if self.dims is None:
@@ -70,7 +69,7 @@ class InputSpec:
                 f"input {self.name!r} has rank {len(self.dims)} ({declared}), "
                 f"but {format_shape(shape)} has rank {len(shape)}"
             )
-        if any(isinstance(d, int) and d != size for d, size in zip(self.dims, shape, strict=True)):
+        if not self.fits(shape):
             raise InputError(f"input {self.name!r} has shape {declared}, not {format_shape(shape)}")
 
 
@@ -86,23 +85,27 @@ def format_shapes(shapes: Shapes) -> str:
     return ", ".join(f"{name} {format_shape(shape)}" for name, shape in shapes.items())
 
 
-def parse_shapes(arguments: Iterable[str], model: ModelSource) -> dict[str, tuple[int, ...]]:
-    """Reads `NAME:1x3x224x224` arguments. Names may hold colons, and commas also separate sizes.
+def parse_shapes(
+    arguments: Iterable[str], model: ModelSource, option: str = "--shape"
+) -> dict[str, tuple[int, ...]]:
+    """Reads `NAME:1x3x224x224` and `NAME=1,3,224,224`. Names may hold either separator.
 
     A shape with no name is for the only input of `model`, which is read just in that case.
     """
     shapes: dict[str, tuple[int, ...]] = {}
     for argument in arguments:
-        name, _, text = argument.rpartition(":")
-        sizes = [size.strip() for size in re.split("[xX,]", text.strip().strip("[]()"))]
+        separator = max(argument.rfind(":"), argument.rfind("="))
+        name, text = argument[: max(separator, 0)], argument[separator + 1 :]
+        listing = text.strip().strip("[]()").rstrip(",")
+        sizes = [size.strip() for size in re.split("[xX\u00d7*,]", listing)]
         if not all(re.fullmatch("0*[1-9][0-9]{0,17}", size) for size in sizes):
             raise InputError(
-                f"--shape {argument!r} is not an input name and positive sizes, "
-                "as in --shape image:1x3x224x224"
+                f"{option} {argument!r} is not an input name and positive sizes, "
+                f"as in {option} image:1x3x224x224"
             )
-        name = name or _only_input(model, argument)
+        name = name.strip() or _only_input(model, f"{option} {argument!r}")
         if name in shapes:
-            raise InputError(f"--shape gives input {name!r} twice")
+            raise InputError(f"{option} gives input {name!r} twice")
         shapes[name] = tuple(map(int, sizes))
     return shapes
 
@@ -121,7 +124,7 @@ def input_specs(*models: onnx.ModelProto, shapes: Shapes | None = None) -> list[
             specs[spec.name] = replace(spec, dims=dims)
     for name, shape in (shapes or {}).items():
         if name not in specs:
-            raise InputError(f"the model has no input {name!r}; its inputs are {_quote(specs)}")
+            raise InputError(f"the model has no input {name!r}; its inputs are {quoted(specs)}")
         if any(size < 1 for size in shape):
             raise InputError(f"the sizes of input {name!r} must be positive: {format_shape(shape)}")
         specs[name].check_shape(shape)
@@ -132,66 +135,54 @@ def input_specs(*models: onnx.ModelProto, shapes: Shapes | None = None) -> list[
 def generate_inputs(
     specs: Sequence[InputSpec], sizes: Sizes, seed: int, texture: Texture = patchy_noise
 ) -> Feeds:
-    """Floats of about unit size, uniform bytes, and ones for other integers and for masks."""
+    """Floats of about unit size, uniform bytes, full lengths, and ones for ids and masks."""
     if seed < 0:
         raise InputError(f"the seed must not be negative, and is {seed}")
-    symbols: dict[str, int] = {}
-    shapes = [_concrete_shape(spec, sizes, symbols) for spec in specs]
-    _check_size(
+    shapes = concrete_shapes(specs, sizes)
+    check_size(
         sum(math.prod(shape) * s.dtype.itemsize for s, shape in zip(specs, shapes, strict=True)),
         "the generated inputs",
     )
     random = np.random.default_rng(seed)
     feeds: Feeds = {}
     for spec, shape in zip(specs, shapes, strict=True):
-        if spec.element_type in _FLOAT_TYPES:
+        if spec.is_float and len(shape) < 2 and math.prod(shape) <= 4:
+            # More likely scales or thresholds than data.
+            values = np.asarray(random.uniform(0.5, 1, shape), spec.dtype)
+        elif spec.is_float:
             values = texture(random, shape).astype(spec.dtype, copy=False)
         elif spec.element_type in _PIXEL_TYPES:
             values = random.integers(0, 256, shape, np.uint8).view(spec.dtype)
+        elif len(shape) == 1 and "len" in spec.name.lower():
+            values = np.full(shape, _sequence_length(specs, shapes), spec.dtype)
         else:
             values = np.ones(shape, spec.dtype)
         feeds[spec.name] = np.asarray(values)
     return feeds
 
 
-def load_inputs(source: InputSource, specs: Sequence[InputSpec]) -> Feeds:
-    """Arrays by input name, from a mapping or an .npz file, which is never unpickled."""
-    arrays = dict(source) if isinstance(source, Mapping) else _read_npz(os.fspath(source))
-    if set(arrays) != {spec.name for spec in specs}:
-        raise InputError(
-            f"the supplied inputs are named {_quote(arrays)}, "
-            f"but the model's are {_quote(spec.name for spec in specs)}"
-        )
-    feeds: Feeds = {}
-    for spec in specs:
-        array = np.asarray(arrays[spec.name])
-        # NumPy has no bfloat16 of its own, so a file cannot hold one.
-        if spec.element_type == TensorProto.BFLOAT16 and array.dtype == np.float32:
-            array = array.astype(spec.dtype)
-        is_text = spec.element_type == TensorProto.STRING and array.dtype.kind == "U"
-        if spec.element_type and array.dtype.newbyteorder("=") != spec.dtype and not is_text:
-            raise InputError(f"input {spec.name!r} has type {spec.dtype}, not {array.dtype}")
-        spec.check_shape(array.shape)
-        feeds[spec.name] = np.asarray(array, array.dtype.newbyteorder("="), order="C")
-    return feeds
+def concrete_shapes(specs: Sequence[InputSpec], sizes: Sizes) -> list[tuple[int, ...]]:
+    if len(specs) == 1 and len(specs[0].dims or ()) == 1:  # A waveform with no batch axis.
+        sizes = replace(sizes, batch=sizes.width)
+    symbols: dict[str, int] = {}
+    return [_concrete_shape(spec, sizes, symbols) for spec in specs]
 
 
-def timing_inputs(
-    *models: onnx.ModelProto, inputs: InputSource | None, shapes: Shapes | None, seed: int
-) -> Feeds:
-    """The supplied inputs, or seeded ones with open sizes read as one 224x224 image."""
-    specs = input_specs(*models, shapes=shapes)
-    if inputs is not None:
-        return load_inputs(inputs, specs)
-    return generate_inputs(specs, TIMING_SIZES, seed)
+def _sequence_length(specs: Sequence[InputSpec], shapes: Sequence[tuple[int, ...]]) -> int:
+    """The first size that the model leaves open, other than a batch's."""
+    pairs = (
+        zip(spec.dims or (), shape, strict=True) for spec, shape in zip(specs, shapes, strict=True)
+    )
+    sizes = (size for axes in pairs for dim, size in list(axes)[1:] if not isinstance(dim, int))
+    return next(sizes, 1)
 
 
 def _only_input(model: ModelSource, argument: str) -> str:
     names = [spec.name for spec in _declared_inputs(borrow_model(model))]
     if len(names) != 1:
         raise InputError(
-            f"--shape {argument!r} must name its input, as in NAME:1x3x224x224; "
-            f"the model's inputs are {_quote(names)}"
+            f"{argument} must name its input, as in NAME:1x3x224x224; "
+            f"the model's inputs are {quoted(names)}"
         )
     return names[0]
 
@@ -212,8 +203,8 @@ def _declared_inputs(model: onnx.ModelProto) -> list[InputSpec]:
 
 
 def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    # Paddle writes an open size as -1 or "?", and neither means that two sizes are equal.
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
+    # Some exporters write an open size as 0, -1 or "?", and none means that two sizes are equal.
+    if dim.dim_value > 0:
         return dim.dim_value
     return dim.dim_param if dim.dim_param not in ("", "?") else None
 
@@ -254,27 +245,7 @@ def _concrete_shape(spec: InputSpec, sizes: Sizes, symbols: dict[str, int]) -> t
     )
 
 
-def _read_npz(path: str) -> dict[str, Array]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            _check_size(sum(member.file_size for member in archive.infolist()), path)
-            arrays = {}
-            for name in archive.namelist():
-                with archive.open(name) as member:
-                    array = np.lib.format.read_array(member, allow_pickle=False)
-                arrays[name.removesuffix(".npy")] = array
-            return arrays
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise InputError(f"{path} is not an .npz file, as numpy.savez writes: {error}") from error
-    except (ValueError, MemoryError) as error:
-        raise InputError(f"{path} must hold only plain numeric arrays: {error}") from error
-
-
-def _check_size(size_bytes: int, what: str) -> None:
+def check_size(size_bytes: int, what: str) -> None:
     if size_bytes > MAX_INPUT_BYTES:
         raise InputError(
             f"{what} would take {size_bytes >> 30:,} GiB, over the limit of "
@@ -282,5 +253,5 @@ def _check_size(size_bytes: int, what: str) -> None:
         )
 
 
-def _quote(names: Iterable[str]) -> str:
+def quoted(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names)) or "(none)"

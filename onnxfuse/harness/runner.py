@@ -1,26 +1,29 @@
-"""Runs a model that is in memory, for verify and tune."""
+"""Runs a model, with its results by name.
+
+onnx is slow to import, and a child process that only runs files does without it.
+"""
 
 import contextlib
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
-import onnx
 import onnxruntime as ort
-from google.protobuf.message import EncodeError
 
 from onnxfuse.errors import OnnxfuseError
-from onnxfuse.files.model_io import save_model
-from onnxfuse.harness.inputs import Feeds
+from onnxfuse.files.atomic import scratch_folder
+from onnxfuse.harness.arrays import Array
 from onnxfuse.runtime.environment import CPU_PROVIDER, CUDA_PROVIDER
+from onnxfuse.runtime.library import get_library_path
 from onnxfuse.runtime.session import InferenceSession
+
+if TYPE_CHECKING:
+    import onnx
 
 # Failures reach the caller as exceptions; ONNX Runtime need not log them as well.
 LOG_FATAL_ONLY = 4
-_PROTOBUF_LIMIT_BYTES = (2 << 30) - 1
+_ONNX_BFLOAT16 = 16
 
 
 class RunError(OnnxfuseError):
@@ -39,13 +42,22 @@ def runtime_errors() -> Iterator[None]:
 
 
 class Runner:
-    """A session whose results are by name.
+    """A session for a few runs.
 
-    On the CPU the graph runs as written, with none of ONNX Runtime's rewrites, and fused nodes run
-    as their function bodies. On CUDA it runs as it would be served, with the native library.
+    On CUDA the model runs as it would be served, with the native library. On the CPU fused nodes
+    run as their function bodies unless `library` is set, and ONNX Runtime's rewrites are off
+    unless `rewrites` is.
     """
 
-    def __init__(self, model: onnx.ModelProto, device: str, *, tf32: bool = True) -> None:
+    def __init__(
+        self,
+        model: "onnx.ModelProto | Path",
+        device: str,
+        *,
+        tf32: bool = True,
+        rewrites: bool = False,
+        library: bool = False,
+    ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = LOG_FATAL_ONLY
         providers: list[Any] = [CPU_PROVIDER]
@@ -54,13 +66,15 @@ class Runner:
             settings = {"use_tf32": int(tf32), "cudnn_conv_algo_search": "HEURISTIC"}
             providers.insert(0, (CUDA_PROVIDER, settings))
         else:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            # Several of these sessions are alive at once, and idle ones should not burn the cores.
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            _spare_the_cpu(options)
+            if not rewrites:
+                options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            if library:
+                options.register_custom_ops_library(get_library_path())
         with _loadable(model) as source, runtime_errors():
             self._session = InferenceSession(source, options, providers, enable_fallback=0)
 
-    def run(self, feeds: Feeds, names: Sequence[str] | None = None) -> dict[str, Any]:
+    def run(self, feeds: Mapping[str, Array], names: Sequence[str] | None = None) -> dict[str, Any]:
         names = names or [output.name for output in self._session.get_outputs()]
         options = ort.RunOptions()
         options.log_severity_level = LOG_FATAL_ONLY
@@ -69,24 +83,31 @@ class Runner:
             return dict(zip(names, self._session.run(names, values, options), strict=True))
 
 
+def _spare_the_cpu(options: ort.SessionOptions) -> None:
+    """Holds a tensor only while it is needed, and each weight once. No result changes."""
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
+    # The default order converts every weight before the first layer runs.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+
 def _as_feed(array: Any) -> Any:
-    if array.dtype != ml_dtypes.bfloat16:
+    if array.dtype.name != "bfloat16":
         return array
     bits = array.view(np.uint16)
-    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)
 
 
 @contextlib.contextmanager
-def _loadable(model: onnx.ModelProto) -> Iterator[bytes | Path]:
-    """The model's bytes, or a temporary file for one too large for a single protobuf."""
-    try:
-        serialized = model.SerializeToString()
-    except (EncodeError, ValueError):
-        serialized = None
-    if serialized is not None and len(serialized) < _PROTOBUF_LIMIT_BYTES:
-        yield serialized
-        return
-    del serialized
-    with tempfile.TemporaryDirectory(prefix="onnxfuse-") as folder:
-        save_model(model, Path(folder, "model.onnx"))
-        yield Path(folder, "model.onnx")
+def _loadable(model: "onnx.ModelProto | Path") -> Iterator["onnx.ModelProto | Path"]:
+    """The model, or a temporary file for one that may be too large for a single protobuf."""
+    with contextlib.ExitStack() as stack:
+        if not isinstance(model, Path):
+            from onnxfuse.files.model_io import needs_external_data, save_model
+
+            if needs_external_data(model):
+                path = stack.enter_context(scratch_folder()) / "model.onnx"
+                save_model(model, path)
+                model = path
+        yield model

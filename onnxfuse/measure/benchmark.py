@@ -1,32 +1,30 @@
 """`bench`: times the original model beside the fused one, at equal precision."""
 
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import onnx
 
 from onnxfuse.errors import InputError
+from onnxfuse.files.atomic import scratch_folder
 from onnxfuse.files.model_io import ModelSource, borrow_model, save_model
 from onnxfuse.files.protos import copy_of
-from onnxfuse.harness.inputs import Feeds, InputSource, Shapes, input_specs, timing_inputs
+from onnxfuse.harness.arrays import Feeds
+from onnxfuse.harness.inputs import Shapes, input_specs
 from onnxfuse.harness.runner import RunError
+from onnxfuse.harness.supplied import InputSource, timing_inputs
 from onnxfuse.measure.profile import Layer, profile_layers
 from onnxfuse.measure.timing import Job, Timing, time_in_subprocess
 from onnxfuse.ops import schema
 from onnxfuse.parity import probes
-from onnxfuse.parity.check import precision_of, verify
+from onnxfuse.parity.check import Progress, precision_of, verify
 from onnxfuse.parity.result import Verification
 from onnxfuse.pipeline import convert_precision, optimize
 from onnxfuse.report import Leftover
 from onnxfuse.runtime import environment
-
-# Called with what is about to be done, how many steps are finished, and how many there are.
-Progress = Callable[[str, int, int], None]
 
 ORIGINAL_DEFAULT = "original, default"
 ORIGINAL_BEST = "original, best"
@@ -104,19 +102,21 @@ def bench(
     original, optimized = borrow_model(original), borrow_model(optimized)
     device = environment.resolve_device(device)
     precision = precision_of(optimized, device)
+    # The inputs are read twice.
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
     feeds = timing_inputs(original, optimized, inputs=inputs, shapes=shapes, seed=seed)
     machine = environment.inspect()
     gpu = machine.gpu if device == "cuda" else None
 
-    with tempfile.TemporaryDirectory(prefix="onnxfuse-") as folder:
-        before, after = Path(folder, "original.onnx"), Path(folder, "fused.onnx")
+    with scratch_folder() as folder:
+        before, after = folder / "original.onnx", folder / "fused.onnx"
         jobs = list(_jobs(Job(str(before), feeds, device, seconds), str(after), precision))
         steps = len(jobs) + 2
         progress("checking parity", 0, steps)
         sizes = {name: array.shape for name, array in feeds.items()}
         parity = None
         if check_parity and inputs is not None:
-            parity = verify(original, optimized, inputs=feeds, device=device)
+            parity = verify(original, optimized, inputs=inputs, device=device)
         elif check_parity:
             # Handed the generated inputs, verify would trust them as it does a user's own.
             parity = verify(original, optimized, shapes=sizes, seed=seed, device=device)
@@ -129,7 +129,7 @@ def bench(
         contenders, notes = _race(jobs, feeds, lambda name, done: progress(name, done + 1, steps))
 
     progress("timing layers", steps - 1, steps)
-    if precision == "bf16" and not _is_narrow(original):
+    if precision == "bf16" and not probes.is_narrow(original):
         notes.append("The original was timed in fp16, since ONNX Runtime has few bfloat16 kernels.")
     if not gpu:
         notes.append("Timed on the CPU, through the function bodies: the fused kernels need a GPU.")
@@ -185,15 +185,11 @@ def _race(
     return list(fastest.values()), notes
 
 
-def _is_narrow(model: onnx.ModelProto) -> bool:
-    return not probes.element_types(model).isdisjoint(probes.NARROW_TYPES)
-
-
 def _equal_baseline(
     original: onnx.ModelProto, optimized: onnx.ModelProto, precision: str
 ) -> onnx.ModelProto:
     """The unfused model, with the fused one's precision and frozen sizes."""
-    if precision in ("fp16", "bf16") and not _is_narrow(original):
+    if precision in ("fp16", "bf16") and not probes.is_narrow(original):
         # ONNX Runtime has almost no bfloat16 kernels, and emulating them would flatter us.
         baseline = convert_precision(original, "fp16")
     else:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from onnxfuse.harness.inputs import Feeds
+from onnxfuse.harness.arrays import Feeds
 from onnxfuse.harness.runner import Runner
 from onnxfuse.runtime import cuda, native
 

@@ -4,31 +4,24 @@ A fresh process makes first-run time and GPU memory independent of what was time
 keeps a failed graph capture from spoiling the other contenders.
 """
 
-import json
-import os
-import pickle
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 from onnx import TensorProto, helper
 
-import onnxfuse
-from onnxfuse.harness.inputs import Feeds
+from onnxfuse.harness.arrays import Feeds
 from onnxfuse.harness.runner import LOG_FATAL_ONLY, RunError, runtime_errors
+from onnxfuse.harness.worker import Worker
 from onnxfuse.runtime import cuda, environment
 from onnxfuse.runtime.environment import CPU_PROVIDER, CUDA_PROVIDER
 from onnxfuse.runtime.library import get_library_path
 
 _MIN_RUNS = 10
-_WORKER = "from onnxfuse.measure.timing import serve; serve()"
 
 
 @dataclass(frozen=True)
@@ -56,31 +49,13 @@ class Timing:
 
 
 def time_in_subprocess(job: Job) -> Timing:
-    # The worker must import this very package, even when it is run from a checkout.
-    roots = [str(Path(onnxfuse.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
-    worker = subprocess.run(
-        [sys.executable, "-P", "-c", _WORKER],
-        input=pickle.dumps(job),
-        capture_output=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, roots))},
-        check=False,
-    )
-    if worker.returncode == 0:
-        return Timing(**json.loads(worker.stdout.splitlines()[-1]))
-    if job.cuda_graph:
-        return time_in_subprocess(replace(job, cuda_graph=False))
-    lines = worker.stderr.decode(errors="replace").strip().splitlines()
-    raise RunError(lines[-1] if lines else f"the process ended with status {worker.returncode}")
-
-
-def serve() -> None:
-    """The worker's side: a job on standard input, its timing on standard output."""
     try:
-        with runtime_errors():
-            timing = _time(pickle.load(sys.stdin.buffer))
-    except RunError as error:
-        sys.exit(str(error))
-    print("\n" + json.dumps(asdict(timing)))
+        with Worker() as worker:
+            return worker.call(_time, job)
+    except RunError:
+        if not job.cuda_graph:
+            raise
+    return time_in_subprocess(replace(job, cuda_graph=False))
 
 
 def sample_ms(run: Callable[[], object], seconds: float) -> list[float]:
@@ -106,6 +81,7 @@ def start_cuda() -> ort.InferenceSession:
     return session
 
 
+@runtime_errors()
 def _time(job: Job) -> Timing:
     on_gpu = job.device == "cuda"
     started = start_cuda() if on_gpu else None

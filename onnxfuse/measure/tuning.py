@@ -11,8 +11,10 @@ import onnx
 from onnxfuse.errors import InputError, OnnxfuseError
 from onnxfuse.files.model_io import ModelSource, load_model, save_model
 from onnxfuse.files.protos import all_nodes
-from onnxfuse.harness.inputs import Feeds, InputSource, Shapes, timing_inputs
+from onnxfuse.harness.arrays import Feeds
+from onnxfuse.harness.inputs import Shapes
 from onnxfuse.harness.runner import Runner
+from onnxfuse.harness.supplied import InputSource, timing_inputs
 from onnxfuse.ops import schema
 from onnxfuse.runtime import environment, native
 

@@ -2,39 +2,53 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import onnx
 
 from onnxfuse.errors import InputError
-from onnxfuse.files.model_io import ModelSource, borrow_model
+from onnxfuse.files.model_io import ModelSource
 from onnxfuse.files.protos import all_nodes
+from onnxfuse.harness.arrays import Feeds
 from onnxfuse.harness.inputs import (
-    VERIFY_SIZES,
-    Array,
     CannotGenerateError,
-    Feeds,
-    InputSource,
     InputSpec,
     Shapes,
+    concrete_shapes,
     format_shapes,
     generate_inputs,
     input_specs,
-    load_inputs,
 )
 from onnxfuse.harness.runner import RunError
-from onnxfuse.harness.textures import Texture, patchy_noise, printed_page
+from onnxfuse.harness.sandbox import open_sandbox
+from onnxfuse.harness.supplied import InputSource, load_samples
+from onnxfuse.harness.textures import patchy_noise, printed_page
 from onnxfuse.ops import schema
 from onnxfuse.parity import probes
-from onnxfuse.parity.candidate import run_candidate
-from onnxfuse.parity.compare import Comparison, Noise, Tolerance, compare
+from onnxfuse.parity.compare import Tolerance
 from onnxfuse.parity.layers import compare_layers
-from onnxfuse.parity.reference import Reference
-from onnxfuse.parity.result import Status, Verification
+from onnxfuse.parity.noise import judge_trial
+from onnxfuse.parity.overflow import find_overflow
+from onnxfuse.parity.pair import Pair
+from onnxfuse.parity.result import Verification
+from onnxfuse.parity.sizes import sizes_to_try
+from onnxfuse.parity.stir import stir
+from onnxfuse.parity.survey import survey
+from onnxfuse.parity.trial import OptimizedError, OriginalError, Trial
+from onnxfuse.parity.verdict import SUPPLY_INPUTS, Tally
 from onnxfuse.runtime import environment
 
-_SUPPLY_INPUTS = "Supply real inputs with --inputs FILE.npz (numpy.savez, one array per input name)"
+# Called with what is about to be done, how many steps are finished, and how many there are.
+Progress = Callable[[str, int, int], None]
+
+# Samples share each session, and their results share the disk.
+_SAMPLES_IN_A_TRIAL = 16
+# Thresholds in a row: a detector has one for its proposals, its scores and its suppression.
+_MOST_STIRS = 4
+# The original, the optimized model, the same with default options, and one draw of the rounding.
+_STEPS_IN_A_TRIAL = 4
+_STIRRED = "nothing passed a threshold, so values were also moved across it to check what follows"
 
 
 def verify(
@@ -48,6 +62,7 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
     layers: bool = False,
+    progress: Progress = lambda *_: None,
 ) -> Verification:
     """Compares `optimized` with `original` run in true float32. Neither model is changed.
 
@@ -55,72 +70,173 @@ def verify(
     at the same precision. `rtol` and `atol` replace that bound with an elementwise one. `layers`
     also compares the tensors between nodes.
     """
-    tolerance = _tolerance(rtol, atol)
-    original, optimized = borrow_model(original), borrow_model(optimized)
-    device = environment.resolve_device(device)
-    precision = precision_of(optimized, device)
-    specs = input_specs(original, optimized, shapes=shapes)
-    supplied = None if inputs is None else load_inputs(inputs, specs)
-    gpu = environment.inspect().gpu if device == "cuda" else None
-    base = Verification("not verified", "", device, precision, gpu=gpu.name if gpu else None)
+    tolerance = checked_tolerance(rtol, atol)
+    with open_sandbox() as sandbox:
+        original, optimized = sandbox.hold(original), sandbox.hold(optimized)
+        for model in (original, optimized):
+            probes.open_zero_sizes(model)
+        device = environment.resolve_device(device)
+        specs = input_specs(original, optimized, shapes=shapes)
+        supplied = None if inputs is None else load_samples(inputs, specs)
+        gpu = environment.inspect().gpu if device == "cuda" else None
+        base = Verification("not verified", "", device, precision_of(optimized, device))
+        base = replace(
+            base, gpu=gpu.name if gpu else None, notes=tuple(supplied.notes if supplied else ())
+        )
 
-    if difference := _interface_difference(original, optimized):
-        return replace(base, status="failed", reason=difference)
-    try:
-        reference = Reference(original)
-    except RunError as error:
-        return replace(base, reason=f"ONNX Runtime cannot load the original model: {error}")
-    guessed = [spec.name for spec in specs if supplied is None and not spec.is_noise_meaningful]
-    # A second texture gets a turn if the model's answer to the first was too faint to judge.
-    for texture in (patchy_noise, printed_page):
+        if difference := _interface_difference(original, optimized):
+            return replace(base, status="failed", reason=difference)
         try:
-            feeds, expected = _run_reference(reference, specs, supplied, seed, texture)
+            pair = Pair(sandbox, original, optimized, device, base.precision)
+        except RunError as error:
+            return replace(base, reason=f"the original model cannot be probed: {error}")
+        check = _Check(pair, base, tolerance, progress)
+        result = check.on_supplied(supplied.feeds) if supplied else check.on_generated(specs, seed)
+        return check.diagnosed(result, layers)
+
+
+class _Check:
+    def __init__(
+        self, pair: Pair, base: Verification, tolerance: Tolerance | None, progress: Progress
+    ) -> None:
+        self._pair, self._base, self._tolerance, self._progress = pair, base, tolerance, progress
+        self._done, self._planned = 0, _STEPS_IN_A_TRIAL
+        #: All that the original has run on for the latest result, with a failing sample first.
+        self._samples: Sequence[Feeds] = ()
+
+    def on_supplied(self, samples: Sequence[Feeds]) -> Verification:
+        self._planned *= math.ceil(len(samples) / _SAMPLES_IN_A_TRIAL)
+        try:
+            return self._judge(samples, guessed=(), is_supplied=True)
+        except OriginalError as error:
+            if problem := self._load_problem():
+                return replace(self._base, reason=problem)
+            raise InputError(f"the original model cannot run on these inputs: {error}") from None
+
+    def on_generated(self, specs: Sequence[InputSpec], seed: int) -> Verification:
+        guessed = [spec.name for spec in specs if not spec.is_noise_meaningful]
+        failures: dict[str, str] = {}
+        try:
+            self._step("choosing sizes")
+            choices = sizes_to_try(self._pair, specs)
         except CannotGenerateError as error:
-            return replace(base, reason=f"{error}. {_SUPPLY_INPUTS}")
-        result = _judge(base, reference, optimized, feeds, expected, tolerance, guessed)
-        if result.status != "not verified" or not result.outputs or guessed or supplied:
-            break
-    if not (layers and result.outputs):
+            return replace(self._base, reason=f"{error}. {SUPPLY_INPUTS}")
+        for sizes in choices:
+            shapes = zip((spec.name for spec in specs), concrete_shapes(specs, sizes), strict=True)
+            if (tried := format_shapes(dict(shapes))) in failures:
+                continue
+            try:
+                result = self._judge([generate_inputs(specs, sizes, seed, patchy_noise)], guessed)
+                is_faint = result.status == "not verified" and result.outputs and not guessed
+                if is_faint and any(len(shape) == 4 for shape in result.input_shapes.values()):
+                    result = self._judge(
+                        [generate_inputs(specs, sizes, seed, printed_page)], guessed
+                    )
+                return result
+            except OriginalError as error:
+                failures[tried] = str(error)
+        tried, why = next(iter(failures.items()))
+        problem = f"the original model does not run on random inputs ({tried}: {why})"
+        return replace(self._base, reason=self._load_problem() or f"{problem}. {SUPPLY_INPUTS}")
+
+    def diagnosed(self, result: Verification, layers: bool) -> Verification:
+        """Adds the overflow that explains a failure, and the layers if they are wanted."""
+        pair, may_overflow = self._pair, result.precision == "fp16"
+        if not self._samples or not (layers or (may_overflow and result.status == "failed")):
+            return result
+        self._step("finding the largest values")
+        try:
+            extents = survey(pair, self._samples)
+            result = replace(
+                result, overflow=find_overflow(pair, extents) if may_overflow else None
+            )
+            if not layers:
+                return result
+            report = compare_layers(
+                pair, self._samples[0], extents, result.overflow, self._tolerance, self._step
+            )
+        except RunError as error:
+            return replace(result, notes=(*result.notes, f"the layers were not examined: {error}"))
+        return replace(result, layers=report)
+
+    def _step(self, description: str) -> None:
+        self._progress(description, self._done, max(self._planned, self._done + 1))
+        self._done += 1
+
+    def _load_problem(self) -> str:
+        sandbox = self._pair.sandbox
+        try:
+            sandbox.run(sandbox.prepare(self._pair.reference), [])
+        except RunError as error:
+            return f"ONNX Runtime cannot load the original model: {error}"
+        return ""
+
+    def _judge(
+        self, samples: Sequence[Feeds], guessed: Sequence[str], is_supplied: bool = False
+    ) -> Verification:
+        pair, self._samples = self._pair, ()
+        tally = Tally(second_stage=frozenset(pair.flow.second_stage))
+        shapes = {name: array.shape for name, array in samples[0].items()}
+        result = replace(self._base, input_shapes=shapes, samples=len(samples))
+        try:
+            for start in range(0, len(samples), _SAMPLES_IN_A_TRIAL):
+                some = samples[start : start + _SAMPLES_IN_A_TRIAL]
+                trial = Trial(pair, some, self._tolerance, self._step)
+                tally.add(judged := judge_trial(trial))
+                result = _with_runs(result, trial)
+                if wrong := [start + case.sample for case, c in judged if c.verdict == "mismatch"]:
+                    self._samples = [samples[wrong[0]], *samples]
+                    result = replace(result, failed_sample=wrong[0])
+                    break
+            else:
+                result = self._stirred(result, trial, tally)
+        except OriginalError:
+            raise
+        except OptimizedError as error:
+            self._samples = samples
+            return replace(result, status="failed", reason=str(error))
+        except RunError as error:
+            advice = "" if self._tolerance else "; give --rtol and --atol"
+            return replace(result, reason=f"no tolerance could be derived ({error}){advice}")
+        self._samples = self._samples or samples
+        status, reason = tally.conclude(guessed, is_supplied)
+        outputs, choices = tuple(tally.outputs.values()), tuple(tally.choices.values())
+        return replace(result, status=status, reason=reason, outputs=outputs, choices=choices)
+
+    def _stirred(self, result: Verification, trial: Trial, tally: Tally) -> Verification:
+        """Runs what lies behind the thresholds that let nothing through."""
+        for _ in range(_MOST_STIRS):
+            if tally.has_failed or not (forced := stir(trial, tally.blank)):
+                break
+            self._planned += _STEPS_IN_A_TRIAL - 1
+            samples, forced = trial.samples[:1], [*trial.forced, *forced]
+            try:
+                trial = Trial(self._pair, samples, self._tolerance, self._step, forced=forced)
+                # The values are not the model's own, so only a clear answer counts.
+                tally.add(pair for pair in judge_trial(trial) if pair[1].verdict != "unjudged")
+            except OptimizedError:
+                raise
+            except RunError:
+                break
+            result = replace(result, notes=tuple(dict.fromkeys((*result.notes, _STIRRED))))
         return result
-    del reference, expected
-    report = compare_layers(original, optimized, feeds, device, precision, tolerance)
-    return replace(result, layers=report)
 
 
-def _judge(
-    base: Verification,
-    reference: Reference,
-    optimized: onnx.ModelProto,
-    feeds: Feeds,
-    expected: Mapping[str, Array],
-    tolerance: Tolerance | None,
-    guessed: Sequence[str],
-) -> Verification:
-    base = replace(base, input_shapes={name: array.shape for name, array in feeds.items()})
-    try:
-        actual, launches = run_candidate(optimized, feeds, base.device, base.precision)
-    except RunError as error:
-        if (base.device, base.precision) == ("cpu", "bf16") and "NOT_IMPLEMENTED" in str(error):
-            return replace(base, reason=f"this bfloat16 model needs a GPU to run: {error}")
-        return replace(base, status="failed", reason=f"the optimized model does not run: {error}")
-    try:
-        outputs = _compare_outputs(reference, feeds, expected, actual, base.precision, tolerance)
-    except RunError as error:
-        reason = f"no tolerance could be derived, so give --rtol and --atol: {error}"
-        return replace(base, reason=reason)
-    status, reason = _conclude(outputs, guessed)
+def _with_runs(result: Verification, trial: Trial) -> Verification:
+    """With the trial's notes, and what the library launched for one sample."""
+    on_gpu = [launch for launch in trial.launches if launch.provider == "cuda"]
     return replace(
-        base,
-        status=status,
-        reason=reason,
-        outputs=tuple(outputs),
-        kernels=dict(Counter(run.kernel for run in launches if run.provider == "cuda")),
-        gpu_nodes=tuple(dict.fromkeys(run.node for run in launches if run.provider == "cuda")),
-        cpu_nodes=tuple(dict.fromkeys(run.node for run in launches if run.provider != "cuda")),
+        result,
+        kernels=dict(Counter(launch.kernel for launch in on_gpu)),
+        gpu_nodes=tuple(dict.fromkeys(launch.node for launch in on_gpu)),
+        cpu_nodes=tuple(
+            dict.fromkeys(run.node for run in trial.launches if run.provider != "cuda")
+        ),
+        notes=tuple(dict.fromkeys((*result.notes, *trial.notes))),
     )
 
 
-def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
+def checked_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
     for name, value in (("rtol", rtol), ("atol", atol)):
         if value is not None and not 0 <= value < math.inf:
             raise InputError(f"{name} must be finite and not negative, and is {value}")
@@ -157,66 +273,3 @@ def _interface_difference(original: onnx.ModelProto, optimized: onnx.ModelProto)
         if before != after:
             return f"the original's {kind} are {before}, but the optimized model's are {after}"
     return None
-
-
-def _run_reference(
-    reference: Reference,
-    specs: Sequence[InputSpec],
-    supplied: Feeds | None,
-    seed: int,
-    texture: Texture,
-) -> tuple[Feeds, dict[str, Array]]:
-    if supplied is not None:
-        try:
-            return supplied, reference.run(supplied)
-        except RunError as error:
-            raise InputError(f"the original model cannot run on these inputs: {error}") from None
-    failures: dict[str, str] = {}
-    for sizes in VERIFY_SIZES:
-        feeds = generate_inputs(specs, sizes, seed, texture)
-        tried = format_shapes({name: array.shape for name, array in feeds.items()})
-        if tried not in failures:
-            try:
-                return feeds, reference.run(feeds)
-            except RunError as error:
-                failures[tried] = str(error)
-    tried, why = next(iter(failures.items()))
-    raise CannotGenerateError(f"the original model does not run on random inputs ({tried}: {why})")
-
-
-def _compare_outputs(
-    reference: Reference,
-    feeds: Feeds,
-    expected: Mapping[str, Array],
-    actual: Mapping[str, Array],
-    precision: str,
-    tolerance: Tolerance | None,
-) -> list[Comparison]:
-    random = reference.random_outputs(feeds, expected)
-    noise: dict[str, Noise] = {} if tolerance else reference.noise(feeds, expected, precision)
-    roundoff = probes.ARITHMETIC[precision].roundoff
-
-    def judge(name: str) -> Comparison:
-        if name in random:
-            return Comparison(name, "unjudged", "it is random, and differs from run to run")
-        if name not in actual:
-            return Comparison(name, "mismatch", "the optimized model does not return it")
-        return compare(name, expected[name], actual[name], tolerance or noise[name], roundoff)
-
-    return [judge(name) for name in expected]
-
-
-def _conclude(outputs: Sequence[Comparison], guessed: Sequence[str]) -> tuple[Status, str]:
-    def explain(output: Comparison) -> str:
-        return f"output {output.name!r}: {output.reason}"
-
-    for output in outputs:
-        if output.verdict == "mismatch":
-            return "failed", explain(output)
-    for output in outputs:
-        if output.verdict == "unjudged" or all(other.verdict == "blank" for other in outputs):
-            return "not verified", f"{explain(output)}. {_SUPPLY_INPUTS}"
-    if guessed:
-        reason = f"input {guessed[0]!r} holds ids, lengths or flags, which could only be guessed"
-        return "not verified", f"{reason}. {_SUPPLY_INPUTS}"
-    return "passed", ""

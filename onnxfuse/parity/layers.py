@@ -1,101 +1,63 @@
 """Finds the first node at which two models part."""
 
-import glob
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy as np
-import onnx
-
-from onnxfuse.errors import InputError
-from onnxfuse.harness.inputs import Array, Feeds
-from onnxfuse.ops.schema import TensorOrigin, tensor_origins
+from onnxfuse.harness.arrays import Feeds
 from onnxfuse.parity import probes
-from onnxfuse.parity.candidate import run_candidate
-from onnxfuse.parity.compare import Tolerance, compare
-from onnxfuse.parity.reference import Reference
-from onnxfuse.parity.result import Divergence, LayerReport
+from onnxfuse.parity.compare import Tolerance
+from onnxfuse.parity.counterparts import Counterpart
+from onnxfuse.parity.noise import RANDOM, judge_trial
+from onnxfuse.parity.pair import Pair
+from onnxfuse.parity.result import Divergence, LayerReport, Overflow
+from onnxfuse.parity.survey import Extent
+from onnxfuse.parity.trial import Trial
 
-_FLOAT16_MAX = float(np.finfo(np.float16).max)
+# A run holds all the tensors that it returns, so those of a large model are taken in turns.
+_ELEMENTS_IN_A_RUN = 1 << 26
 
 
 def compare_layers(
-    original: onnx.ModelProto,
-    optimized: onnx.ModelProto,
+    pair: Pair,
     feeds: Feeds,
-    device: str,
-    precision: str,
+    extents: Mapping[str, Extent],
+    overflow: Overflow | None,
     tolerance: Tolerance | None,
+    progress: Callable[[str], None],
 ) -> LayerReport:
     """Compares every float tensor that both main graphs compute, in the optimized one's order."""
-    sources, makers = _producers(original), _producers(optimized)
-    try:
-        recorded = tensor_origins(optimized)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"the optimized model's record of its layers is damaged: {error}"
-        ) from None
-    origins = {name: recorded.get(name, TensorOrigin(name)) for name in makers}
-
-    reference = Reference(original, list(sources))
-    expected = {n: a for n, a in reference.run(feeds).items() if a.dtype.kind == "f"}
-    random = reference.random_outputs(feeds, expected)
-    comparable = expected.keys() & sources.keys() - random
-    origins = {name: origin for name, origin in origins.items() if origin.name in comparable}
-    actual, _ = run_candidate(optimized, feeds, device, precision, list(origins))
-    noise = {} if tolerance else reference.noise(feeds, expected, precision)
-    roundoff = probes.ARITHMETIC[precision].roundoff
-
-    divergence = overflow = None
-    for name, origin in origins.items():
-        wanted, found = expected[origin.name], _in_original_layout(actual[name], origin)
-        where = (_label(makers[name]), _label(sources[origin.name]), origin.name)
-        result = compare(name, wanted, found, tolerance or noise[origin.name], roundoff)
-        if divergence is None and result.verdict == "mismatch":
-            divergence = Divergence(*where, result.reason)
-        if overflow is None and _overflows(wanted, found):
-            reason = (
-                f"values reach {_largest(wanted):,.0f}, and float16 ends at {_FLOAT16_MAX:,.0f}"
-            )
-            overflow = Divergence(*where, reason)
-    patterns = _overflowing_nodes(original, expected) if overflow else ()
-    return LayerReport(len(origins), divergence, overflow, patterns)
+    sources = {name: node for node in pair.reference.graph.node for name in node.output}
+    layers = [
+        layer
+        for layer in pair.counterparts
+        if layer.origin is not None and layer.tensor in extents and layer.tensor in sources
+    ]
+    compared, divergence = 0, None
+    for group in _groups(layers, extents):
+        trial = Trial(pair, [feeds], tolerance, progress, layers=group)
+        verdicts = {case.inner: comparison for case, comparison in judge_trial(trial)}
+        for layer in (layer for layer in group if layer in verdicts):
+            compared += verdicts[layer].reason != RANDOM
+            if divergence is None and verdicts[layer].verdict == "mismatch":
+                nodes = (pair.counterparts.makers[layer.stored], sources[layer.tensor])
+                node, original = map(probes.label, nodes)
+                divergence = Divergence(node, original, layer.tensor, verdicts[layer].reason)
+        if divergence:
+            break
+    if overflow is None:
+        return LayerReport(compared, divergence, None)
+    return LayerReport(compared, divergence, overflow.first, overflow.nodes)
 
 
-def _producers(model: onnx.ModelProto) -> dict[str, onnx.NodeProto]:
-    nodes = (node for node in probes.sorted_nodes(model.graph) if node.op_type != "Constant")
-    return {name: node for node in nodes for name in node.output if name}
-
-
-def _label(node: onnx.NodeProto) -> str:
-    return node.name or node.output[0]
-
-
-def _in_original_layout(array: Array, origin: TensorOrigin) -> Array:
-    if origin.channels is not None and array.ndim:
-        is_real = np.ones(array.shape[-1], bool)
-        for start, end in origin.holes:
-            is_real[start:end] = False
-        array = array[..., is_real][..., : origin.channels]
-    return np.moveaxis(array, -1, 1) if origin.channels_last and array.ndim > 1 else array
-
-
-def _largest(array: Array) -> float:
-    return float(np.abs(array[np.isfinite(array)]).max(initial=0.0))
-
-
-def _overflows(expected: Array, actual: Array) -> bool:
-    if actual.dtype != np.float16 or actual.shape != expected.shape:
-        return False
-    return bool(np.any(np.isinf(actual) & np.isfinite(expected))) and (
-        # An infinity inherited from an earlier layer is not this one's overflow.
-        _largest(expected) > _FLOAT16_MAX / 2
-    )
-
-
-def _overflowing_nodes(original: onnx.ModelProto, values: Mapping[str, Array]) -> tuple[str, ...]:
-    large = {name for name, array in values.items() if _largest(array) > _FLOAT16_MAX / 2}
-    return tuple(
-        glob.escape(_label(node))
-        for node in probes.sorted_nodes(original.graph)
-        if node.op_type != "Constant" and not large.isdisjoint([*node.input, *node.output])
-    )
+def _groups(
+    layers: Sequence[Counterpart], extents: Mapping[str, Extent]
+) -> Iterator[list[Counterpart]]:
+    group: list[Counterpart] = []
+    elements = 0.0
+    for layer in layers:
+        if group and elements + extents[layer.tensor].elements > _ELEMENTS_IN_A_RUN:
+            yield group
+            group, elements = [], 0.0
+        group.append(layer)
+        elements += extents[layer.tensor].elements
+    if group:
+        yield group

@@ -4,59 +4,34 @@ They share no code with the optimizer's passes, so that a fault there cannot exc
 """
 
 import graphlib
-import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
 import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxfuse.files.protos import all_nodes, all_tensors, copy_of, copy_without, subgraphs
-
-# The scalar input of a model from `with_rounding`. Each value in (0.5, 1] rounds differently.
-DITHER_INPUT = "onnxfuse/dither"
-FLOAT_SUFFIX = "/onnxfuse/float"
+from onnxfuse.files.protos import (
+    all_graphs,
+    all_nodes,
+    all_tensors,
+    copy_of,
+    nested_nodes,
+    standard_as_empty,
+    subgraphs,
+)
+from onnxfuse.harness.arrays import Feeds
 
 NARROW_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+FLOAT_SUFFIX = "/onnxfuse/float"
+FED_SUFFIX = "/onnxfuse/fed"
 
-_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-# These return values that they were given, so they add no rounding of their own.
-_EXACT_OPS = {
-    *("Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GlobalMaxPool"),
-    *("Identity", "If", "Loop", "MaxPool", "Pad", "Relu", "Reshape", "Scan", "Slice", "Split"),
-    *("SpaceToDepth", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-    *("Cast", "Ceil", "Floor", "Round", "Sign"),
-}
-# The CPU provider's Sigmoid is a rational fit with about this absolute error, which is all that
-# the reference holds where the true value is nearly zero.
-_SIGMOID_ERROR = 2.0**-22
+_NARROW_SUFFIX = "/onnxfuse/narrow"
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-# Rounding is spelled with Where and IsNaN.
+# The probes are spelled with Where and IsNaN.
 _OLDEST_OPSET = 9
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    """How a precision rounds. Without `rounds_results`, only the operands of products are."""
-
-    significand_bits: int
-    rounds_results: bool
-    smallest_step: float = 0.0
-
-    @property
-    def roundoff(self) -> float:
-        return 2.0**-self.significand_bits
-
-
-ARITHMETIC = {
-    # A float32 sum of some thousands of products, in any order, keeps about 18 of its 24 bits.
-    "fp32": Arithmetic(18, rounds_results=True),
-    "tf32": Arithmetic(11, rounds_results=False),
-    "fp16": Arithmetic(11, rounds_results=True, smallest_step=2.0**-24),
-    "bf16": Arithmetic(8, rounds_results=True),
-}
+# From here on, an initializer need not be listed as an input.
+_OLDEST_IR = 4
 
 
 def element_types(model: onnx.ModelProto) -> set[int]:
@@ -67,25 +42,81 @@ def element_types(model: onnx.ModelProto) -> set[int]:
     return types
 
 
-def widened(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with float32 in place of float16 and bfloat16; itself if it has neither."""
-    if element_types(model).isdisjoint(NARROW_TYPES):
-        return model
+def is_narrow(model: onnx.ModelProto) -> bool:
+    return not element_types(model).isdisjoint(NARROW_TYPES)
+
+
+def tensor_types(model: onnx.ModelProto) -> dict[str, int]:
+    """The element type of each tensor that has a known one, in subgraphs too."""
     model = copy_of(model)
+    del model.functions[:]  # The results of fused nodes are declared.
+    for graph in all_graphs(model):
+        set_nodes(graph, sorted_nodes(graph))
+        for value in (*graph.value_info, *graph.output):
+            if value.type.HasField("tensor_type"):  # A stale size would end the inference.
+                value.type.tensor_type.ClearField("shape")
+    found: dict[str, set[int]] = {}
+    for graph in all_graphs(onnx.shape_inference.infer_shapes(model)):
+        for tensor in graph.initializer:
+            found.setdefault(tensor.name, set()).add(tensor.data_type)
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            if element_type := value.type.tensor_type.elem_type:
+                found.setdefault(value.name, set()).add(element_type)
+    # Two subgraphs may each have a tensor of one name.
+    return {name: min(types) for name, types in found.items() if len(types) == 1}
+
+
+def open_zero_sizes(model: onnx.ModelProto) -> None:
+    """Some exporters write an open size as 0, to which ONNX Runtime would hold an input."""
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.HasField("dim_value") and dim.dim_value == 0:
+                dim.Clear()
+
+
+def as_reference(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model in float32 and in sorted standard form, with no local functions."""
+    model = onnx.inliner.inline_local_functions(model) if model.functions else copy_of(model)
+    for graph in all_graphs(model)[::-1]:
+        set_nodes(graph, sorted_nodes(graph))
+    versions = [o.version for o in model.opset_import if not standard_as_empty(o.domain)]
+    if not versions:
+        model.opset_import.add(domain="", version=_OLDEST_OPSET)
+    elif min(versions) < _OLDEST_OPSET:
+        model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    return widened(model)
+
+
+def widened(model: onnx.ModelProto, *, casts_round: bool = False) -> onnx.ModelProto:
+    """The model with float32 in place of float16 and bfloat16.
+
+    With `casts_round`, a Cast to one of those still rounds and overflows as that type does.
+    """
+    model = copy_of(model)
+    model.ir_version = max(model.ir_version, _OLDEST_IR)
+    for graph in all_graphs(model):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            _widen_type(value.type)
     for tensor in all_tensors(model):
-        if tensor.data_type in NARROW_TYPES:
+        if tensor.data_type in NARROW_TYPES and not _is_external(tensor):
             values = numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
-    for attribute in _type_attributes(model):
+    for attribute in _type_attributes(model, but="Cast" if casts_round else ""):
         if attribute.i in NARROW_TYPES:
             attribute.i = TensorProto.FLOAT
-    for scope in (*_graphs(model), *model.functions):
-        del scope.value_info[:]
-    for graph in _graphs(model):
-        for value in (*graph.input, *graph.output):
-            if value.type.tensor_type.elem_type in NARROW_TYPES:
-                value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for graph in all_graphs(model)[::-1]:
+        set_nodes(graph, _cast_weights(graph, _cast_results(graph.node)))
+    for function in model.functions:
+        del function.value_info[:]
+        set_nodes(function, list(_cast_results(function.node)))
     return model
+
+
+def widened_feeds(feeds: Feeds) -> Feeds:
+    return {
+        name: array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
+        for name, array in feeds.items()
+    }
 
 
 def with_outputs(
@@ -93,48 +124,55 @@ def with_outputs(
 ) -> onnx.ModelProto:
     """Makes tensors graph outputs. `as_float` gives each as float32, named with FLOAT_SUFFIX."""
     outputs = {value.name for value in model.graph.output}
-    added = [name for name in dict.fromkeys(names) if as_float or name not in outputs]
-    if not added:
-        return model
     model = copy_of(model)
-    for name in added:
+    for name in dict.fromkeys(names):
         if as_float:
-            cast = helper.make_node("Cast", [name], [name + FLOAT_SUFFIX], to=TensorProto.FLOAT)
-            model.graph.node.append(cast)
-        model.graph.output.add(name=name + FLOAT_SUFFIX if as_float else name)
+            model.graph.node.append(cast(name, name + FLOAT_SUFFIX, TensorProto.FLOAT))
+            model.graph.output.add(name=name + FLOAT_SUFFIX)
+        elif name not in outputs:
+            model.graph.output.add(name=name)
     return model
 
 
-def with_rounding(model: onnx.ModelProto, arithmetic: Arithmetic) -> onnx.ModelProto:
-    """A float32 model that rounds as the unfused model would at a precision, but never overflows.
+def with_fed(
+    model: onnx.ModelProto, readers: Iterable[tuple[int, str]], types: Mapping[str, int]
+) -> onnx.ModelProto:
+    """Each node, given by its position, reads a new input in place of the tensor beside it.
 
-    The CPU provider computes float16 ops in float32, so it cannot show this error by itself.
+    That input is named with FED_SUFFIX. The tensor's other readers still get the computed one.
     """
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    if min(o.version for o in model.opset_import if o.domain in ("", "ai.onnx")) < _OLDEST_OPSET:
-        model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-    skeleton = _typed_skeleton(model)
-    rounder = _Rounder(arithmetic)
-    images = {value.name for value in skeleton.graph.input if _may_be_image(value)}
-    rounder.rewrite(skeleton.graph, set(), images - {t.name for t in model.graph.initializer})
+    model, names = copy_of(model), {}
+    for position, name in readers:
+        names[name] = fed = name + FED_SUFFIX
+        for node in nested_nodes([model.graph.node[position]]):
+            node.input[:] = [fed if given == name else given for given in node.input]
+    for name, fed in names.items():
+        model.graph.input.append(helper.make_tensor_value_info(fed, types[name], None))
+    return model
 
-    result = copy_without(model, "graph")
-    result.graph.name = model.graph.name
-    result.graph.node.extend([*rounder.constants(), *skeleton.graph.node])
-    result.graph.input.extend(model.graph.input)
-    result.graph.input.append(helper.make_tensor_value_info(DITHER_INPUT, TensorProto.FLOAT, []))
-    result.graph.output.extend(model.graph.output)
-    result.graph.initializer.extend(model.graph.initializer)
-    result.graph.sparse_initializer.extend(model.graph.sparse_initializer)
-    return result
+
+def cast(source: str, target: str, element_type: int) -> onnx.NodeProto:
+    return helper.make_node("Cast", [source], [target], to=element_type)
+
+
+def label(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The node's inputs, and every name that its subgraphs use."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        yield from (value.name for value in graph.output)
+        for inner in graph.node:
+            yield from reads(inner)
 
 
 def sorted_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes with producers before readers; in their own order if that already holds."""
     producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
     sources = {
-        index: [producers[name] for name in _reads(node) if name and name in producers]
+        index: [producers[name] for name in reads(node) if producers.get(name, index) != index]
         for index, node in enumerate(graph.node)
     }
     if all(source < index for index in sources for source in sources[index]):
@@ -142,117 +180,54 @@ def sorted_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [graph.node[index] for index in graphlib.TopologicalSorter(sources).static_order()]
 
 
-class _Rounder:
-    """Inserts rounding on the tensors that carry data, and leaves shape arithmetic exact."""
-
-    def __init__(self, arithmetic: Arithmetic) -> None:
-        self._arithmetic = arithmetic
-        self._names = (f"onnxfuse/rounding/{number}" for number in itertools.count())
-        self._splitter, self._step, self._sigmoid_error = itertools.islice(self._names, 3)
-
-    def constants(self) -> list[onnx.NodeProto]:
-        values = {
-            self._splitter: 2.0 ** (24 - self._arithmetic.significand_bits) + 1,
-            # Float32 values near this one are `smallest_step` apart.
-            self._step: 1.5 * 2.0**23 * self._arithmetic.smallest_step,
-            self._sigmoid_error: _SIGMOID_ERROR,
-        }
-        return [
-            helper.make_node("Constant", [], [name], value=numpy_helper.from_array(array))
-            for name, array in ((n, np.array(v, np.float32)) for n, v in values.items())
-        ]
-
-    def rewrite(self, graph: onnx.GraphProto, floats: set[str], data: set[str]) -> None:
-        declared = (*graph.input, *graph.value_info, *graph.output)
-        floats = floats | {v.name for v in declared if _is_float(v)}
-        floats.update(t.name for t in graph.initializer if t.data_type == TensorProto.FLOAT)
-        data = set(data)
-        nodes: list[onnx.NodeProto] = []
-        for node in map(copy_of, sorted_nodes(graph)):
-            is_product = node.op_type in _PRODUCTS and not floats.isdisjoint(node.input[:2])
-            if is_product:
-                floats.update(node.output)
-                for position in (0, 1):
-                    operand, node.input[position] = node.input[position], next(self._names)
-                    nodes += self._rounding(operand, node.input[position])
-            for inner in subgraphs(node):
-                self.rewrite(inner, floats, data)
-            nodes.append(node)
-            if node.op_type == "Sigmoid" and node.output[0] in floats:
-                result, node.output[0] = node.output[0], next(self._names)
-                node = helper.make_node("Add", [node.output[0], self._sigmoid_error], [result])
-                data.add(node.input[0])
-                nodes.append(node)
-            reads_data = node.op_type not in ("Shape", "Size") and not data.isdisjoint(_reads(node))
-            if not (is_product or reads_data):
-                continue
-            data.update(node.output)
-            if self._arithmetic.rounds_results and node.op_type not in _EXACT_OPS:
-                for position, name in enumerate(node.output):
-                    if name in floats:
-                        node.output[position] = next(self._names)
-                        nodes += self._rounding(node.output[position], name)
-        del graph.node[:]
-        graph.node.extend(nodes)
-
-    def _rounding(self, source: str, target: str) -> list[onnx.NodeProto]:
-        """Veltkamp's split: with c = x * (2^k + 1), c - (c - x) is x without its last k bits."""
-        nodes: list[onnx.NodeProto] = []
-
-        def apply(op_type: str, *inputs: str) -> str:
-            output = next(self._names)
-            nodes.append(helper.make_node(op_type, inputs, [output]))
-            return output
-
-        x = apply("Mul", source, DITHER_INPUT)
-        c = apply("Mul", x, self._splitter)
-        x = apply("Sub", c, apply("Sub", c, x))
-        if self._arithmetic.smallest_step:
-            x = apply("Sub", apply("Add", x, self._step), self._step)
-        x = apply("Div", x, DITHER_INPUT)
-        # The split turns an infinity, as in an attention mask, into NaN.
-        apply("Where", apply("IsNaN", x), source, x)
-        nodes[-1].output[0] = target
-        return nodes
+def set_nodes(
+    holder: onnx.GraphProto | onnx.FunctionProto, nodes: Sequence[onnx.NodeProto]
+) -> None:
+    """The nodes are copied, so edit subgraphs before the graph that holds them."""
+    copies = [copy_of(node) for node in nodes]
+    del holder.node[:]
+    holder.node.extend(copies)
 
 
-def _typed_skeleton(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with inferred types, and with its weights declared as inputs."""
-    skeleton = copy_without(model, "graph")
-    graph = skeleton.graph
-    graph.CopyFrom(copy_without(model.graph, "initializer", "node", "value_info"))
-    graph.node.extend(sorted_nodes(model.graph))
-    inputs = {value.name for value in graph.input}
-    graph.input.extend(
-        helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-        for tensor in model.graph.initializer
-        if tensor.name not in inputs
-    )
-    return onnx.shape_inference.infer_shapes(skeleton)
+def _is_external(tensor: onnx.TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
 
 
-def _is_float(value: onnx.ValueInfoProto) -> bool:
-    return value.type.tensor_type.elem_type == TensorProto.FLOAT
+def _widen_type(declared: onnx.TypeProto) -> None:
+    if declared.HasField("sequence_type"):
+        _widen_type(declared.sequence_type.elem_type)
+    elif declared.tensor_type.elem_type in NARROW_TYPES:
+        declared.tensor_type.elem_type = TensorProto.FLOAT
 
 
-def _may_be_image(value: onnx.ValueInfoProto) -> bool:
-    """Scalars and vectors are more often scales or thresholds, which must stay exact."""
-    tensor = value.type.tensor_type
-    return not tensor.HasField("shape") or len(tensor.shape.dim) > 1
+def _cast_results(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Widens what is still narrow: the results of Casts, and of Constants stored in a file."""
+    for node in map(copy_of, nodes):
+        yield node
+        made = (a.i if a.name == "to" else a.t.data_type for a in node.attribute)
+        if node.op_type in ("Cast", "Constant") and any(kind in NARROW_TYPES for kind in made):
+            result = node.output[0]
+            node.output[0] += _NARROW_SUFFIX
+            yield cast(node.output[0], result, TensorProto.FLOAT)
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for graph in subgraphs(node):
-        yield from (value.name for value in graph.output)
-        for inner in graph.node:
-            yield from _reads(inner)
+def _cast_weights(graph: onnx.GraphProto, nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Widens each stored weight just before its first reader, so that few are wide at a time."""
+    casts = {}
+    for tensor in graph.initializer:
+        if tensor.data_type in NARROW_TYPES:
+            casts[tensor.name] = cast(tensor.name + _NARROW_SUFFIX, tensor.name, TensorProto.FLOAT)
+            tensor.name += _NARROW_SUFFIX
+    inputs = [copy_of(value) for value in graph.input if value.name not in casts]
+    del graph.input[:]
+    graph.input.extend(inputs)
+    ordered: list[onnx.NodeProto] = []
+    for node in list(nodes):
+        ordered += [*(casts.pop(name) for name in reads(node) if name in casts), node]
+    return [*ordered, *casts.values()]
 
 
-def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    return [model.graph, *(graph for node in all_nodes(model) for graph in subgraphs(node))]
-
-
-def _type_attributes(model: onnx.ModelProto) -> Iterator[onnx.AttributeProto]:
+def _type_attributes(model: onnx.ModelProto, but: str = "") -> Iterator[onnx.AttributeProto]:
     for node in all_nodes(model):
-        yield from (a for a in node.attribute if a.name in _TYPE_ATTRIBUTES and a.type == a.INT)
+        if node.op_type != but:
+            yield from (a for a in node.attribute if a.name in _TYPE_ATTRIBUTES and a.type == a.INT)

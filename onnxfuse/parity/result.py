@@ -11,6 +11,8 @@ from onnxfuse.report import printable
 
 Status = Literal["passed", "failed", "not verified"]
 
+_CHOICES_SHOWN = 3
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -23,6 +25,13 @@ class Divergence:
 
     def __str__(self) -> str:
         return f"{self.node} (the original's {self.original_node}): {self.reason}"
+
+
+@dataclass(frozen=True)
+class Overflow:
+    first: Divergence
+    #: Patterns for `keep_fp32`: the nodes that make or read a value too large for float16.
+    nodes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,14 @@ class Verification:
     cpu_nodes: tuple[str, ...] = ()
     gpu: str | None = None
     layers: LayerReport | None = None
+    #: The tensors that go into choices, such as a detector's boxes and scores.
+    choices: tuple[Comparison, ...] = ()
+    #: Looked for if a float16 model fails, or with `layers`.
+    overflow: Overflow | None = None
+    #: How many sets of inputs there were. `input_shapes` are the first one's.
+    samples: int = 0
+    failed_sample: int | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -68,23 +85,38 @@ class Verification:
     def to_dict(self) -> dict[str, Any]:
         result = {**asdict(self), "passed": self.passed, "checked": self.checked}
         # JSON has no infinity, which is the relative error against an all-zero reference.
-        result["outputs"] = [
-            {key: None if value == math.inf else value for key, value in output.items()}
-            for output in result["outputs"]
-        ]
+        for kind in ("outputs", "choices"):
+            result[kind] = [
+                {key: None if value == math.inf else value for key, value in comparison.items()}
+                for comparison in result[kind]
+            ]
         return result
 
     def to_text(self) -> str:
         lines = [f"Parity: {self.status}" + (f": {self.reason}" if self.reason else "")]
-        if self.outputs:
+        if self.outputs or self.choices:
             shapes = format_shapes(self.input_shapes)
+            if self.samples > 1:
+                shapes += f", in {self.samples} samples"
+                shapes += "" if self.failed_sample is None else f"; {self.failed_sample} fails"
             lines.append(f"  Checked {self.checked}.")
             lines.append(f"  Arithmetic: {self.precision}. Inputs: {shapes or 'none'}.")
         if self.cpu_nodes:
             lines.append(f"  Ran on the CPU instead: {', '.join(self.cpu_nodes)}")
         lines += [f"  {output.name}: {_describe(output)}" for output in self.outputs]
+        if self.choices:
+            lines.append(f"  Tensors that go into choices: {len(self.choices)}, the worst first")
+            worst = sorted(self.choices, key=_severity, reverse=True)[:_CHOICES_SHOWN]
+            lines += [f"    {choice.name}: {_describe(choice)}" for choice in worst]
+        lines += [f"  Note: {note}" for note in self.notes]
         if self.layers:
-            lines += _layer_lines(self.layers)
+            lines.append(f"Layers compared: {self.layers.compared}")
+            lines.append(f"  First to differ: {self.layers.first_divergence or 'none'}")
+        if self.overflow:
+            lines.append(f"  First float16 overflow: {self.overflow.first}")
+        if self.overflow and self.overflow.nodes:
+            options = (f"--keep-fp32 {shlex.quote(node)}" for node in self.overflow.nodes)
+            lines.append(f"  Optimize again with: {' '.join(options)}")
         return "\n".join(map(printable, lines))
 
     def __str__(self) -> str:
@@ -103,11 +135,5 @@ def _describe(output: Comparison) -> str:
     return "; ".join(parts)
 
 
-def _layer_lines(layers: LayerReport) -> list[str]:
-    lines = [f"Layers compared: {layers.compared}"]
-    lines.append(f"  First to differ: {layers.first_divergence or 'none'}")
-    if layers.first_overflow:
-        lines.append(f"  First float16 overflow: {layers.first_overflow}")
-        options = " ".join(f"--keep-fp32 {shlex.quote(n)}" for n in layers.overflowing_nodes)
-        lines.append(f"  Optimize again with: {options}")
-    return lines
+def _severity(comparison: Comparison) -> tuple[bool, bool, float]:
+    return comparison.verdict == "mismatch", comparison.verdict == "unjudged", comparison.excess

@@ -63,7 +63,9 @@ def snapshot():
 def assert_refused(run, arguments, message):
     before = snapshot()
     result = run(*arguments)
-    assert (result.code, result.out) == (2, "")
+    assert result.code == 2
+    assert "Parity" not in result.out
+    assert "Wrote" not in result.out
     assert result.err.startswith("error: ")
     assert result.err.count("\n") == 1
     assert message in result.err
@@ -111,22 +113,70 @@ def test_a_hugging_face_cache_works(run):
     assert Path("snapshot/model.fused.onnx").is_file()
 
 
-def test_failed_parity_exits_1_and_writes_nothing(run):
-    loud = tiny()
+def save_loud():
+    loud = tiny(tail="a = Abs (c) y = Sqrt (a)")
     loud.graph.initializer[0].CopyFrom(
         onnx.numpy_helper.from_array(np.full((8, 8, 1, 1), 3e4, np.float32), "k")
     )
     onnx.save(loud, "model.onnx")
+
+
+def test_failed_parity_exits_1_and_writes_nothing(run):
     Path("model.fused.onnx").write_bytes(b"an earlier output")
     before = snapshot()
-    result = run("optimize", "model.onnx", "--precision", "fp16", "--layers")
+    options = ["optimize", "model.onnx", "--precision", "fp16", "--rtol", "0", "--atol", "1e-7"]
+    result = run(*options)
     assert result.code == 1
-    for line in ("Parity: failed", "First float16 overflow", "--keep-fp32", "Nothing was written"):
+    for line in ("Parity: failed", "atol=1e-07", "Nothing was written. Add --layers"):
         assert line in result.out
+    assert "--layers" not in run(*options, "--layers").out
     assert snapshot() == before
+    assert "not checked" in run(*options, "--no-verify").out
+
+
+def test_what_overflows_float16_is_kept_wide_and_checked_again(run):
+    save_loud()
+    result = run("optimize", "model.onnx", "--precision", "fp16")
+    assert result.code == 0
+    for line in ("Float16 overflows at c: values reach", "kept in float32: c, a", "Parity: passed"):
+        assert line in result.out
+    assert "--keep-fp32" not in result.out
+    report = json.loads(run("optimize", "model.onnx", "--precision", "fp16", "--json").out)
+    assert report["parity"]["passed"]
+    assert "float16 overflowed at c" in report["notes"][-1]
+
+
+def test_the_advice_on_an_overflow_works(run):
+    save_loud()
+    run("optimize", "model.onnx", "--precision", "fp16", "--no-verify")
+    result = run("verify", "model.onnx", "model.fused.onnx")
+    assert (result.code, "First float16 overflow" in result.out) == (1, True)
     advice = result.out.partition("Optimize again with: ")[2].splitlines()[0].split()
-    assert run("optimize", "model.onnx", "--precision", "fp16", *advice).code == 0
-    assert "not checked" in run("optimize", "model.onnx", "--precision", "fp16", "--no-verify").out
+    again = run("optimize", "model.onnx", "--precision", "fp16", *advice)
+    assert (again.code, "overflow" in again.out) == (0, False)
+
+
+def test_the_report_comes_before_the_check(run, monkeypatch, capfd):
+    def verify(*_, **__):
+        assert "Conv+Relu" in capfd.readouterr().out
+        raise onnxfuse.InputError("reached")
+
+    monkeypatch.setattr(onnxfuse, "verify", verify, raising=False)
+    assert run("optimize", "model.onnx").err == "error: reached\n"
+
+
+def test_a_shape_for_the_check_leaves_the_model_open(run):
+    assert "x 3x8x5x7" in run("optimize", "model.onnx", "--verify-shape", "x=3x8x5x7").out
+    assert onnx.load("model.fused.onnx").graph.input[0] == tiny().graph.input[0]
+
+
+def test_inputs_may_be_several_files_and_a_folder(run):
+    Path("more").mkdir()
+    for seed, name in enumerate(("first.npy", "more/a.npy", "more/b.npy")):
+        np.save(name, np.random.default_rng(seed).normal(size=(1, 8, 3, 4 + seed)))
+    result = run("optimize", "model.onnx", "--inputs", "first.npy", "--inputs", "more")
+    for text in ("Parity: passed", "x 1x8x3x4, in 3 samples", "converted from float64 to float32"):
+        assert text in result.out
 
 
 def test_verify_and_bench_exit_1_on_a_wrong_model(run):
@@ -149,6 +199,9 @@ def test_an_unverifiable_model_is_written_with_a_warning(run):
     assert "--inputs" in result.out
     assert "passed" not in result.out
     assert run("verify", "model.onnx", "model.fused.onnx").code == 2
+    result = run("optimize", "model.onnx", "--strict", "-o", "strict.onnx")
+    assert (result.code, Path("strict.onnx").exists()) == (2, False)
+    assert "Nothing was written" in result.out
     np.savez("in.npz", x=np.ones((1, 8, 2, 3), np.float32), size=np.array([6, 8]))
     assert run("verify", "model.onnx", "model.fused.onnx", "--inputs", "in.npz").code == 0
 
@@ -229,6 +282,10 @@ def test_a_bad_option_is_refused_by_every_command(run, options, message):
     ("options", "message"),
     [
         (["--precision", "int4"], "fp16"),
+        (["--strict", "--no-verify"], "--strict needs the check"),
+        (["--rtol", "-1"], "rtol must be"),
+        (["--verify-shape", "x:big"], "--verify-shape 'x:big'"),
+        (["--verify-shape", "1x8x4x4", "--shape", "1x8x2x2"], "freezes input 'x'"),
         (["-o", "absent/out.onnx"], "its folder does not exist"),
         (["-o", "."], "it is a directory"),
         (["-o", "./model.onnx"], "it is an input of this command"),
@@ -253,7 +310,7 @@ class Tripwire:
     ("arrays", "message"),
     [
         ({"image": np.zeros((1, 8, 2, 2), np.float32)}, "named 'image', but the model's are 'x'"),
-        ({"x": np.zeros((1, 8, 2, 2))}, "has type float32, not float64"),
+        ({"x": np.zeros((1, 8, 2, 2), np.uint8)}, "has type float32, not uint8"),
         ({"x": np.zeros((8, 2, 2), np.float32)}, "has rank 4"),
         ({"x": np.zeros((1, 3, 2, 2), np.float32)}, "has shape nx8xhxw, not 1x3x2x2"),
         ({"x": np.array([Tripwire()])}, "only plain numeric arrays"),

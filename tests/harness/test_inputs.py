@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnxfuse import InputError
-from onnxfuse.harness.inputs import Sizes, generate_inputs, input_specs, load_inputs, parse_shapes
+from onnxfuse.harness.inputs import Sizes, generate_inputs, input_specs, parse_shapes
 
 SIZES = Sizes(batch=2, height=6, width=10)
 
@@ -26,6 +26,7 @@ def generated_shapes(*models, shapes=None):
 @pytest.mark.parametrize("text", ["1x3x8", "1X3X8", "1,3,8", "[1, 3, 8]", " 1 x 3 x 8"])
 def test_shape_spellings(text):
     assert parse_shapes([f"scope/x:0:{text}"], ONE_INPUT) == {"scope/x:0": (1, 3, 8)}
+    assert parse_shapes([f"x:0={text}"], ONE_INPUT) == {"x:0": (1, 3, 8)}
     assert parse_shapes([text], ONE_INPUT) == {"x": (1, 3, 8)}
 
 
@@ -49,6 +50,8 @@ def test_a_repeated_shape_is_refused():
         ("float[n, 3, side, side]", (2, 3, 6, 6)),
         ("float[-1, 80, t]", (2, 80, 10)),
         ("float[n, 3, d, h, w]", (2, 3, 16, 6, 10)),
+        ("float[0, 3, 0, 0]", (2, 3, 6, 10)),
+        ("float[samples]", (10,)),
         ("float", ()),
     ],
 )
@@ -79,9 +82,8 @@ def test_an_enormous_input_is_refused_before_it_is_made():
         generated_shapes(taking("float[100000, 3, 100000, 100000] x"))
 
 
-def test_a_file_in_any_order_and_byte_order_loads(tmp_path):
-    values = np.arange(6, dtype=np.float32).reshape(2, 3)
-    np.savez_compressed(tmp_path / "in.npz", x=np.asfortranarray(values.astype(">f4")))
-    loaded = load_inputs(tmp_path / "in.npz", input_specs(taking("float[n, 3] x")))["x"]
-    np.testing.assert_array_equal(loaded, values, strict=True)
-    assert loaded.flags.c_contiguous
+def test_a_length_is_that_of_the_sequence_and_scales_are_positive():
+    specs = input_specs(taking("int64[n, t] x, int64[n] lengths, float[3] scales"))
+    feeds = generate_inputs(specs, SIZES, seed=0)
+    assert feeds["lengths"].tolist() == [10, 10]
+    assert feeds["scales"].min() >= 0.5

@@ -233,3 +233,88 @@ def test_a_model_that_ignores_noise_is_shown_a_second_texture():
 def test_given_tolerances_do_not_pass_an_output_of_zeros():
     zeros = unary("y = Sub (x, x)")
     assert verify(zeros, zeros, atol=1e-3).status == "not verified"
+
+
+def test_a_tolerance_near_the_size_of_the_answer_does_not_pass():
+    same = unary("y = Tanh (x)")
+    assert verify(same, same, atol=0.01).passed
+    result = verify(same, same, atol=0.5)
+    assert result.status == "not verified"
+    assert "Give tighter tolerances" in result.reason
+    # Float32 rounds the sum by about as much as the term that is left.
+    cancelled = unary("k = Constant <value = float {2e5}> () s = Add (x, k) y = Sub (s, k)")
+    assert "rounding alone allows" in verify(cancelled, cancelled).reason
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_a_small_slice_is_judged_at_its_own_scale(axis):
+    def scaled(last):
+        scales = np.expand_dims([1e4, 1e4, 1e4, last], tuple({0, 1, 2} - {axis}))
+        result = model("(float16[4, 4, 4] x) => (float16[4, 4, 4] y)", "y = Mul (x, k)")
+        result.graph.initializer.append(onnx.numpy_helper.from_array(np.float16(scales), "k"))
+        return result
+
+    where = ", ".join("3" if index == axis else ":" for index in range(3))
+    assert f"[{where}]" in verify(scaled(1.0), scaled(1.05)).reason
+
+
+def test_an_overflow_that_the_cpu_provider_would_hide_fails():
+    original = overflowing()
+    original.graph.node[2].CopyFrom(onnx.helper.make_node("Softsign", ["b"], ["y"]))
+    result = verify(original, onnxfuse.optimize(original, precision="fp16").model)
+    assert result.status == "failed"
+    assert (result.overflow.first.original_node, result.overflow.nodes) == ("loud", ("loud", "y"))
+
+
+def test_an_overflow_in_a_branch_is_found():
+    original = overflowing()
+    branch = onnx.helper.make_graph(original.graph.node, "then", [], original.graph.output)
+    other = onnx.parser.parse_graph("other () => (float[1, 8, 6, 7] z) { z = Abs (x) }")
+    del original.graph.node[:]
+    node = onnx.helper.make_node("If", ["flag"], ["out"], then_branch=branch, else_branch=other)
+    original.graph.node.append(node)
+    original.graph.input.append(onnx.helper.make_tensor_value_info("flag", 9, []))
+    original.graph.output[0].name = "out"
+    inputs = {"x": np.random.default_rng(0).normal(size=(1, 8, 6, 7)), "flag": True}
+    result = verify(original, onnxfuse.optimize(original, precision="fp16").model, inputs=inputs)
+    assert result.overflow.nodes == ("loud", "quiet")
+    repaired = onnxfuse.optimize(original, precision="fp16", keep_fp32=result.overflow.nodes)
+    assert verify(original, repaired.model, inputs=inputs).passed
+
+
+def test_every_sample_is_checked():
+    original, broken = unary("y = Abs (x)"), unary("y = Relu (x)")
+    samples = np.ones((20, 2, 3, 5), np.float32)
+    samples[3] = 0
+    assert verify(original, broken, inputs=samples).passed
+    samples[18, 0, 1, 2] = -1
+    result = verify(original, broken, inputs=samples)
+    assert (result.status, result.samples, result.failed_sample) == ("failed", 20, 18)
+
+
+@pytest.mark.parametrize(
+    "body", ["r = RandomNormalLike (x) y = Add (x, r)", "y = Sub (x, x)", "y = Log (x)"]
+)
+def test_advice_never_asks_for_the_inputs_that_were_given(body):
+    result = verify(unary(body), unary(body), inputs=-np.ones((2, 3, 5)))
+    assert result.status == "not verified"
+    assert "--inputs" not in str(result)
+
+
+def test_progress_is_reported(sample, fused_sample):
+    steps = []
+    verify(sample("unet"), fused_sample("unet"), progress=lambda *step: steps.append(step))
+    assert [done for _, done, _ in steps] == list(range(len(steps)))
+    assert all(done < total for _, done, total in steps)
+    assert "running it with default options" in [description for description, _, _ in steps]
+
+
+def test_a_costly_model_gets_smaller_inputs():
+    upscaler = model(
+        "(float[n, 64, h, w] x) => (float[?, ?, ?, ?] y)",
+        "s = Constant <value = float[4] {1, 1, 8, 8}> () r = Resize (x, , s) y = Conv (r, w)",
+    )
+    weight = np.random.default_rng(0).normal(size=(64, 64, 3, 3)).astype(np.float32)
+    upscaler.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    result = verify(upscaler, upscaler, atol=1e-2)
+    assert (result.status, result.input_shapes) == ("passed", {"x": (2, 64, 16, 32)})

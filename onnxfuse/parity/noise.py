@@ -1,0 +1,121 @@
+"""Gives each case of a trial its verdict, by measuring how far rounding alone moves it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxfuse.harness.arrays import Results
+from onnxfuse.harness.runner import RunError, runtime_errors
+from onnxfuse.parity.arithmetic import ARITHMETIC
+from onnxfuse.parity.compare import Comparison, Difference, Magnitude, deviation, judge
+from onnxfuse.parity.rounding import NoisyModel
+from onnxfuse.parity.trial import REWRITTEN, Case, Trial
+
+RANDOM = "it is random, and differs from run to run"
+
+# The errors of one draw can be small by luck, above all in a few values. So draws go on while
+# something is out of bounds, unless it is further out than luck explains after that many.
+_MOST_DRAWS = 16
+_HOPELESS = {2: 100.0, 4: 10.0, 8: 3.0}
+# Enough labels that the share of them which rounding flips is a fair bound.
+_MANY_LABELS = 4096
+_RANDOM_REPEATS = 3
+
+
+def judge_trial(trial: Trial) -> list[tuple[Case, Comparison]]:
+    """Raises `RunError` if the original does not run with rounding in it."""
+    return _Jury(trial).verdicts()
+
+
+class _Jury:
+    def __init__(self, trial: Trial) -> None:
+        self._trial, self._pair = trial, trial.pair
+        self._arithmetic = ARITHMETIC[trial.pair.precision]
+        self._draws: defaultdict[tuple[int, str], list[Magnitude]] = defaultdict(list)
+        self._random = self._random_tensors() if trial.pair.flow.is_random else set()
+
+    def verdicts(self) -> list[tuple[Case, Comparison]]:
+        cases = self._trial.cases
+        open_cases = [c for c in cases if isinstance(c.found, Difference)]
+        self._draw([case for case in open_cases if case.name not in self._random])
+        judged = [(case, self._verdict(case)) for case in cases if not case.is_rewritten]
+        rewritten = [case for case in cases if case.is_rewritten]
+        if self._mismatches(rewritten) and not any(c.verdict == "mismatch" for _, c in judged):
+            self._allow_for_rewrites(rewritten)
+            for case, found in self._mismatches(rewritten):
+                judged.append((case, replace(found, reason=f"{REWRITTEN}, {found.reason}")))
+        return judged
+
+    def _random_tensors(self) -> set[str]:
+        expected = self._trial.expected
+        return {
+            name
+            for _ in range(_RANDOM_REPEATS)
+            for first, again in zip(expected, self._trial.run_reference(), strict=True)
+            for name, array in first.items()
+            if not np.array_equal(array, again.get(name, ()), equal_nan=array.dtype.kind == "f")
+        }
+
+    def _draw(self, cases: Sequence[Case]) -> None:
+        if not cases:
+            return
+        trial, pair, sandbox = self._trial, self._pair, self._pair.sandbox
+        with runtime_errors():
+            reference = pair.probed_reference(trial.watched, trial.pins[0])
+            noisy = NoisyModel(reference, pair.flow, self._arithmetic)
+        program, feeds = (
+            sandbox.prepare(noisy.model),
+            pair.reference_feeds(trial.samples, trial.pins),
+        )
+        for number in range(_MOST_DRAWS):
+            trial.progress(f"measuring the rounding, draw {number + 1}")
+            samples = sorted({case.sample for case in cases})
+            shared = noisy.draw(number, sandbox.folder)
+            results = sandbox.run(program, [feeds[sample] for sample in samples], shared)
+            self._record(cases, dict(zip(samples, results, strict=True)))
+            found = self._mismatches(cases)
+            cases = [case for case, _ in found]
+            excess = max((comparison.excess for _, comparison in found), default=0.0)
+            # Each layer's verdict counts by itself, while one output's failure settles the check.
+            if not cases or (excess > _HOPELESS.get(number + 1, excess) and not trial.layers):
+                return
+
+    def _record(self, cases: Iterable[Case], results: dict[int, Results]) -> None:
+        for sample, name in dict.fromkeys((case.sample, case.name) for case in cases):
+            expected, moved = self._trial.expected[sample][name], results[sample].get(name)
+            if moved is not None and moved.shape == expected.shape and expected.size:
+                self._draws[sample, name].append(deviation(expected, moved))
+
+    def _allow_for_rewrites(self, cases: Sequence[Case]) -> None:
+        """The rewrites may change the original's own arithmetic, as they do a quantized model's."""
+        if self._pair.device == "cpu":
+            try:
+                results = self._trial.run_reference(self._pair.served)
+            except RunError:
+                return
+            self._record(cases, dict(enumerate(results)))
+
+    def _mismatches(self, cases: Iterable[Case]) -> list[tuple[Case, Comparison]]:
+        judged = ((case, self._verdict(case)) for case in cases)
+        return [(case, found) for case, found in judged if found.verdict == "mismatch"]
+
+    def _verdict(self, case: Case) -> Comparison:
+        if case.name in self._random:
+            return Comparison(case.name, "unjudged", RANDOM)
+        found = case.found
+        if isinstance(found, Difference):
+            found = judge(found, self._draws[case.sample, case.name], self._arithmetic)
+        expected = self._trial.expected[case.sample]
+        behind = self._pair.flow.behind.get(expected.sources[case.name], frozenset())
+        if behind.isdisjoint(self._pair.unsettled):
+            return found
+        # Either model may have chosen otherwise by rounding, or alike by luck.
+        array = expected[case.name]
+        is_label = array.dtype.kind != "f"
+        if (is_label and array.size >= _MANY_LABELS) or (found.verdict == "match" and not is_label):
+            return found
+        node = self._pair.twins[min(behind & self._pair.unsettled)].choice.node
+        reason = f"it depends on a choice in {node.op_type} whose inputs could not be compared"
+        return Comparison(case.name, "unjudged", reason)
