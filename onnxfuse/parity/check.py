@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import onnx
+import onnxruntime
 
 from onnxfuse.errors import InputError
 from onnxfuse.files.model_io import ModelSource
@@ -75,6 +76,7 @@ def verify(
         original, optimized = sandbox.hold(original), sandbox.hold(optimized)
         for model in (original, optimized):
             probes.open_zero_sizes(model)
+        environment.require_current_runtime(onnxruntime.__version__)
         device = environment.resolve_device(device)
         specs = input_specs(original, optimized, shapes=shapes)
         supplied = None if inputs is None else load_samples(inputs, specs)

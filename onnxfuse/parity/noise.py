@@ -49,11 +49,14 @@ class _Jury:
         return judged
 
     def _random_tensors(self) -> set[str]:
-        expected = self._trial.expected
+        """A new session starts its generators afresh, so the repeats share one."""
+        trial, pair = self._trial, self._pair
+        program = pair.sandbox.prepare(pair.probed_reference(trial.watched, trial.pins[0]))
+        feeds = pair.reference_feeds(trial.samples, trial.pins)
         return {
             name
             for _ in range(_RANDOM_REPEATS)
-            for first, again in zip(expected, self._trial.run_reference(), strict=True)
+            for first, again in zip(trial.expected, pair.sandbox.run(program, feeds), strict=True)
             for name, array in first.items()
             if not np.array_equal(array, again.get(name, ()), equal_nan=array.dtype.kind == "f")
         }

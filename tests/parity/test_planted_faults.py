@@ -28,9 +28,9 @@ def distances(model, other, feeds, other_feeds=None):
 
 def rounding_of(model, feeds, precision):
     """What the right model is off by. Float32's figure allows for sums in any order."""
-    if precision == "keep":
+    if precision in ("fp32", "tf32"):
         reference = probes.as_reference(model)
-        noisy = NoisyModel(reference, Flow(reference), ARITHMETIC["fp32"])
+        noisy = NoisyModel(reference, Flow(reference), ARITHMETIC[precision])
         return distances(model, noisy.model, feeds, feeds | noisy.draw(0, None)())
     fused = onnxfuse.optimize(model, precision=precision).model
     return distances(model, as_on_the_gpu(fused, probes.tensor_types(fused)), feeds)
@@ -53,10 +53,11 @@ def plant(model, feeds, precision, seed):
     raise AssertionError("no fault was large enough")
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("precision", ["keep", "fp16", "bf16"])
 @pytest.mark.parametrize("task", TASKS)
-def test_right_passes_and_wrong_fails(task, precision, seed):
+def test_right_passes_and_wrong_fails(task, precision, seed, device):
     build, ending = TASKS[task]
     seed = 3 * seed + ["keep", "fp16", "bf16"].index(precision)
     model = build(seed, ending)
@@ -65,7 +66,9 @@ def test_right_passes_and_wrong_fails(task, precision, seed):
 
     def verify(source):
         fused = onnxfuse.optimize(source, precision=precision).model
-        return onnxfuse.verify(model, fused, inputs=feeds, device="cpu")
+        return onnxfuse.verify(model, fused, inputs=feeds, device=device)
 
     assert (right := verify(model)).passed, str(right)
-    assert (wrong := verify(plant(model, feeds, precision, seed))).status == "failed", str(wrong)
+    assert bool(right.kernels) == (device == "cuda")
+    wrong = verify(plant(model, feeds, right.precision, seed))
+    assert wrong.status == "failed", str(wrong)
