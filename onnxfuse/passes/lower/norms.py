@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfuse.analysis.activations import channel_vector, scalar
+from onnxfuse.analysis.patterns import Pattern, matches, op
 from onnxfuse.ir.graph import FLOAT, FLOAT_TYPES, Array, Graph, Node, Tensor
 from onnxfuse.ops import schema
 
@@ -62,63 +63,39 @@ def _match_op(node: Node) -> _Norm | None:
     return _Norm(x, node.attrs.get("epsilon", 1e-5), scale, bias, (node,))
 
 
+def _averages_last_axis(mean: Node) -> bool:
+    keeps_axis = mean.attrs.get("keepdims", 1) == 1
+    return keeps_axis and _is_last_axis(mean.ints("axes", 1), mean.inputs[0])
+
+
+def _squares(power: Node) -> bool:
+    return scalar(power.inputs[1], len(power.inputs[0].shape or ())) == 2
+
+
+_CENTRED = op("Sub", "x", op("ReduceMean", "x", where=_averages_last_axis))
+_SQUARE: Pattern = [op("Pow", _CENTRED, where=_squares), op("Mul", _CENTRED, _CENTRED)]
+_VARIANCE = op("ReduceMean", _SQUARE, where=_averages_last_axis)
+_NORMALIZED = op("Div", _CENTRED, op("Sqrt", op("Add", _VARIANCE, "epsilon")))
+
+
 def _match_spelled(div: Node) -> _Norm | None:
-    """(x - mean(x)) / sqrt(mean((x - mean(x)) ^ 2) + epsilon), with any scale and bias after it."""
-    centring, root = _centring(div.inputs[0]), _made_by(div.inputs[1], "Sqrt")
-    add = _made_by(root.inputs[0], "Add") if root else None
-    if not centring or root is None or add is None:
+    """The formula that ends at this node, with any scale and bias after it."""
+    found = next(matches(_NORMALIZED, div.outputs[0]), None)
+    if found is None or not found.is_private or not _channels(x := found.tensors["x"]):
         return None
-    x = centring[0].inputs[0]
-    rank = len(x.shape or ())
-    variance, constant = add.inputs[:: 1 if scalar(add.inputs[0], rank) is None else -1]
-    mean, epsilon = _mean(variance), scalar(constant, rank)
-    square = mean.inputs[0].producer if mean else None
-    if mean is None or epsilon is None or square is None or not _is_square(square, rank):
+    epsilon = scalar(found.tensors["epsilon"], len(x.shape or ()))
+    if epsilon is None:
         return None
-    again = _centring(square.inputs[0])  # Some models subtract the mean twice.
-    if not again or again[0].inputs[0] is not x:
-        return None
-    nodes = list(dict.fromkeys([*centring, *again, square, mean, add, root, div]))
-    if not all(node.outputs[0].may_disappear_into(nodes) for node in nodes[:-1]):
-        return None
-    vectors: dict[str, Array] = {}
-    for op in ("Mul", "Add"):
+    nodes, vectors = list(found.nodes), {}
+    for kind in ("Mul", "Add"):
         y = nodes[-1].outputs[0]
-        if (reader := y.sole_reader) is not None and reader.kind == op:
+        if (reader := y.sole_reader) is not None and reader.kind == kind:
             values = channel_vector(reader.inputs[reader.inputs[0] is y], x)
             if values is not None:
-                vectors[op] = values
+                vectors[kind] = values
                 nodes.append(reader)
     scale = vectors.get("Mul", np.ones(_channels(x)))
     return _Norm(x, epsilon, scale, vectors.get("Add"), tuple(nodes))
-
-
-def _made_by(tensor: Tensor, op: str) -> Node | None:
-    node = tensor.producer
-    return node if node is not None and node.kind == op else None
-
-
-def _mean(tensor: Tensor) -> Node | None:
-    """The tensor's producer, if that averages the last axis and keeps it."""
-    node = _made_by(tensor, "ReduceMean")
-    if node is None or node.attrs.get("keepdims", 1) != 1:
-        return None
-    return node if _is_last_axis(node.ints("axes", 1), node.inputs[0]) else None
-
-
-def _centring(tensor: Tensor) -> tuple[Node, ...]:
-    """The two nodes that make the tensor as x - mean(x), or none."""
-    sub = _made_by(tensor, "Sub")
-    mean = _mean(sub.inputs[1]) if sub else None
-    if sub is None or mean is None or mean.inputs[0] is not sub.inputs[0]:
-        return ()
-    return (mean, sub) if _channels(sub.inputs[0]) else ()
-
-
-def _is_square(node: Node, rank: int) -> bool:
-    if node.kind == "Pow":
-        return scalar(node.inputs[1], rank) == 2
-    return node.kind == "Mul" and node.inputs[0] is node.inputs[1]
 
 
 _MATCHERS = {"LayerNormalization": _match_op, "Div": _match_spelled}
