@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxfuse.analysis.activations import MAX_READERS, Activation, channel_vector, match_activation
+from onnxfuse.analysis.features import features
 from onnxfuse.analysis.numerics import batch_norm_affine, in_range
 from onnxfuse.ir.graph import FLOAT, Array, Constant, Graph, Node, Shape, Tensor, Variable
 from onnxfuse.ops import schema
@@ -155,7 +156,7 @@ def _match_step(x: Tensor, node: Node) -> Step | Refusal | None:
     if node.kind == "BatchNormalization" and len(x.shape) == 2:
         pair = batch_norm_affine(node)
         return None if pair is None else Affine(*pair, (node,))
-    if node.kind == schema.POINTWISE and not node.attrs and len(node.inputs) == Input.B + 1:
+    if node.kind == schema.POINTWISE and features(node) == {"X", "W", "B"}:
         scale, shift = node.constant(Input.W), node.constant(Input.B)  # A BatchNorm.
         return None if scale is None or shift is None else Affine(scale, shift, (node,))
     if node.kind in _ARITHMETIC and node.inputs[0] is not node.inputs[1]:

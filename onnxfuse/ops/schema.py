@@ -1,10 +1,10 @@
-"""Names and positions of the custom ops that docs/ops.md specifies."""
+"""The specification of our ops. The library's table and docs/ops.md are tested against it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Container
-from dataclasses import asdict, dataclass
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from operator import index
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 DOMAIN = "ai.onnxfuse"
 DOMAIN_VERSION = 1
-# The latest. A node carries the first one that has all that it uses.
-REVISION = 3
 
 PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16")
 
@@ -89,12 +87,39 @@ ACTIVATIONS: dict[str, tuple[str, ...]] = {
     "Elu": ("alpha",),
 }
 
+
+@dataclass(frozen=True)
+class OpSpec:
+    """All that a node of one op may have, and the revision that brought each part."""
+
+    #: By position. A position that the op does not use has an empty name.
+    inputs: tuple[str, ...]
+    #: Besides `revision`.
+    attributes: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ("Y",)
+    since: int = 1
+    #: The inputs and attributes that came after the op itself.
+    added: Mapping[str, int] = field(default_factory=dict)
+
+    def revision(self, used: Iterable[str]) -> int:
+        """The first revision that has the op, and all these inputs and attributes."""
+        return max((self.added.get(name, self.since) for name in used), default=self.since)
+
+
+_GEMM_INPUTS = ("X", "W", "B", "Z", "scale", "shift", "slope", "slope2")
+_CONV_INPUTS = (
+    *_GEMM_INPUTS,
+    *("input_scale", "input_shift", "input_gate", "destination", "shortcut", "shortcut_W"),
+)
+_MOBILE_INPUTS = ("X", "W", "B", *(f"{name}_{part}" for name in MOBILE_LAYERS for part in "WB"))
+
 _EPILOGUE = ("activation", "activation_params", "activation2", "activation2_params", "residual")
 _GEMM = (*_EPILOGUE, "math", "tuning")
 _WINDOW = ("strides", "dilations", "pads")
 POOL_WINDOW = ("kernel_shape", *_WINDOW, "auto_pad", "ceil_mode")
 _OUTPUT_RANGE = ("output_start", "output_channels")
-_RANGES = ("input_start", "input_channels", *_OUTPUT_RANGE)
+_INPUT_RANGE = ("input_start", "input_channels")
+_RANGES = (*_INPUT_RANGE, *_OUTPUT_RANGE)
 _CONV = (
     *_WINDOW,
     *("group", "input_activation", "input_activation_params", "input_layout"),
@@ -108,47 +133,49 @@ _MOBILE_ACTIVATIONS = (
     for suffix in ("", "_params")
 )
 
-# Every attribute that a node of each op may carry, besides `revision`.
-ATTRIBUTES: dict[str, tuple[str, ...]] = {
-    FUSED_CONV: (*_CONV, "auto_pad"),
-    FUSED_CONV_TRANSPOSE: (*_CONV, "output_padding"),
-    FUSED_GEMM: _GEMM,
-    MOBILE_CONV: (
-        *_WINDOW,
-        *("auto_pad", "group", "input_start"),
-        *_MOBILE_ACTIVATIONS,
-        *("math", "tuning"),
+SPECS = {
+    FUSED_CONV: OpSpec(_CONV_INPUTS, (*_CONV, "auto_pad")),
+    FUSED_CONV_TRANSPOSE: OpSpec(_CONV_INPUTS, (*_CONV, "output_padding")),
+    FUSED_GEMM: OpSpec(_GEMM_INPUTS, _GEMM),
+    MOBILE_CONV: OpSpec(
+        _MOBILE_INPUTS,
+        (*_WINDOW, "auto_pad", "group", "input_start", *_MOBILE_ACTIVATIONS, "math", "tuning"),
+        outputs=("Y", "gate"),
+        added={"input_start": 2},
     ),
-    POINTWISE: (*_EPILOGUE, *_RANGES, "residual_start"),
-    LAYER_NORM: ("epsilon",),
-    POOL: ("mode", *POOL_WINDOW, "count_include_pad", "count_overhang", *_RANGES),
-    GLOBAL_POOL: ("mode",),
-    CHANNEL_CONCAT: (),
-    CHANNEL_GATHER: (),
-    CHANNEL_INSERT: _RANGES,
-    CHANNEL_SPLIT: ("starts", "ends"),
-    SPATIAL_RESIZE: ("scales", "mode", "coordinate_transformation_mode", "nearest_mode"),
+    POINTWISE: OpSpec(
+        (*_GEMM_INPUTS, "", "", "input_gate", "destination"),
+        (*_EPILOGUE, *_RANGES, "residual_start"),
+        added=dict.fromkeys(("input_gate", "destination", *_RANGES, "residual_start"), 2),
+    ),
+    LAYER_NORM: OpSpec(("X", "scale", "bias"), ("epsilon",), since=2),
+    POOL: OpSpec(
+        ("X", "destination"),
+        ("mode", *POOL_WINDOW, "count_include_pad", "count_overhang", *_RANGES),
+        added={**dict.fromkeys(("destination", *_RANGES), 2), "count_overhang": 3},
+    ),
+    GLOBAL_POOL: OpSpec(("X",), ("mode",)),
+    CHANNEL_CONCAT: OpSpec(("X",)),  # Any number of times.
+    CHANNEL_GATHER: OpSpec(("X", "indices"), since=2),
+    CHANNEL_INSERT: OpSpec(("X", "destination"), _RANGES, added=dict.fromkeys(_INPUT_RANGE, 2)),
+    CHANNEL_SPLIT: OpSpec(("X",), ("starts", "ends")),
+    SPATIAL_RESIZE: OpSpec(
+        ("X", "sizes"), ("scales", "mode", "coordinate_transformation_mode", "nearest_mode")
+    ),
 }
-OPS = tuple(ATTRIBUTES)
+OPS = tuple(SPECS)
+ATTRIBUTES = {op: spec.attributes for op, spec in SPECS.items()}
+# The latest. A node carries the first one that has all that it uses.
+REVISION = max(spec.revision(spec.added) for spec in SPECS.values())
 
 ORIGINS_KEY = "onnxfuse.origins"
 
 
-# The attributes that revision 2 added to older ops.
-_LATER_ATTRIBUTES = {
-    MOBILE_CONV: ("input_start",),
-    POINTWISE: (*_RANGES, "residual_start"),
-    POOL: _RANGES,
-    CHANNEL_INSERT: ("input_start",),
-}
-
-
 def revision_needed(op: str, attributes: Container[str], input_count: int) -> int:
-    if "count_overhang" in attributes:
-        return 3
-    if op in (CHANNEL_GATHER, LAYER_NORM) or (op == POINTWISE and input_count > Input.INPUT_GATE):
-        return 2
-    return 2 if any(name in attributes for name in _LATER_ATTRIBUTES.get(op, ())) else 1
+    """An older library refuses a position that it does not know, even an empty one."""
+    spec = SPECS[op]
+    present = (name for name in spec.attributes if name in attributes)
+    return spec.revision((*spec.inputs[:input_count], *present))
 
 
 def destination_position(op: str) -> int:

@@ -1,6 +1,7 @@
 """What a phase promises, or a pass relies on. Each returns what is wrong with a node, or None."""
 
 from onnxfuse.analysis.convs import FUSED_OP, ConvForm, match_conv
+from onnxfuse.analysis.features import features
 from onnxfuse.ir.graph import FLOAT, Constant, Graph, Node
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
@@ -13,7 +14,7 @@ def convs_are_ours(graph: Graph, node: Node) -> str | None:
 
 
 def epilogues_are_empty(graph: Graph, node: Node) -> str | None:
-    if node.kind in schema.WEIGHTED_OPS and (node.input(Input.Z) or "activation" in node.attrs):
+    if node.kind in schema.WEIGHTED_OPS and features(node) & {"Z", "activation"}:
         return "already has an epilogue"
     return fits_specification(graph, node)
 
@@ -21,7 +22,8 @@ def epilogues_are_empty(graph: Graph, node: Node) -> str | None:
 def fits_specification(graph: Graph, node: Node) -> str | None:
     if node.domain != schema.DOMAIN:
         return None
-    unknown = node.attrs.keys() - schema.ATTRIBUTES[node.op]
+    spec = schema.SPECS[node.op]
+    unknown = features(node) - {*spec.inputs, *spec.attributes}
     return f"has {', '.join(sorted(unknown))}, which its op does not" if unknown else None
 
 

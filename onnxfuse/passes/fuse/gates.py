@@ -1,6 +1,7 @@
 """Move a squeeze-excite multiply into the Pointwise node that reads it, as its `input_gate`."""
 
 from onnxfuse.analysis.chains import fits_input_gate
+from onnxfuse.analysis.features import features
 from onnxfuse.ir.graph import Graph, Node, Tensor
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
@@ -24,16 +25,14 @@ def _gating(product: Tensor) -> Node | None:
     node = product.producer
     if node is None or node.kind != schema.POINTWISE or product.sole_reader is None:
         return None
-    if node.attrs != {"residual": "Mul"} or len(node.inputs) != Input.Z + 1:
+    if features(node) != {"X", "Z", "residual"} or node.attrs["residual"] != "Mul":
         return None
-    is_gate = fits_input_gate(node.inputs[Input.Z], node.inputs[Input.X])
-    return node if is_gate and _is_plain(node) else None
+    return node if fits_input_gate(node.inputs[Input.Z], node.inputs[Input.X]) else None
 
 
 def _is_plain(node: Node) -> bool:
     """Whether X meets Z as it is."""
-    has_vectors = any(node.input(index) is not None for index in (Input.W, Input.B))
-    return not has_vectors and "activation" not in node.attrs
+    return not features(node) & {"W", "B", "activation"}
 
 
 def _commutes(node: Node, z: Tensor) -> bool:

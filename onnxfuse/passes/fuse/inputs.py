@@ -2,10 +2,14 @@
 
 from onnxfuse.analysis.chains import fits_input_gate
 from onnxfuse.analysis.convs import regroups_input
+from onnxfuse.analysis.features import features
 from onnxfuse.analysis.views import channels_last
 from onnxfuse.ir.graph import FLOAT, Graph, Node
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
+
+# What a Pointwise node may have for a conv to do its work.
+_PROLOGUE = {"X", "W", "B", "Z", "residual", "activation", "activation_params"}
 
 
 def fuse_inputs(graph: Graph) -> None:
@@ -21,9 +25,7 @@ def fuse_inputs(graph: Graph) -> None:
 
 
 def _can_absorb(conv: Node, pointwise: Node) -> bool:
-    if pointwise.outputs[0].sole_reader is not conv or "activation2" in pointwise.attrs:
-        return False
-    if len(pointwise.inputs) > Input.Z + 1:  # It has a scale, shift or slope.
+    if pointwise.outputs[0].sole_reader is not conv or not features(pointwise) <= _PROLOGUE:
         return False
     gate = pointwise.input(Input.Z)
     if gate is None:
