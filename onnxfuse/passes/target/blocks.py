@@ -1,24 +1,28 @@
-"""Join neighbouring layers that Hopper's kernels can run as one.
+"""Join neighbouring layers that a kernel may run as one.
 
-The rules here only say where a gain is possible. The library decides for each input size, and runs
-the layers one by one where that is faster.
+This file knows what the ops can express, and block_kernels.py where a kernel can gain from that.
+The library decides for each input size, and runs the layers one by one where that is faster.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Constant, Graph, Node, Tensor, Variable
+from onnxfuse.analysis.features import features, weight_shape
+from onnxfuse.ir.graph import FLOAT, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
 from onnxfuse.passes.conditions import types_are_final
 from onnxfuse.passes.phase import needs
+from onnxfuse.passes.target import block_kernels
 
-_VECTOR = 8  # 16-bit channels in 16 bytes
-_STEM_ROW = 24  # the most elements in one row of a stem's filter
-# Each slab of the depthwise kernel reads the whole narrow input, so a wide one costs too much.
-_MAX_EXPANSION_INPUT = 192
 _GEOMETRY = ("strides", "dilations", "pads", "auto_pad", "group")
 _ACTIVATION = ("activation", "activation_params")
+_SIMPLE = {"X", "W", "B", *_GEOMETRY, *_ACTIVATION}
+# A shortcut continues the conv's own sum, so no activation may come before the addition.
+_WITH_SHORTCUT = {
+    *("X", "W", "B", "Z", "scale", "shift", "slope2"),
+    *("residual", "activation2", "activation2_params", *_GEOMETRY),
+}
 
 
 @needs(types_are_final)
@@ -26,24 +30,16 @@ def fuse_blocks(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.kind == schema.FUSED_CONV:
             _take_pool(graph, node)
-        if node.kind == schema.FUSED_CONV and node.outputs[0].dtype in (FLOAT16, BFLOAT16):
             _take_shortcut(graph, node)
             _make_mobile(graph, node)
     graph.tidy()
-
-
-def _weight_shape(node: Node) -> tuple[int, ...]:
-    weight = node.inputs[Input.W]
-    assert isinstance(weight, Constant)
-    return weight.shape
 
 
 def _is_simple(node: Node, dtype: int) -> bool:
     """Whether the node is a product in `dtype`, with at most a bias and an activation."""
     return (
         node.kind in (schema.FUSED_CONV, schema.FUSED_GEMM)
-        and len(node.inputs) <= Input.B + 1
-        and node.attrs.keys() <= {*_GEOMETRY, *_ACTIVATION}
+        and features(node) <= _SIMPLE
         and node.inputs[Input.X].dtype == node.outputs[0].dtype == dtype
     )
 
@@ -51,7 +47,7 @@ def _is_simple(node: Node, dtype: int) -> bool:
 def _is_one_by_one(node: Node, dtype: int, *, strided: bool = False) -> bool:
     return (
         _is_simple(node, dtype)
-        and set(_weight_shape(node)[1:-1]) <= {1}
+        and set(weight_shape(node)[1:-1]) <= {1}
         and not any(node.attrs.get("pads", ()))
         and node.attrs.get("group", 1) == 1
         and (strided or set(node.attrs.get("strides", ())) <= {1})
@@ -63,22 +59,11 @@ def _prefixed(prefix: str, attrs: Mapping[str, Any], names: tuple[str, ...]) -> 
 
 
 def _take_pool(graph: Graph, conv: Node) -> None:
-    """A ResNet's 7x7 stem takes its 3x3 max pool."""
-    pool, shape = conv.outputs[0].sole_reader, _weight_shape(conv)
+    """A stem takes its max pool."""
+    pool = conv.outputs[0].sole_reader
     if pool is None or pool.kind != schema.POOL or pool.attrs["mode"] != "max":
         return
-    windows = [
-        shape[1:-1],
-        conv.attrs["strides"],
-        *map(pool.attrs.get, ("kernel_shape", "strides")),
-    ]
-    if [tuple(window or ()) for window in windows] != [(7, 7), (2, 2), (3, 3), (2, 2)]:
-        return
-    if (
-        shape[-2] * shape[-1] > _STEM_ROW
-        or conv.attrs["group"] != 1
-        or conv.input(Input.Z) is not None
-    ):
+    if "Z" in features(conv) or not block_kernels.takes_pool(conv, pool):
         return
     conv.attrs |= _prefixed("pool_", pool.attrs, schema.POOL_WINDOW)
     pooled = pool.outputs[0]
@@ -90,25 +75,17 @@ def _take_pool(graph: Graph, conv: Node) -> None:
 
 def _take_shortcut(graph: Graph, conv: Node) -> None:
     """A projection shortcut becomes further terms of the sum that it is added to."""
-    z, shape = conv.input(Input.Z), _weight_shape(conv)
+    z = conv.input(Input.Z)
     side = z.producer if z is not None and z.sole_reader else None
     if side is None or side.kind != schema.FUSED_CONV or "activation" in side.attrs:
         return
-    if not _is_one_by_one(side, conv.outputs[0].dtype, strided=True) or len(shape) != 4:
+    if not _is_one_by_one(side, conv.outputs[0].dtype, strided=True):
         return
-    # With an activation before the addition, the two are no longer one sum.
-    if "activation" in conv.attrs or conv.attrs["residual"] != "Add" or conv.attrs["group"] != 1:
+    if not features(conv) <= _WITH_SHORTCUT or conv.attrs["residual"] != "Add":
         return
-    if len(conv.inputs) > Input.INPUT_SCALE or any(
-        name.startswith("input_") for name in conv.attrs
-    ):
+    if weight_shape(side)[0] != weight_shape(conv)[0]:  # Z is broadcast.
         return
-    filters, *_, channels = _weight_shape(side)
-    if (
-        filters != shape[0]
-        or shape[-1] <= 32
-        or any(n % _VECTOR for n in (filters, channels, shape[-1]))
-    ):
+    if not block_kernels.takes_shortcut(conv, side):
         return
     biases = [bias for node in (conv, side) if (bias := node.constant(Input.B)) is not None]
     if biases:
@@ -127,7 +104,7 @@ def _take_shortcut(graph: Graph, conv: Node) -> None:
 def _make_mobile(graph: Graph, conv: Node) -> None:
     """A depthwise conv takes the 1x1 that feeds it, and the squeeze-excite gate that it feeds."""
     y = conv.outputs[0]
-    if not _is_simple(conv, y.dtype) or not _suits_depthwise_kernel(conv):
+    if not _is_simple(conv, y.dtype) or not block_kernels.takes_depthwise(conv):
         return
     expand, gate = _expansion(conv), _gate_layers(y)
     if expand is None and not gate:
@@ -160,28 +137,12 @@ def _make_mobile(graph: Graph, conv: Node) -> None:
     )
 
 
-def _suits_depthwise_kernel(conv: Node) -> bool:
-    filters, *kernel, group_channels = _weight_shape(conv)
-    return (
-        kernel in ([3, 3], [5, 5])
-        and list(conv.attrs["strides"]) in ([1, 1], [2, 2])
-        and set(conv.attrs.get("dilations", ())) <= {1}
-        and filters == group_channels * conv.attrs["group"]
-        and filters % _VECTOR == _VECTOR % group_channels == 0
-    )
-
-
 def _expansion(conv: Node) -> Node | None:
     x = conv.inputs[Input.X]
     layer = x.producer
     if layer is None or not x.sole_reader or not _is_one_by_one(layer, x.dtype):
         return None
-    filters, *_, channels = _weight_shape(layer)
-    return (
-        layer
-        if channels % _VECTOR == 0 and channels <= min(filters, _MAX_EXPANSION_INPUT)
-        else None
-    )
+    return layer if block_kernels.takes_expansion(layer) else None
 
 
 def _gate_layers(y: Tensor) -> list[Node]:
@@ -194,7 +155,7 @@ def _gate_layers(y: Tensor) -> list[Node]:
             if not _is_one_by_one(layer, y.dtype):
                 break
             layers.append(layer)
-        if len(layers) == 3 and y.shape and _weight_shape(layers[2])[0] == y.shape[-1]:
+        if len(layers) == 3 and y.shape and weight_shape(layers[2])[0] == y.shape[-1]:
             return layers
     return []
 
