@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from onnxfuse.analysis.kept import keep_subgraphs, with_function_bodies
+from onnxfuse.analysis.kept import spread_keeping, with_function_bodies
 from onnxfuse.errors import InputError
 from onnxfuse.files.model_io import ModelSource, borrow_model, load_model, save_model
 from onnxfuse.files.protos import all_graphs, all_nodes
@@ -142,7 +142,7 @@ def optimize(
     context = Context({}, report, patterns, _ELEMENT_TYPES.get(precision, 0))
     header, graph = import_model(original, context)
     del original  # A model that was read from a file is freed here.
-    keep_subgraphs(graph)
+    spread_keeping(graph)
     if _prepare(graph, precision, sizes):
         converted = _run_phases(graph, precision, block_fusion)
         if sizes or report.fusions or converted:

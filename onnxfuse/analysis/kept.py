@@ -9,6 +9,12 @@ import onnx
 from onnxfuse.files.protos import all_nodes
 from onnxfuse.ir.graph import Graph
 
+# Ops that the passes may drop or rebuild. Their result is float32 only if their input is.
+_REARRANGEMENTS = (
+    *("Identity", "Dropout", "Transpose", "DepthToSpace"),
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+)
+
 
 def with_function_bodies(model: onnx.ModelProto, patterns: Sequence[str]) -> tuple[str, ...]:
     """The patterns for a model whose functions are inlined, as nodes named `CALL/NODE`."""
@@ -29,13 +35,15 @@ def with_function_bodies(model: onnx.ModelProto, patterns: Sequence[str]) -> tup
     return tuple(dict.fromkeys(result))
 
 
-def keep_subgraphs(graph: Graph) -> None:
-    """A kept If, Loop or Scan keeps all that is in it."""
+def spread_keeping(graph: Graph) -> None:
+    """A kept If, Loop or Scan keeps all that is in it, and a kept rearrangement its source."""
     for outer in reversed(list(graph.walk())):
-        for node in outer.nodes:
-            for inner in node.graphs if node.keep_fp32 else ():
-                for kept in inner.nodes:
-                    kept.keep_fp32 = True
+        for node in (node for node in reversed(outer.nodes) if node.keep_fp32):
+            implied = [kept for inner in node.graphs for kept in inner.nodes]
+            if node.kind in _REARRANGEMENTS and node.inputs and node.inputs[0].producer:
+                implied.append(node.inputs[0].producer)
+            for kept in implied:
+                kept.keep_fp32 = True
 
 
 def _matches(pattern: str, names: Sequence[str]) -> bool:

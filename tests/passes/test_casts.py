@@ -1,9 +1,10 @@
 """A float32 island of one op, in a model that is otherwise float16."""
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.support.graphs import batch_norm, build, check, nodes, ops
+from tests.support.graphs import attributes, batch_norm, build, check, nodes, ops
 
 NORM = "BatchNormalization(wide, gamma, beta, mean, var)"
 ISLANDS = {
@@ -65,3 +66,9 @@ def test_a_cast_to_another_type_keeps_its_rounding():
 def test_a_node_that_is_asked_to_stay_float32_does():
     result = check_half(mixed(NORM), precision="fp16", keep_fp32=["island"])
     assert ops(result)["Cast"] == 2
+
+
+def test_a_kept_cast_stops_rounding():
+    result = check_half(mixed(NORM), precision="fp16", keep_fp32=["narrow", "r", "y"])
+    casts = [attributes(cast)["to"] for cast in nodes(result, "Cast")]
+    assert casts == [onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16]

@@ -47,6 +47,7 @@ CASES = {
         "i j k s",
     ),
     "no-op": ("i = Conv(a, up) j = Identity(i) k = Dropout(j) s = Conv(k, down)", "i j k s"),
+    "source of a no-op": ("i = Conv(a, up) j = Identity(i) s = Conv(j, down)", "j s"),
     "moves": (
         "i = Conv(a, up) j = Transpose<perm=[0,1,3,2]>(i) k = Reshape(j, flat) l = Pad(k, pads)"
         " s = Conv(l, down)",

@@ -15,7 +15,7 @@ def drop_casts(graph: Graph) -> None:
         if widening is None or narrowing is None or {widening.kind, narrowing.kind} != {"Cast"}:
             continue
         x, y = widening.inputs[0], narrowing.outputs[0]
-        if x.dtype == y.dtype and x.dtype in (FLOAT16, BFLOAT16):
+        if x.dtype == y.dtype and x.dtype in (FLOAT16, BFLOAT16) and not narrowing.keep_fp32:
             graph.remove(narrowing)
             node.inputs[0], node.outputs[0] = x, y
     graph.tidy()

@@ -68,9 +68,18 @@ def convert(graph: Graph, dtype: int, emulate: bool = False) -> bool:
         converter = _Converter(inner, dtype, emulate, objections)
         for node in list(inner.nodes):
             converter.visit(node)
+        _drop_idle_casts(inner)
         inner.tidy()
         changed |= bool(converter.was)
     return changed
+
+
+def _drop_idle_casts(graph: Graph) -> None:
+    """Drop the model's own Casts around a node that was widened."""
+    for node in (node for node in list(graph.nodes) if node.kind == "Cast"):
+        x, y = node.inputs[0], node.outputs[0]
+        if x.dtype == y.dtype == FLOAT and x.shape == y.shape:
+            graph.bypass(node, x)
 
 
 class _Converter:
