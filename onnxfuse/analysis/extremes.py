@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
+import onnx
 
 from onnxfuse.analysis.formulas import Operand, Previous, formula
 from onnxfuse.analysis.numerics import LARGEST, SMALLEST_NORMAL, peaks, type_name
@@ -40,6 +41,10 @@ _TINY = SMALLEST_NORMAL[FLOAT16]
 _FADING = 1e-60
 # A tiny value that a constant factor or a root takes up to this size shows in the result.
 _VISIBLE = 2**-8
+# A mask of a type's own lowest value overflows as soon as a score is added to it.
+_HEADROOM = 0.95
+# The ops that may build a mask in integers, before a Cast. Others give sizes and indices.
+_INTEGER_MASK_OPS = ("Add", "ConstantOfShape", "Expand", "Mul", "Sub", "Unsqueeze", "Where")
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +90,12 @@ def needing_float32(graph: Graph, dtype: int) -> dict[Node, str]:
     if dtype != FLOAT:
         tracer.trace(graph)
     return tracer.reasons
+
+
+def _is_followed(node: Node, result: Tensor) -> bool:
+    if result.dtype in (onnx.TensorProto.INT32, onnx.TensorProto.INT64):
+        return node.op in _INTEGER_MASK_OPS
+    return result.dtype in (*FLOAT_TYPES, onnx.TensorProto.DOUBLE)
 
 
 def _bounds(array: Array) -> list[float]:
@@ -136,7 +147,7 @@ class _Tracer:
             self.node = node
             if node.graphs:
                 self._trace_subgraphs(node)
-            elif node.kind and any(tensor.dtype in FLOAT_TYPES for tensor in node.outputs):
+            elif node.kind and any(_is_followed(node, tensor) for tensor in node.outputs):
                 self._trace_node(node)
             for tensor in (*node.inputs, *node.outputs):
                 self._check_size(self.held.get(tensor, ()))
@@ -151,7 +162,7 @@ class _Tracer:
             else:
                 result = _extremes(self._step(op, [self._read(x, result) for x in given]))
         for tensor in node.outputs:
-            if tensor.dtype in FLOAT_TYPES:
+            if _is_followed(node, tensor):
                 self.held[tensor] = self._store(result)
 
     def _trace_subgraphs(self, node: Node) -> None:
@@ -323,8 +334,8 @@ class _Tracer:
 
     def _check_size(self, values: Iterable[_Value]) -> None:
         for value in values:
-            if abs(value.number) > LARGEST[self.dtype]:
-                reason = f"it handles values of about {value.number:.1e}, which overflow"
+            if abs(value.number) > _HEADROOM * LARGEST[self.dtype]:
+                reason = f"it handles values of about {value.number:.1e}, too large for"
                 self.reasons.setdefault(self.node, f"{reason} {type_name(self.dtype)}")
 
     def _protect(self, values: Iterable[_Value], pole: float = 0) -> None:

@@ -37,6 +37,7 @@ CONSTANTS = {
     "nearly_one": 0.9999,
     "over_one": 1.0001,
     "huge": 1e10,
+    "billion": 10**9,
     "ones": [1.0] * 8,
     "zeros": [0.0] * 8,
     "floors": [1e-10] * 8,
@@ -155,6 +156,10 @@ MASKS = {
     "where": "b = Equal(m, zero) k = Where(b, lowest, zero) s = Add(c, k)",
     "fill": "b = Equal(m, zero) s = Where(b, lowest, c)",
     "cast": "b = Equal(m, zero) n = Cast<to=1>(b) k = Mul(lowest, n) s = Add(k, c)",
+    "doubles": "n = Sub(one, m) d = Cast<to=11>(n) e = Cast<to=11>(lowest) p = Mul(d, e)"
+    " k = Cast<to=1>(p) s = Add(c, k)",
+    "integers": "n = Sub(one, m) d = Cast<to=7>(n) p = Mul(d, billion) k = Cast<to=1>(p)"
+    " s = Sub(c, k)",
     "expand": "b = Equal(m, zero) z = Shape(m) e = Expand(lowest, z) k = Where(b, e, zero)"
     " s = Add(c, k)",
     "of shape": "z = Shape(m) e = ConstantOfShape<value = float[1] {LOWEST}>(z) n = Sub(one, m)"
@@ -183,11 +188,18 @@ def test_a_row_that_is_wholly_masked_stays_finite(mask, axis, precision, lowest)
     assert last_conv_type(assert_survives(model, inputs, precision)) == NARROW[precision]
 
 
+def test_a_mask_of_the_lowest_float16_leaves_room_for_the_scores():
+    body = f"{MASKS['product']} t = Softmax<axis=1>(s)"
+    weights = -np.ones((8, 4, 1, 1), np.float32)
+    model = between_convs(body, "float[2,4,5,7] x, float[2,1,5,7] m", lowest=-65504.0, w=weights)
+    assert_survives(model, {"x": SILENCE["x"] + 8, "m": SILENCE["x"][:, :1]}, "fp16")
+
+
 def test_the_report_names_the_mask():
     body = f"{MASKS['product']} t = Softmax<axis=1>(s)"
     model = between_convs(body, "float[2,4,5,7] x, float[2,1,5,7] m", lowest=-1e9)
     (kept,) = optimize(model, precision="fp16").report.kept_wide
-    assert kept.reason == "it handles values of about -1.0e+09, which overflow float16"
+    assert kept.reason == "it handles values of about -1.0e+09, too large for float16"
 
 
 SPELLED_NORM = (
