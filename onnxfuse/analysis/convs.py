@@ -47,6 +47,8 @@ def match_conv(node: Node) -> ConvForm | Refusal:
         return Refusal(f"it has {rank - 2} spatial axes, and 1 to 3 are supported")
     if x.shape is None or len(x.shape) != rank or node.outputs[0].shape is None:
         return Refusal("its input does not have the rank of its weights")
+    if 0 in x.shape[2:]:
+        return Refusal("a spatial axis of its input is empty")
     attrs = _geometry(node, weight.shape[2:], x.shape[2:])
     if isinstance(attrs, Refusal):
         return attrs

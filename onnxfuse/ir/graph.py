@@ -62,10 +62,10 @@ class Context:
     tensor_names: Names = field(default_factory=Names)
     node_names: Names = field(default_factory=Names)
     folded_bytes: int = 0
-    #: Whether ONNX infers a size that may be wrong. ONNX Runtime would fold a new Shape to it.
+    #: Whether ONNX infers a number, anywhere in the model, that the kernels may not produce.
     has_disputed_sizes: bool = False
-    #: The symbols of sliced axes, which may well be empty.
-    sliced: set[str] = field(default_factory=set)
+    #: The symbols of inputs and of sliced axes, which may well be zero.
+    maybe_empty: set[str] = field(default_factory=set)
     _symbols: int = 0
 
     def symbol(self) -> str:

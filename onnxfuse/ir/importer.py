@@ -243,6 +243,7 @@ def declare_inputs(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> None:
                 dim.dim_value if dim.dim_value > 0 else graph.context.symbol()
                 for dim in declared.shape.dim
             )
+            graph.context.maybe_empty.update(dim for dim in variable.shape if isinstance(dim, str))
 
 
 def _freeze(variable: Variable, sizes: Sequence[int]) -> None:

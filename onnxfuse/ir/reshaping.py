@@ -29,11 +29,20 @@ def constant_target(source: Shape, result: Shape, solves: bool = False) -> list[
     return target if is_safe and 0 not in result and target.count(-1) <= 1 else None
 
 
+def is_disputed(graph: Graph, shape: Shape) -> bool:
+    """Whether ONNX Runtime may infer a wrong number for one of the shape's symbols.
+
+    Its rewrites would put that number in place of a new Shape, or of two reshapes in a row.
+    """
+    return graph.context.has_disputed_sizes and any(isinstance(dim, str) for dim in shape)
+
+
 def can_reshape(graph: Graph, source: Shape, result: Shape, solves: bool = False) -> bool:
+    if is_disputed(graph, (*source, *result)):
+        return False
     if constant_target(source, result, solves) is not None or _sized(source) == _sized(result):
         return True
-    one_is_left = 0 not in (*source, *result) and _target(source, result).count(-1) == 1
-    return one_is_left and not graph.context.has_disputed_sizes
+    return 0 not in (*source, *result) and _target(source, result).count(-1) == 1
 
 
 def add_reshape(

@@ -59,7 +59,7 @@ def infer(graph: Graph, node: Node) -> None:
         node.outputs[0].shape = _reshaped(graph.context, source, target, allow_zero)
     if node.op in ("Compress", "Slice", "Split"):
         new = set(node.outputs[0].shape or ()) - set(node.inputs[0].shape or ())
-        graph.context.sliced.update(dim for dim in new if isinstance(dim, str))
+        graph.context.maybe_empty.update(dim for dim in new if isinstance(dim, str))
     node.outputs[0].sizes = computed_sizes(graph.context, node)
 
 

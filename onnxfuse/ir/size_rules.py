@@ -186,21 +186,33 @@ def _squeeze(node: Node, version: int, inferred: Sizes) -> Sizes | None:
     source, axes = node.inputs[0].shape or (), node.ints("axes", 1)
     if axes:
         return [size for i, size in enumerate(source) if not {i, i - len(source)} & set(axes)]
-    is_certain = axes is not None and all(isinstance(size, int) for size in source)
-    return [size for size in source if size != 1] if is_certain else None
+    return inferred if node.input(1) is None and "axes" not in node.attrs else None
 
 
 def _einsum(node: Node, version: int, inferred: Sizes) -> Sizes:
     """ONNX takes a label's first size, though a 1 broadcasts to the later ones."""
-    left, _, right = node.attrs["equation"].replace(" ", "").partition("->")
-    if "." in left or len(right) != len(inferred):
-        return [None] * len(inferred)
-    found: dict[str, set[Dim]] = {label: {1} for label in left}
-    for labels, tensor in zip(left.split(","), node.inputs, strict=True):
-        for label, size in zip(labels, tensor.shape or (), strict=True):
-            found[label].add(size)
-    sizes = [found.get(label, set()) - {1} or {1} for label in right]
-    return [options.pop() if len(options) == 1 else None for options in sizes]
+    left, arrow, right = node.attrs["equation"].replace(" ", "").partition("->")
+    found: dict[str | int, set[Dim]] = {}
+    for term, tensor in zip(left.split(","), node.inputs, strict=True):
+        if tensor.shape is None:
+            return [None] * len(inferred)
+        for label, size in zip(_labels(term, len(tensor.shape)), tensor.shape, strict=True):
+            found.setdefault(label, set()).add(size)
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    return [_broadcast(found.get(label, set())) for label in _labels(right, len(inferred))]
+
+
+def _labels(term: str, rank: int) -> list[str | int]:
+    """An Einsum term's label for each axis. Those of an ellipsis count back from its end."""
+    before, dots, after = term.partition("...")
+    return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
+
+
+def _broadcast(sizes: set[Dim]) -> Dim | None:
+    wide = sizes - {1}
+    options: set[Dim] = {size for size in wide if isinstance(size, int)} or wide or sizes
+    return next(iter(options)) if len(options) == 1 else None
 
 
 def _length(node: Node, index: int, default: Dim | None = None) -> int | None:

@@ -56,6 +56,15 @@ def test_disputed_size_is_neither_used_nor_declared(name):
             assert_close(run(fused, inputs, rewrites, library), expected, 1e-5)
 
 
+def test_disputed_size_meets_no_new_reshape():
+    """ONNX Runtime merges two in a row into one, with the sizes that it has inferred."""
+    body = "r = Resize(x, , k) c = Conv(r, w) t = Reshape(c, rows) y = Conv(t, single)"
+    values = {"w": (1, 4, 1, 1), "single": (1, 1, 1), "k": [1.0, 1.0, 0.7, 0.7], "rows": [1, 1, -1]}
+    model = build(body, "float[1,4,10,10] x", "float[?,?,?] y", **values)
+    fused, inputs = optimize(model).model, feeds(model)
+    assert_close(run(fused, inputs, optimized=True), run(model, inputs), 1e-5)
+
+
 def test_certain_sizes_stay_static():
     body = """c = Conv(x, w) r = Resize(c, , k) s = Slice(r, one, end, two)
         p = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(s)
@@ -98,11 +107,14 @@ LAST = "y = Transpose<perm=[0,2,1]>(r)"
         "c = Conv(x, w) p = GlobalAveragePool(c) f = Flatten(p) y = Gemm(f, dense)",
         "c = Conv(x, w) d = DepthToSpace<blocksize=2>(c) y = Conv(d, spread)",
         "c = Conv(x, w) y = ReduceSum(c, space)",
+        "c = Conv(x, w) t = Transpose<perm=[2,0,3,1]>(c) y = ReduceMean(t, middle)",
+        """t = Transpose<perm=[2,0,3,1]>(x) r = Neg(t)
+        u = Transpose<perm=[1,3,0,2]>(r) y = Conv(u, w)""",
     ],
 )
 def test_empty_batch(body, precision):
     weights = {"w": W, "single": (1, 4, 1, 1), "spread": (4, 1, 1, 1), "dense": (4, 3)}
-    numbers = {"kept": [0, 4], "three": [3], "two": [2], "space": [2, 3]}
+    numbers = {"kept": [0, 4], "three": [3], "middle": [1, 2], "two": [2], "space": [2, 3]}
     for declared in ("float[n,4,h,v] x", "float[n,4,3,v] x"):
         model = build(body, declared, "", **weights, **numbers)
         model.graph.output.add(name="y")
@@ -126,6 +138,11 @@ def test_axis_sliced_to_nothing(tail):
     inputs = feeds(model, {"h": 3})
     for library in (False, True):
         np.testing.assert_array_equal(run(fused, inputs, library=library), run(model, inputs))
+
+
+def test_shrinking_cubic_resize_stays_channels_first():
+    body = 'c = Conv(x, w) r = Resize<mode="cubic">(c, , k) y = Transpose<perm=[0,2,3,1]>(r)'
+    check(build(body, w=W, k=[1.0, 1.0, 0.5, 0.5]))
 
 
 @pytest.mark.parametrize("fed", ["", ", int64[4] amounts", ", int64[2] axes"])

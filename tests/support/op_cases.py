@@ -195,10 +195,12 @@ def _prelu(draw):
 @makes("ArgMax ArgMin ReduceProd ReduceSum ReduceSumSquare")
 def _reduce(draw):
     x = draw.data()
+    # ONNX Runtime 1.27 overlooks a negative axis of an empty tensor.
+    axes = [axis if x.size else axis % x.ndim for axis in draw.axes(x.ndim)]
     return {
         "data": x,
-        "axes": draw.choice([None, [], *[draw.axes(x.ndim)] * 4]),
-        "axis": draw.maybe(draw.axis(x.ndim)),
+        "axes": draw.choice([None, [], *[axes] * 4]),
+        "axis": draw.maybe(axes[0]),
         "keepdims": draw.maybe(draw.flag()),
         "noop_with_empty_axes": draw.maybe(draw.flag()),
     }
@@ -272,7 +274,8 @@ def _gemm(draw):
 
 @makes("Einsum")
 def _einsum(draw):
-    equation = draw.choice(["ij,jk->ik", "ij,ij->ij", "bij, bkj -> bik", "ij,jk", "...j,j->..."])
+    explicit = ["ij,jk->ik", "ij,ij->ij", "bij, bkj -> bik", "...j,j->...", "i...,k...->k...i"]
+    equation = draw.choice([*explicit, "kj,ji", "j...,...k"])
     sizes = dict(zip("bijk.", draw.sizes(5), strict=True))
     terms = equation.replace(" ", "").replace("...", "..").partition("->")[0].split(",")
     shapes = [[sizes[label] if draw.random() < 0.8 else 1 for label in term] for term in terms]

@@ -3,7 +3,7 @@
 import math
 
 from onnxfuse.ir.graph import FLOAT_TYPES, Graph, Node, Tensor
-from onnxfuse.ir.reshaping import add_reshape, can_reshape, solves_for_a_size
+from onnxfuse.ir.reshaping import add_reshape, can_reshape, is_disputed, solves_for_a_size
 from onnxfuse.ops import schema
 
 # Concat, Reshape and ChannelConcat in a detection head.
@@ -119,6 +119,7 @@ def _join_as_rows(graph: Graph, concat: Node) -> None:
     if (
         y.dtype not in FLOAT_TYPES
         or not y.shape
+        or is_disputed(graph, y.shape)
         or not any(t.is_near_region for t in concat.inputs)
     ):
         return

@@ -1,7 +1,7 @@
 """Make the data movement that is left as cheap as it can be."""
 
 from onnxfuse.ir.graph import Graph, Node, Tensor
-from onnxfuse.ir.reshaping import add_reshape
+from onnxfuse.ir.reshaping import add_reshape, can_reshape
 from onnxfuse.ops import schema
 
 
@@ -23,7 +23,7 @@ def _reshape_if_free(node: Node, graph: Graph) -> None:
     if x.shape is None or "perm" not in node.attrs:
         return
     moved = [axis for axis in node.attrs["perm"] if x.shape[axis] != 1]
-    if moved == sorted(moved) and y.shape == tuple(x.shape[axis] for axis in node.attrs["perm"]):
+    if moved == sorted(moved) and y.shape and can_reshape(graph, x.shape, y.shape):
         graph.remove(node)
         add_reshape(graph, x, y)
 

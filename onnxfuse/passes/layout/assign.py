@@ -8,7 +8,7 @@ from onnxfuse.analysis.convs import FUSED_OP, QUANTIZED_CONVS
 from onnxfuse.analysis.views import Layout
 from onnxfuse.ir.graph import Graph, Node, Tensor
 from onnxfuse.passes.layout.fences import fence, pending_orders
-from onnxfuse.passes.layout.resizes import has_every_axis
+from onnxfuse.passes.layout.resizes import may_be_permuted
 from onnxfuse.passes.layout.rules import RULES, SINKS
 from onnxfuse.passes.layout.sums import steady_sums
 from onnxfuse.report import Leftover
@@ -28,7 +28,7 @@ def assign_layout(graph: Graph) -> None:
     graph.tidy()
     pending = pending_orders(graph, RULES)
     for node in list(graph.nodes):
-        if node.kind == "Resize" and node.inputs[0] in pending and not has_every_axis(node):
+        if node.kind == "Resize" and node.inputs[0] in pending and not may_be_permuted(node):
             fence(graph, node)
     steady_sums(graph, pending)
     graph.tidy()

@@ -15,7 +15,13 @@ from onnxfuse.analysis.views import (
     unchanged,
 )
 from onnxfuse.ir.graph import INT64, Node, Shape
-from onnxfuse.ir.reshaping import add_reshape, can_reshape, constant_target, solves_for_a_size
+from onnxfuse.ir.reshaping import (
+    add_reshape,
+    can_reshape,
+    constant_target,
+    is_disputed,
+    solves_for_a_size,
+)
 from onnxfuse.ir.shapes import volume
 from onnxfuse.report import Refusal
 
@@ -90,8 +96,7 @@ def depth_to_space(layout: Layout, node: Node) -> Refusal | None:
         return Refusal("its channel count is unknown")
     graph, order, block = layout.graph, channels_last(4), node.attrs["blocksize"]
     batch, _, height, width = x.shape
-    target = constant_target((batch,), permute(y.shape, order))
-    if target is None and graph.context.has_disputed_sizes:
+    if is_disputed(graph, x.shape):
         return Refusal("its sizes may not be those that ONNX Runtime infers")
     if node.attrs.get("mode", "DCR") == "DCR":
         depth, perm = [block, block, channels], (0, 1, 3, 2, 4, 5)
@@ -104,7 +109,7 @@ def depth_to_space(layout: Layout, node: Node) -> Refusal | None:
     transpose = graph.add("Transpose", [split], [moved], {"perm": list(perm)})
     transpose.reason = f"it does the work of DepthToSpace {node.label!r}"
     result = layout.result(y, order)
-    if target is not None:
+    if (target := constant_target((batch,), permute(y.shape, order))) is not None:
         graph.reshape(moved, target, result, [node])
         return None
     shape, scaled, sizes = (graph.variable(f"{y.name}_shape", INT64, [4]) for _ in range(3))

@@ -34,10 +34,14 @@ def resize(layout: Layout, node: Node) -> Refusal | None:
     return None
 
 
-def has_every_axis(node: Node) -> bool:
-    """Whether the operands have an entry for each axis, as ONNX Runtime's rewrites assume."""
+def may_be_permuted(node: Node) -> bool:
+    """Whether the node still runs if ONNX Runtime's rewrites make it channels-last.
+
+    They take each operand to have an entry for every axis, and its cubic kernel then cannot shrink.
+    """
     computed = (t for t in node.inputs[1:] if t.name and not isinstance(t, Constant))
-    return "axes" not in node.attrs and all(map(_is_given, computed))
+    is_plain = "axes" not in node.attrs and node.attrs.get("mode") != "cubic"
+    return is_plain and all(map(_is_given, computed))
 
 
 def _use_spatial_resize(layout: Layout, node: Node, index: int, attrs: dict[str, Any]) -> bool:

@@ -46,7 +46,10 @@ def _conv(layout: Layout, node: Node) -> Refusal | None:
         return form
     graph, x = layout.graph, node.inputs[0]
     order = layout.view(x).order
-    if not (form.is_per_pixel and order[-1] == 1):  # Such a conv takes its pixels in any order.
+    # A per-pixel conv takes its pixels in any order, but only its first axis may be empty.
+    batch = (x.shape or ())[0]
+    may_move_batch = order[0] == 0 or (isinstance(batch, int) and batch > 0)
+    if not (form.is_per_pixel and order[-1] == 1 and may_move_batch):
         order = channels_last(len(order))
     key = (form.weight, node.op, form.attrs["group"])
     if key not in layout.weights:

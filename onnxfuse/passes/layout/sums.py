@@ -25,7 +25,11 @@ def set_axes(graph: Graph, reduction: Node, axes: Sequence[int]) -> None:
 def suits_global_pool(graph: Graph, stored: Tensor) -> bool:
     """A reduction takes an empty spatial axis, and a pool does not."""
     spatial = (stored.shape or ())[1:-1]
-    return is_feature_map(stored) and 0 not in spatial and graph.context.sliced.isdisjoint(spatial)
+    return (
+        is_feature_map(stored)
+        and 0 not in spatial
+        and graph.context.maybe_empty.isdisjoint(spatial)
+    )
 
 
 def steady_sums(graph: Graph, pending: Mapping[Tensor, Order]) -> None:
