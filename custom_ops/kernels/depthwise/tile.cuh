@@ -202,13 +202,10 @@ __device__ __forceinline__ float finish_common(const Tiling& p, const Origin& or
   return p.sums ? add_up<kRows>(p, origin, sums) : 0;
 }
 
-// Any epilogue. Returns what finish_common() does, for an epilogue that it serves.
 template <class T, int kRows>
-__device__ __forceinline__ float finish_tile(const Tiling& p, const Origin& origin, int filter,
-                                             float (&sums)[4 * kRows],
-                                             uint32_t (&words)[2 * kRows]) {
-  if (takes_common(p.out)) [[likely]]
-    return finish_common<T, kRows>(p, origin, sums, words);
+__device__ __forceinline__ void finish_general(const Tiling& p, const Origin& origin, int filter,
+                                               float (&sums)[4 * kRows],
+                                               uint32_t (&words)[2 * kRows]) {
   const int lane = threadIdx.x % 32;
   const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
   finish_runs<T, 2>(p.out, sums, filter, [&](auto visit) {
@@ -223,7 +220,6 @@ __device__ __forceinline__ float finish_tile(const Tiling& p, const Origin& orig
   });
 #pragma unroll
   for (int i = 0; i < 2 * kRows; ++i) words[i] = pack_pair<T>(sums[2 * i], sums[2 * i + 1]);
-  return 0;
 }
 
 }  // namespace onnxfuse::depthwise

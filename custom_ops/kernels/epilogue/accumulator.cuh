@@ -170,10 +170,8 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
   // The same for an aligned output, through the common epilogue where that serves.
   template <int kBatch>
   __device__ __forceinline__ void store_aligned(const OutputStage& stage, const Run* prefetched) {
-    if (takes_common<true>(stage))
-      store_common(stage, prefetched);
-    else
-      store<kBatch>(stage, prefetched);
+    choose_epilogue<true>(
+        stage, [&] { store_common(stage, prefetched); }, [&] { store<kBatch>(stage, prefetched); });
   }
 
  private:

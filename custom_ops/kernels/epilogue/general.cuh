@@ -89,11 +89,15 @@ __device__ __forceinline__ void combine(const OutputStage& out, float (&values)[
     apply([](float value, float other) { return value * other; });
 }
 
-// Whether the common epilogue can take the place of the general one. It adds only a residual that
-// the kernel has prefetched, which must have the output's shape.
-template <bool kPrefetches = false>
-__device__ __forceinline__ bool takes_common(const OutputStage& out) {
-  return out.common.applies && !(kPrefetches ? out.broadcast : out.common.adds);
+// Calls `common()` where the common epilogue can take the place of the general one, and otherwise
+// `general()`. It adds only a residual that the kernel has prefetched, in the output's shape.
+template <bool kPrefetches = false, class Common, class General>
+__device__ __forceinline__ void choose_epilogue(const OutputStage& out, Common common,
+                                                General general) {
+  if (out.common.applies && !(kPrefetches ? out.broadcast : out.common.adds))
+    common();
+  else
+    general();
 }
 
 // The functions below take a run of kRun neighbouring filters, from `filter` on, of each of a few

@@ -248,10 +248,10 @@ __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kR
     if (tile + p.tile_step < p.tiles) block.copy_input(tile + p.tile_step);
     if (!p.aligned_output)
       block.template store<1, 4, false>();
-    else if (takes_common(p.out))
-      block.template store<kUnit, 2, true>();
     else
-      block.template store<kUnit, 1, false>();
+      choose_epilogue(
+          p.out, [&] { block.template store<kUnit, 2, true>(); },
+          [&] { block.template store<kUnit, 1, false>(); });
     __syncwarp();
   }
 }

@@ -83,7 +83,10 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
         __syncwarp();
       }
       uint32_t words[2 * kRows];
-      const float total = finish_tile<T, kRows>(p, origin, filter, sums, words);
+      float total = 0;
+      choose_epilogue(
+          p.out, [&] { total = finish_common<T, kRows>(p, origin, sums, words); },
+          [&] { finish_general<T, kRows>(p, origin, filter, sums, words); });
       stage_results<kRows>(results, p.row_bytes, p.stacked, warp, words);
       if (p.sums) write_total(p, origin, filter, total);
     }
