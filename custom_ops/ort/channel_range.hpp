@@ -41,7 +41,6 @@ class Destination {
  public:
   // The optional input `destination` gives the output's other channels.
   explicit Destination(const Node& node);
-  Destination(const Node& node, size_t) : Destination(node) {}
 
   bool is_range() const { return start_.has_value(); }
   // Makes the output. The data is null when there is nothing to write.
