@@ -24,8 +24,8 @@ CPU_PROVIDER = "CPUExecutionProvider"
 
 # Older releases ignore function overloads, and are built for CUDA 12.
 OLDEST_RUNTIME = (1, 27)
-# Older releases fold an integer division by rounding down, where ONNX Runtime truncates.
-OLDEST_ONNX = (1, 21)
+# Older releases crash on a stride of 0, and those before 1.21 fold -7 / 2 to -4.
+OLDEST_ONNX = (1, 22)
 OLDEST_CAPABILITY = 80
 # As `cuDriverGetVersion` counts: 1000 * major + 10 * minor.
 OLDEST_DRIVER_API = 13000

@@ -82,5 +82,5 @@ def test_cuda_libraries_are_found_in_any_folder_of_the_import_path(monkeypatch, 
 
 def test_an_old_onnx_is_reported_but_leaves_the_gpu_in_use():
     machine = replace(HEALTHY, onnx="1.17.0")
-    assert [fault.problem for fault in machine.faults] == ["onnx 1.17.0 is older than 1.21"]
+    assert [fault.problem for fault in machine.faults] == ["onnx 1.17.0 is older than 1.22"]
     assert machine.obstacle is None
