@@ -25,8 +25,8 @@ _STEPPED = {
     **dict.fromkeys(("Sign", "ThresholdedRelu", "TopK", "Unique"), 0),
     **dict.fromkeys(("GridSample", "MaxRoiPool", "Resize", "RoiAlign", "Upsample"), 1),
 }
-# A quantizer's steps are small and many, so they add up as rounding does.
-_NOT_CHOICES = (*_SIZE_OPS, "QuantizeLinear", "DynamicQuantizeLinear")
+# Rounding makes no NaN. A quantizer's steps are small and many, so they add up as rounding does.
+_NOT_CHOICES = (*_SIZE_OPS, "IsInf", "IsNaN", "QuantizeLinear", "DynamicQuantizeLinear")
 _RANDOM_OPS = {
     *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike"),
     *("RandomUniform", "RandomUniformLike"),
