@@ -19,6 +19,10 @@ from onnxfuse.harness.arrays import Feeds, Results
 from onnxfuse.harness.programs import AS_WRITTEN, Program, Setting, run_program
 from onnxfuse.harness.worker import Worker
 
+# By default malloc keeps freed tensors of up to 32 MiB in a heap that grows to three times what is
+# in use. This returns each to the system, and huge pages make up for the cost of that.
+_MALLOC_SETTINGS = "glibc.malloc.mmap_threshold=1048576:glibc.malloc.hugetlb=1"
+
 
 class Sandbox:
     def __init__(self, folder: Path, worker: Worker) -> None:
@@ -55,7 +59,7 @@ class Sandbox:
 
 @contextlib.contextmanager
 def open_sandbox() -> Iterator[Sandbox]:
-    with scratch_folder() as folder, Worker() as worker:
+    with scratch_folder() as folder, Worker(GLIBC_TUNABLES=_MALLOC_SETTINGS) as worker:
         yield Sandbox(folder, worker)
 
 

@@ -29,7 +29,9 @@ class Worker:
     _connection: Connection
     _is_ready: bool
 
-    def __init__(self) -> None:
+    def __init__(self, **variables: str) -> None:
+        """`variables` are added to the child's environment."""
+        self._variables = variables
         self._start()
 
     def __enter__(self) -> Self:
@@ -70,7 +72,7 @@ class Worker:
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(roots)},
+                env={**os.environ, **self._variables, "PYTHONPATH": os.pathsep.join(roots)},
             )
 
     def _stop(self) -> None:
