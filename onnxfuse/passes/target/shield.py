@@ -109,7 +109,9 @@ def _breaks_norm(node: Node, cast: Node) -> bool:
 
 def _is_barrier(node: Node) -> bool:
     before = node.inputs[0].producer if node.kind == "Squeeze" else None
-    return before is not None and before.kind == "Unsqueeze"
+    if before is None or before.kind != "Unsqueeze":
+        return False
+    return before.inputs[0].shape == node.outputs[0].shape
 
 
 def _barrier(graph: Graph, tensor: Tensor) -> Variable:
