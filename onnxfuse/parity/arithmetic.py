@@ -14,6 +14,7 @@ _Value = TypeVar("_Value")
 
 DITHER_INPUT = "onnxfuse/dither"
 _CHUNK_ELEMENTS = 1 << 16
+_LARGEST_C = 2.0**126
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ def split(
     Scaling by the dither, and back, makes the errors independent of another draw's.
     """
     x = apply("Mul", x, dither)
+    # A finite c leaves an infinity, as in an attention mask, as it is.
     c = apply("Mul", x, 2.0 ** (24 - arithmetic.significand_bits) + 1)
+    c = apply("Clip", c, -_LARGEST_C, _LARGEST_C)
     x = apply("Sub", c, apply("Sub", c, x))
     if arithmetic.smallest_step:
         # Float32 values near this one are `smallest_step` apart.
@@ -62,9 +65,9 @@ def split(
     return apply("Div", x, dither)
 
 
-def _compute(op_type: str, first: Array, second: Array | float) -> Array:
+def _compute(op_type: str, x: Array, *operands: Array | float) -> Array:
     ufuncs = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
-    return np.asarray(ufuncs[op_type](first, np.float32(second)))
+    return np.asarray(ufuncs.get(op_type, np.clip)(x, *map(np.float32, operands)))
 
 
 def draw_inputs(
@@ -77,7 +80,6 @@ def draw_inputs(
         for start in range(0, values.size, _CHUNK_ELEMENTS):
             chunk = values[start : start + _CHUNK_ELEMENTS]
             with np.errstate(all="ignore"):
-                rounded = split(chunk, feeds[DITHER_INPUT], arithmetic, _compute)
-            np.copyto(chunk, rounded, where=~np.isnan(rounded))
+                chunk[:] = split(chunk, feeds[DITHER_INPUT], arithmetic, _compute)
         feeds[name] = values.reshape(weight.dims)
     return feeds

@@ -28,7 +28,7 @@ FED_SUFFIX = "/onnxfuse/fed"
 
 _NARROW_SUFFIX = "/onnxfuse/narrow"
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-# The probes are spelled with Where and IsNaN.
+# The probes are spelled with Where.
 _OLDEST_OPSET = 9
 # From here on, an initializer need not be listed as an input.
 _OLDEST_IR = 4

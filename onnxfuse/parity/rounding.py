@@ -8,6 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -19,12 +20,16 @@ from onnxfuse.parity import probes
 from onnxfuse.parity.arithmetic import DITHER_INPUT, Arithmetic, StoredWeight, draw_inputs, split
 from onnxfuse.parity.flow import Flow
 
-# These return values that they were given, so they add no rounding of their own.
+# These return values of their first input.
+_KEEP_VALUES = {
+    *("DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GlobalMaxPool", "Identity"),
+    *("MaxPool", "Relu", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile"),
+    *("Transpose", "Unsqueeze"),
+}
+# These add no rounding of their own.
 _EXACT_OPS = {
-    *("Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GlobalMaxPool"),
-    *("Identity", "If", "Loop", "MaxPool", "Pad", "Relu", "Reshape", "Scan", "Slice", "Split"),
-    *("SpaceToDepth", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-    *("Cast", "Ceil", "Constant", "Floor", "Round", "Sign"),
+    *_KEEP_VALUES,
+    *("Cast", "Ceil", "Concat", "Constant", "Floor", "If", "Loop", "Pad", "Round", "Scan", "Sign"),
 }
 # The CPU provider's Sigmoid is a rational fit with about this absolute error, which is all that
 # the reference holds where the true value is nearly zero.
@@ -59,6 +64,10 @@ class NoisyModel:
         self.model = copy_of(reference)
         self._flow, self._arithmetic = flow, arithmetic
         self._names = (f"onnxfuse/rounding/{number}" for number in itertools.count())
+        self._opset = min(
+            o.version for o in reference.opset_import if not standard_as_empty(o.domain)
+        )
+        self._already_rounded: set[str] = set()
         self._constants: dict[float, str] = {}
         graph = self.model.graph
         self._stored = {t.name: t for t in graph.initializer if t.external_data}
@@ -96,6 +105,8 @@ class NoisyModel:
         probes.set_nodes(graph, nodes)
 
     def _operand(self, name: str, nodes: list[onnx.NodeProto]) -> str:
+        if name in self._already_rounded:
+            return name
         weight = self._stored.get(name)
         if weight is None or weight.data_type != TensorProto.FLOAT:
             return self._rounded(name, nodes)
@@ -110,6 +121,8 @@ class NoisyModel:
         if node.op_type in _GATED_OPS or (offset and is_gate):
             offset = max(_SIGMOID_ERROR, min(_GATE_ERROR, self._arithmetic.roundoff / 4))
         rounds = self._arithmetic.rounds_results and node.op_type not in _EXACT_OPS
+        if rounds or (node.op_type in _KEEP_VALUES and node.input[0] in self._already_rounded):
+            self._already_rounded.add(node.output[position])
         if offset or rounds:
             name = node.output[position]
             x = node.output[position] = next(self._names)
@@ -119,15 +132,15 @@ class NoisyModel:
             nodes[-1].output[0] = name
 
     def _rounded(self, source: str, nodes: list[onnx.NodeProto]) -> str:
-        apply = functools.partial(self._apply, nodes)
-        x = split(source, DITHER_INPUT, self._arithmetic, apply)
-        # The split turns an infinity, as in an attention mask, into NaN.
-        return apply("Where", apply("IsNaN", x), source, x)
+        return split(source, DITHER_INPUT, self._arithmetic, functools.partial(self._apply, nodes))
 
     def _apply(self, nodes: list[onnx.NodeProto], op_type: str, *inputs: str | float) -> str:
+        attributes: dict[str, Any] = {}
+        if op_type == "Clip" and self._opset < 11:
+            inputs, attributes = inputs[:1], {"min": inputs[1], "max": inputs[2]}
         names = [
             x if isinstance(x, str) else self._constants.setdefault(x, next(self._names))
             for x in inputs
         ]
-        nodes.append(helper.make_node(op_type, names, [next(self._names)]))
+        nodes.append(helper.make_node(op_type, names, [next(self._names)], **attributes))
         return str(nodes[-1].output[0])

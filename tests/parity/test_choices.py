@@ -92,7 +92,8 @@ def test_a_label_that_a_subgraph_computes_and_chooses_is_never_passed():
 
 def test_a_second_stage_that_never_ran_is_not_verified():
     body = """c = Conv (x, w) rows = Reshape (c, flat) best = ReduceMax <keepdims = 0> (rows, one)
-              hit = Equal (best, far) chosen = Compress <axis = 0> (rows, hit) y = MatMul (chosen, m)"""
+              hit = Equal (best, far) chosen = Compress <axis = 0> (rows, hit)
+              y = MatMul (chosen, m)"""
     weights = {"w": (6, 4, 1, 1), "flat": [-1, 7], "one": [1], "far": 99.0, "m": (7, 3)}
     model = build(body, outputs="float[?,?] y", **weights)
     result = verify(model)

@@ -68,7 +68,8 @@ def test_right_passes_and_wrong_fails(task, precision, seed, device):
         fused = onnxfuse.optimize(source, precision=precision).model
         return onnxfuse.verify(model, fused, inputs=feeds, device=device)
 
-    assert (right := verify(model)).passed, str(right)
+    right = verify(model)
+    assert right.passed, str(right)
     assert bool(right.kernels) == (device == "cuda")
     wrong = verify(plant(model, feeds, right.precision, seed))
     assert wrong.status == "failed", str(wrong)
