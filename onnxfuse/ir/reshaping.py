@@ -67,6 +67,23 @@ def add_with_axes(
     return graph.add(op, [x, graph.ints(f"{y.name}_axes", axes)], [y], {}, replaces)
 
 
+def add_shape(graph: Graph, x: Tensor) -> Variable:
+    """Read x's sizes at run time.
+
+    A model whose input was opened after export still declares its old sizes, and ONNX Runtime would
+    fold the Shape to them. So the declarations that claim a number for a symbol go.
+    """
+    for variable in (tensor for node in graph.nodes for tensor in node.outputs):
+        if variable.declaration is not None:
+            dims = variable.declaration.type.tensor_type.shape.dim
+            pairs = zip(dims, variable.shape or (), strict=False)
+            if any(dim.HasField("dim_value") and isinstance(size, str) for dim, size in pairs):
+                variable.declaration = None
+    sizes = graph.variable(f"{x.name}_shape", INT64, [len(x.shape or ())])
+    graph.add("Shape", [x], [sizes])
+    return sizes
+
+
 def _target(source: Shape, result: Shape) -> list[int]:
     return [
         dim if isinstance(dim, int) else 0 if source[axis : axis + 1] == (dim,) else -1
@@ -109,7 +126,7 @@ def _computed_target(graph: Graph, x: Tensor, y: Variable) -> Tensor:
         graph.add(op, [value, *(graph.ints(f"{result.name}_{op}", v) for v in operands)], [result])
         return result
 
-    sizes = step("Gather", step("Shape", x, len(source)), len(open_axes), open_axes)
+    sizes = step("Gather", add_shape(graph, x), len(open_axes), open_axes)
     sizes = step("ReduceProd", sizes, 1) if len(open_axes) != 1 else sizes
     sizes = step("Div", sizes, 1, [taken // common]) if taken != common else sizes
     sizes = step("Mul", sizes, len(target), [given // common * (t == -1) for t in target])

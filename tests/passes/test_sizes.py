@@ -1,6 +1,7 @@
 """Models on whose sizes ONNX and the kernels differ, and empty tensors, keep their results."""
 
 import numpy as np
+import onnx
 import pytest
 
 from onnxfuse.pipeline import optimize
@@ -88,6 +89,19 @@ def test_declared_sizes_of_a_sequence_are_not_believed():
     body = "t = SequenceAt(all, first) s = Slice(t, start, end, axis) y = Conv(s, w)"
     model = build(body, "seq(float[1,4,3,5]) all", w=W, first=0, start=[0], end=[3], axis=[2])
     assert ops(optimize(model))["Slice"] == 1
+
+
+@pytest.mark.parametrize(
+    "tail", ["y = ReduceSum(c, axes)", "d = DepthToSpace<blocksize=2>(c) y = Conv(d, spread)"]
+)
+def test_sizes_declared_before_the_input_was_opened(tail):
+    values = {"w": W, "spread": (4, 1, 1, 1), "axes": [0, 2, 3]}
+    model = onnx.shape_inference.infer_shapes(build(f"n = Neg(x) c = Conv(n, w) {tail}", **values))
+    opened = build("", "float[n,4,h,v] x").graph
+    model.graph.input[0].CopyFrom(opened.input[0])
+    model.graph.output[0].CopyFrom(opened.output[0])
+    inputs = feeds(model, {"n": 3, "h": 4, "v": 6})
+    assert_close(run(optimize(model).model, inputs, optimized=True), run(model, inputs), 1e-5)
 
 
 AREA = "s = Shape<start=2>(c) a = ReduceProd(s)"

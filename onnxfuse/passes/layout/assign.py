@@ -7,8 +7,7 @@ either has a rule that lets it do so, or gets the original tensor back through a
 from onnxfuse.analysis.convs import FUSED_OP, QUANTIZED_CONVS
 from onnxfuse.analysis.views import Layout
 from onnxfuse.ir.graph import Graph, Node, Tensor
-from onnxfuse.passes.layout.fences import fence, pending_orders
-from onnxfuse.passes.layout.resizes import may_be_permuted
+from onnxfuse.passes.layout.fences import breaks_if_permuted, fence, pending_orders
 from onnxfuse.passes.layout.rules import RULES, SINKS
 from onnxfuse.passes.layout.sums import steady_sums
 from onnxfuse.report import Leftover
@@ -28,7 +27,7 @@ def assign_layout(graph: Graph) -> None:
     graph.tidy()
     pending = pending_orders(graph, RULES)
     for node in list(graph.nodes):
-        if node.kind == "Resize" and node.inputs[0] in pending and not may_be_permuted(node):
+        if node.input(0) in pending and breaks_if_permuted(node):
             fence(graph, node)
     steady_sums(graph, pending)
     graph.tidy()

@@ -6,8 +6,8 @@ They move a Transpose down through most ops, to where it is cheaper or meets ano
 from collections.abc import Container
 
 from onnxfuse.analysis.views import Order, inverse
-from onnxfuse.ir.graph import INT64, Graph, Node, Tensor
-from onnxfuse.ir.reshaping import constant_target
+from onnxfuse.ir.graph import Graph, Node, Tensor, Variable
+from onnxfuse.ir.reshaping import add_shape, constant_target
 
 
 def pending_orders(graph: Graph, movable: Container[str]) -> dict[Tensor, Order]:
@@ -25,6 +25,15 @@ def pending_orders(graph: Graph, movable: Container[str]) -> dict[Tensor, Order]
     return pending
 
 
+def breaks_if_permuted(node: Node) -> bool:
+    """Whether the rewrites would move a Transpose past the node wrongly."""
+    if node.kind != "Resize":
+        return False
+    # They take each operand to have an entry for every axis. A channels-last cubic cannot shrink.
+    is_empty = any(isinstance(t, Variable) and t.shape == (0,) for t in node.inputs[1:])
+    return is_empty or "axes" in node.attrs or node.attrs.get("mode") == "cubic"
+
+
 def fence(graph: Graph, node: Node) -> None:
     """Flatten the node's first input and shape it again. No Transpose moves past that.
 
@@ -39,10 +48,8 @@ def fence(graph: Graph, node: Node) -> None:
     flat = graph.variable(f"{x.name}_flat", x.dtype, flat_shape)
     node.inputs[0] = result = graph.variable(f"{x.name}_fenced", x.dtype, x.shape)
     if target is None:
-        sizes = graph.variable(f"{x.name}_shape", INT64, [len(x.shape)])
-        graph.add("Shape", [x], [sizes])
         attrs = {"allowzero": 1} if graph.version >= 14 else {}
-        back = graph.add("Reshape", [flat, sizes], [result], attrs)
+        back = graph.add("Reshape", [flat, add_shape(graph, x)], [result], attrs)
     else:
         back = graph.reshape(flat, target, result)
     back.keep_fp32 = graph.add("Flatten", [x], [flat]).keep_fp32 = node.keep_fp32

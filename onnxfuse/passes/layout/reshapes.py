@@ -17,6 +17,7 @@ from onnxfuse.analysis.views import (
 from onnxfuse.ir.graph import INT64, Node, Shape
 from onnxfuse.ir.reshaping import (
     add_reshape,
+    add_shape,
     can_reshape,
     constant_target,
     is_disputed,
@@ -112,8 +113,8 @@ def depth_to_space(layout: Layout, node: Node) -> Refusal | None:
     if (target := constant_target((batch,), permute(y.shape, order))) is not None:
         graph.reshape(moved, target, result, [node])
         return None
-    shape, scaled, sizes = (graph.variable(f"{y.name}_shape", INT64, [4]) for _ in range(3))
-    graph.add("Shape", [stored], [shape])
+    shape = add_shape(graph, stored)
+    scaled, sizes = (graph.variable(f"{y.name}_shape", INT64, [4]) for _ in range(2))
     graph.add("Mul", [shape, graph.ints(f"{y.name}_factors", [1, block, block, 0])], [scaled])
     graph.add("Add", [scaled, graph.ints(f"{y.name}_channels", [0, 0, 0, channels])], [sizes])
     graph.add("Reshape", [moved, sizes], [result], {}, [node])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxfuse.analysis.views import NOT_WANTED, Layout, channels_last, is_feature_map
-from onnxfuse.ir.graph import Constant, Node, Shape, Tensor
+from onnxfuse.ir.graph import Node, Shape, Tensor
 from onnxfuse.ir.size_vectors import sizes_of
 from onnxfuse.ops import schema
 from onnxfuse.report import Refusal
@@ -32,16 +32,6 @@ def resize(layout: Layout, node: Node) -> Refusal | None:
     node.inputs[0] = view.stored
     layout.move(node, view.order)
     return None
-
-
-def may_be_permuted(node: Node) -> bool:
-    """Whether the node still runs if ONNX Runtime's rewrites make it channels-last.
-
-    They take each operand to have an entry for every axis, and its cubic kernel then cannot shrink.
-    """
-    computed = (t for t in node.inputs[1:] if t.name and not isinstance(t, Constant))
-    is_plain = "axes" not in node.attrs and node.attrs.get("mode") != "cubic"
-    return is_plain and all(map(_is_given, computed))
 
 
 def _use_spatial_resize(layout: Layout, node: Node, index: int, attrs: dict[str, Any]) -> bool:

@@ -48,6 +48,10 @@ def normalize(graph: Graph) -> None:
 def _simplify(graph: Graph, node: Node, folder: Folder) -> None:
     if node.op in ("Add", "Sub", "Mul", "Div") and len(node.inputs) == 2:
         _skip_expands(node)
+    if node.op == "Squeeze" and node.ints("axes", 1, [0]) == []:
+        # The kernel takes an empty list as it takes none. Inference and the rewrites do not.
+        node.inputs = node.inputs[:1]
+        node.attrs.pop("axes", None)
     infer(graph, node)
     if node.opaque or node.graphs:
         return
