@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper
 
@@ -15,6 +16,11 @@ OPS = {
     *("Add", "AveragePool", "ConvTranspose", "Gather", "LpPool", "Mul", "PRelu", "TopK"),
     *(op for op, rule in RULES.items() if rule is not RULES["Add"]),
 } - {"DepthToSpace"}
+# Concat does not compare an empty operand with the others, and leaves its result unwritten.
+WRONG_WHEN_EMPTY = ("Concat",)
+if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32):
+    # There the original itself fails: a reduction overlooks a negative axis, and TopK crashes.
+    WRONG_WHEN_EMPTY += ("Reduce", "TopK")
 
 
 def after_a_conv(draw, case, opset):
@@ -53,8 +59,7 @@ def test_op_after_a_conv(op):
         if not try_run(model, inputs):
             continue
         fused = optimize(model).model
-        # Concat does not compare an empty operand with the others, and leaves its result unwritten.
-        for batch in (draw.x, draw.x[:0])[: 1 if op == "Concat" else 2]:
+        for batch in (draw.x, draw.x[:0])[: 1 if op.startswith(WRONG_WHEN_EMPTY) else 2]:
             feeds = inputs | {"x": batch}
             expected = try_run(model, feeds)
             for rewrites in (False, True) if expected else ():
