@@ -13,8 +13,8 @@ namespace {
 
 // {"kernels": [{...}, ...]}, where `fields` gives the inside of each entry.
 template <class Items, class Fields> std::string kernel_list(const Items& items, Fields fields) {
-  return "{\"kernels\": " +
-         json_list(items, [&](const auto& item) { return "{" + fields(item) + "}"; }) + "}";
+  const auto entry = [&](const auto& item) { return join_text("{", fields(item), "}"); };
+  return join_text(R"({"kernels": )", json_list(items, entry), "}");
 }
 
 template <class Enum, size_t N>

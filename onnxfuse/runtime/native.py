@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -207,7 +208,11 @@ def launch(
     if not isinstance(buffers, Mapping):
         if len(buffers) != LAUNCH_BUFFER_COUNT:
             raise ValueError(f"a launch takes {LAUNCH_BUFFER_COUNT} pointers, not {len(buffers)}")
-        buffers = dict(zip(_POSITIONS, buffers, strict=True))
+        # A list has places for every step, and what it holds for an absent one means nothing.
+        steps = {"", *re.findall(r"\b(shortcut|expand|squeeze)=0*[1-9]", problem)}
+        steps |= {"excite"} if "squeeze" in steps else set()
+        named = zip(_POSITIONS, buffers, strict=True)
+        buffers = {name: address for name, address in named if name.rpartition(".")[0] in steps}
     given = {name.encode(): address for name, address in buffers.items() if address}
     names = (ctypes.c_char_p * len(given))(*given)
     addresses = (ctypes.c_void_p * len(given))(*given.values())

@@ -133,3 +133,10 @@ def test_the_optimizer_forms_only_blocks_that_some_kernel_runs(make, sizes):
 def test_an_operand_that_the_problem_lacks_is_refused(name, message):
     with pytest.raises(OnnxfuseError, match=message):
         native.launch("batch=1", "direct", {name: 256})
+
+
+@pytest.mark.parametrize("problem", ["batch=1", "expand=0 squeeze=2", "expand=8 shortcut=8"])
+def test_a_list_of_buffers_may_hold_some_for_steps_that_the_problem_lacks(problem):
+    """Every operand is bound before the GPU, or else the kernel's name, is found wanting."""
+    with pytest.raises(OnnxfuseError, match=r"CUDA failed|'none' cannot run"):
+        native.launch(problem, "none", [256] * native.LAUNCH_BUFFER_COUNT)
