@@ -30,15 +30,19 @@ class RunError(OnnxfuseError):
     """ONNX Runtime could not load or run a model."""
 
 
+class LoadError(RunError):
+    """It could not load the model, whatever the inputs."""
+
+
 @contextlib.contextmanager
-def runtime_errors() -> Iterator[None]:
+def runtime_errors(kind: type[RunError] = RunError) -> Iterator[None]:
     """Turns ONNX Runtime's exceptions, which share no base class, into `RunError`."""
     try:
         yield
     except OnnxfuseError:
         raise
     except Exception as error:
-        raise RunError(" ".join(str(error).split())) from error
+        raise kind(" ".join(str(error).split())) from error
 
 
 class Runner:
@@ -71,7 +75,7 @@ class Runner:
                 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             if library:
                 options.register_custom_ops_library(get_library_path())
-        with _loadable(model) as source, runtime_errors():
+        with _loadable(model) as source, runtime_errors(LoadError):
             self._session = InferenceSession(source, options, providers, enable_fallback=0)
 
     def run(self, feeds: Mapping[str, Array], names: Sequence[str] | None = None) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from onnxfuse.ops import schema
 from onnxfuse.parity import probes
 from onnxfuse.parity.compare import Tolerance
 from onnxfuse.parity.layers import compare_layers
-from onnxfuse.parity.noise import judge_trial
+from onnxfuse.parity.noise import NoiseError, judge_trial
 from onnxfuse.parity.overflow import find_overflow
 from onnxfuse.parity.pair import Pair
 from onnxfuse.parity.result import Verification
@@ -111,8 +111,6 @@ class _Check:
         try:
             return self._judge(samples, guessed=(), is_supplied=True)
         except OriginalError as error:
-            if problem := self._load_problem():
-                return replace(self._base, reason=problem)
             raise InputError(f"the original model cannot run on these inputs: {error}") from None
 
     def on_generated(self, specs: Sequence[InputSpec], seed: int) -> Verification:
@@ -139,7 +137,7 @@ class _Check:
                 failures[tried] = str(error)
         tried, why = next(iter(failures.items()))
         problem = f"the original model does not run on random inputs ({tried}: {why})"
-        return replace(self._base, reason=self._load_problem() or f"{problem}. {SUPPLY_INPUTS}")
+        return replace(self._base, reason=f"{problem}. {SUPPLY_INPUTS}")
 
     def diagnosed(self, result: Verification, layers: bool) -> Verification:
         """Adds the overflow that explains a failure, and the layers if they are wanted."""
@@ -165,14 +163,6 @@ class _Check:
         self._progress(description, self._done, max(self._planned, self._done + 1))
         self._done += 1
 
-    def _load_problem(self) -> str:
-        sandbox = self._pair.sandbox
-        try:
-            sandbox.run(sandbox.prepare(self._pair.reference), [])
-        except RunError as error:
-            return f"ONNX Runtime cannot load the original model: {error}"
-        return ""
-
     def _judge(
         self, samples: Sequence[Feeds], guessed: Sequence[str], is_supplied: bool = False
     ) -> Verification:
@@ -197,9 +187,12 @@ class _Check:
         except OptimizedError as error:
             self._samples = samples
             return replace(result, status="failed", reason=str(error))
+        except NoiseError as error:
+            reason = f"no tolerance could be derived, so give --rtol and --atol: {error}"
+            return replace(result, reason=reason)
         except RunError as error:
-            advice = "" if self._tolerance else "; give --rtol and --atol"
-            return replace(result, reason=f"no tolerance could be derived ({error}){advice}")
+            problem = "ONNX Runtime cannot load the original model, or a probed copy of either"
+            return replace(result, reason=f"{problem}: {error}")
         self._samples = self._samples or samples
         status, reason = tally.conclude(guessed, is_supplied)
         outputs, choices = tuple(tally.outputs.values()), tuple(tally.choices.values())

@@ -24,8 +24,11 @@ _MANY_LABELS = 4096
 _RANDOM_REPEATS = 3
 
 
+class NoiseError(RunError):
+    """The original does not run with rounding in it."""
+
+
 def judge_trial(trial: Trial) -> list[tuple[Case, Comparison]]:
-    """Raises `RunError` if the original does not run with rounding in it."""
     return _Jury(trial).verdicts()
 
 
@@ -39,7 +42,10 @@ class _Jury:
     def verdicts(self) -> list[tuple[Case, Comparison]]:
         cases = self._trial.cases
         open_cases = [c for c in cases if isinstance(c.found, Difference)]
-        self._draw([case for case in open_cases if case.name not in self._random])
+        try:
+            self._draw([case for case in open_cases if case.name not in self._random])
+        except RunError as error:
+            raise NoiseError(str(error)) from None
         judged = [(case, self._verdict(case)) for case in cases if not case.is_rewritten]
         rewritten = [case for case in cases if case.is_rewritten]
         if self._mismatches(rewritten) and not any(c.verdict == "mismatch" for _, c in judged):

@@ -8,7 +8,7 @@ from onnx import TensorProto
 from onnxfuse.files.protos import subgraphs
 from onnxfuse.harness.arrays import Array, Feeds, Results
 from onnxfuse.harness.programs import AS_WRITTEN, Setting
-from onnxfuse.harness.runner import runtime_errors
+from onnxfuse.harness.runner import LoadError, runtime_errors
 from onnxfuse.harness.sandbox import Sandbox
 from onnxfuse.parity import probes, rounding
 from onnxfuse.parity.counterparts import Counterparts, Twin
@@ -44,12 +44,12 @@ class Pair:
         #: As users run the optimized model.
         self.served = Setting(device, tf32=precision != "fp32", rewrites=True)
 
-    def probed_reference(self, watched: Iterable[str], pinned: Iterable[str]) -> onnx.ModelProto:
-        names, readers = set(pinned), []
+    def probed_reference(self, watched: Iterable[str], pins: Pins) -> onnx.ModelProto:
+        readers = []
         for twin in self.twins:
-            readers += [(twin.choice.position, n) for n in twin.choice.inputs if n in names]
-            readers += [r for c in twin.ranks if c.tensor in names for r in self._readers(c.tensor)]
-        fed = probes.with_fed(self.reference, readers, self.flow.types)
+            readers += [(twin.choice.position, n) for n in twin.choice.inputs if n in pins]
+            readers += [r for c in twin.ranks if c.tensor in pins for r in self._readers(c.tensor)]
+        fed = probes.with_fed(self.reference, readers, _fed(pins, self.flow.types))
         return probes.with_outputs(fed, watched)
 
     def reference_feeds(self, samples: Sequence[Feeds], pins: Sequence[Pins]) -> list[Feeds]:
@@ -84,11 +84,11 @@ class Pair:
             for counterpart in twin.inputs
             if twin.position is not None and counterpart.stored in types
         ]
-        model = probes.with_fed(self.optimized, readers, types)
         feeds = [sample | _fed(values, types) for sample, values in zip(samples, pins, strict=True)]
+        model = probes.with_fed(self.optimized, readers, feeds[0])
         names = list(dict.fromkeys([*self.outputs, *watched]))
         if emulated:
-            with runtime_errors():
+            with runtime_errors(LoadError):
                 model = rounding.as_on_the_gpu(model, self.optimized_types)
             program = self.sandbox.prepare(probes.with_outputs(model, names))
             return self.sandbox.run(program, [probes.widened_feeds(values) for values in feeds])

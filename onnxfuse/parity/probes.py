@@ -4,7 +4,7 @@ They share no code with the optimizer's passes, so that a fault there cannot exc
 """
 
 import graphlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -135,19 +135,22 @@ def with_outputs(
 
 
 def with_fed(
-    model: onnx.ModelProto, readers: Iterable[tuple[int, str]], types: Mapping[str, int]
+    model: onnx.ModelProto, readers: Iterable[tuple[int, str]], fed: Feeds
 ) -> onnx.ModelProto:
     """Each node, given by its position, reads a new input in place of the tensor beside it.
 
-    That input is named with FED_SUFFIX. The tensor's other readers still get the computed one.
+    That input is named with FED_SUFFIX, and has the type and rank of its array in `fed`. The
+    tensor's other readers still get the computed one.
     """
     model, names = copy_of(model), {}
     for position, name in readers:
-        names[name] = fed = name + FED_SUFFIX
+        names[name] = new = name + FED_SUFFIX
         for node in nested_nodes([model.graph.node[position]]):
-            node.input[:] = [fed if given == name else given for given in node.input]
-    for name, fed in names.items():
-        model.graph.input.append(helper.make_tensor_value_info(fed, types[name], None))
+            node.input[:] = [new if given == name else given for given in node.input]
+    for name in names.values():
+        element_type = helper.np_dtype_to_tensor_dtype(fed[name].dtype)
+        value = helper.make_tensor_value_info(name, element_type, [None] * fed[name].ndim)
+        model.graph.input.append(value)
     return model
 
 

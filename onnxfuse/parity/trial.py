@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from onnxfuse.harness.arrays import Array, Feeds, Results
 from onnxfuse.harness.programs import AS_WRITTEN, Setting
-from onnxfuse.harness.runner import RunError
+from onnxfuse.harness.runner import LoadError, RunError
 from onnxfuse.parity.compare import Comparison, Difference, Tolerance, examine
 from onnxfuse.parity.counterparts import Counterpart
 from onnxfuse.parity.pair import Pair, Pins, fetch
@@ -78,6 +78,8 @@ class Trial:
         progress("running the original")
         try:
             self.expected = self.run_reference()
+        except LoadError:
+            raise
         except RunError as error:
             raise OriginalError(str(error)) from None
         progress("running the optimized model")
@@ -113,6 +115,10 @@ class Trial:
         try:
             results = self.pair.run_optimized(self.samples, stored, pins, emulated=emulated)
         except RunError as error:
+            if emulated and isinstance(error, LoadError):
+                # The fault may be the probe's, and then the model itself will load.
+                self._run_optimized((), [{}] * len(pins), emulated=False)
+                raise
             how = "" if emulated else f" {REWRITTEN}"
             raise OptimizedError(f"the optimized model does not run{how}: {error}") from None
         self.launches = results[0].launches
@@ -131,6 +137,8 @@ class Trial:
             return False
         try:
             self.expected = self.run_reference()
+        except LoadError:
+            raise
         except RunError as error:
             problem = "the original cannot follow the optimized model's choices"
             raise OptimizedError(f"{problem}: {error}") from None

@@ -318,3 +318,13 @@ def test_a_costly_model_gets_smaller_inputs():
     upscaler.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
     result = verify(upscaler, upscaler, atol=1e-2)
     assert (result.status, result.input_shapes) == ("passed", {"x": (2, 64, 16, 32)})
+
+
+def test_an_original_that_does_not_load_is_not_verified():
+    unknown = unary("y = Abs (x)")
+    unknown.graph.node[0].op_type = "Unheard"
+    for inputs in (None, np.ones((2, 3, 5))):
+        result = verify(unknown, unknown, inputs=inputs)
+        assert result.status == "not verified"
+        assert "cannot load the original" in result.reason
+    assert verify(unary("y = Abs (x)"), unknown).status == "failed"
