@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import onnx
@@ -25,10 +26,13 @@ _MIN_GAIN = 0.02
 # start early, more than makes up a smaller lead than this.
 _MIN_GAIN_MICROSECONDS = 0.6
 
+#: A node's position, and the problems of one launch: the blocks that it is a part of, then its own.
+NodeLaunch = tuple[int, tuple[str, ...]]
+
 
 @dataclass(frozen=True)
 class Choice:
-    """The outcome for one distinct problem."""
+    """The outcome for one distinct problem. The kernel "apart" runs a block as its parts."""
 
     problem: str
     nodes: int
@@ -76,16 +80,38 @@ def tune(
     if library.device is None:
         raise OnnxfuseError(f"tuning needs a GPU: {library.device_error}")
 
-    users = _nodes_by_problem(model, nodes, feeds)
-    choices = []
-    for done, (problem, indices) in enumerate(users.items()):
-        progress(problem, done, len(users))
-        choice = choose(problem, len(indices), native.measure(problem))
-        stamp = "|".join((_RECORD_FORMAT, library.device.name, library.version, problem))
-        for index in indices:
-            record(nodes[index], stamp, choice.kernel)
-        choices.append(choice)
-    return TuneResult(model, library.device.name, tuple(choices))
+    prefix = "|".join((_RECORD_FORMAT, library.device.name, library.version))
+    choices = record_winners(nodes, prefix, lambda: _trace(model, nodes, feeds), progress)
+    return TuneResult(model, library.device.name, choices)
+
+
+def record_winners(
+    nodes: Sequence[onnx.NodeProto],
+    stamp_prefix: str,
+    trace: Callable[[], Sequence[NodeLaunch]],
+    progress: Callable[[str, int, int], None],
+) -> tuple[Choice, ...]:
+    """Measures each problem that the nodes will run: a block, and its parts if they are faster."""
+    choices: dict[str, Choice] = {}
+    users: defaultdict[str, set[int]] = defaultdict(set)
+    has_unseen_parts = True
+    while has_unseen_parts:
+        launches, has_unseen_parts = trace(), False
+        total = len({*choices, *(problem for _, problems in launches for problem in problems)})
+        for index, problems in launches:
+            for problem in problems:
+                if problem not in choices:
+                    progress(problem, len(choices), total)
+                    choices[problem] = choose(problem, 0, native.measure(problem))
+                is_apart = choices[problem].kernel == native.APART
+                if index not in users[problem]:
+                    users[problem].add(index)
+                    record(nodes[index], f"{stamp_prefix}|{problem}", choices[problem].kernel)
+                    # It ran whole, so only another run can show its parts.
+                    has_unseen_parts |= is_apart and problem == problems[-1]
+                if not is_apart:
+                    break
+    return tuple(replace(choice, nodes=len(users[problem])) for problem, choice in choices.items())
 
 
 def choose(problem: str, nodes: int, measurements: Sequence[native.Measurement]) -> Choice:
@@ -119,9 +145,9 @@ def record(node: onnx.NodeProto, stamp: str, kernel: str) -> None:
     attribute.strings[:] = sorted([*kept, prefix + kernel.encode()])
 
 
-def _nodes_by_problem(
+def _trace(
     model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], feeds: Feeds
-) -> dict[str, set[int]]:
+) -> list[NodeLaunch]:
     """Traces one run. Names may be empty or repeated, so the nodes carry numbers meanwhile."""
     names = [node.name for node in nodes]
     numbers = {f"onnxfuse/tuned/{index}": index for index in range(len(nodes))}
@@ -133,10 +159,11 @@ def _nodes_by_problem(
 
     with native.trace() as launches:
         runner.run(feeds)
-    users: dict[str, set[int]] = {}
-    for launch in launches:
-        if launch.problem and launch.provider == "cuda" and launch.node in numbers:
-            users.setdefault(launch.problem, set()).add(numbers[launch.node])
-    if not users:
+    found = [
+        (numbers[launch.node], (*launch.blocks, launch.problem))
+        for launch in launches
+        if launch.problem and launch.provider == "cuda" and launch.node in numbers
+    ]
+    if not found:
         raise OnnxfuseError("no fused node ran on the GPU with these inputs; nothing to tune")
-    return users
+    return found

@@ -1,5 +1,8 @@
 """Tuning records pick the kernel that runs, and only where their stamp matches."""
 
+import math
+from dataclasses import replace
+
 import pytest
 
 import onnxfuse
@@ -66,3 +69,45 @@ def test_a_record_is_used_only_if_its_whole_stamp_matches(fused, wrong_field):
     last_conv = [node for node in model.graph.node if node.op_type == schema.FUSED_CONV][-1]
     tuning.record(last_conv, "|".join(stamp), other)
     assert conv_launches(model, x)[-1].kernel == (other if wrong_field is None else default.kernel)
+
+
+@pytest.mark.parametrize("apart_microseconds", [0.1, 1e6], ids=["apart", "whole"])
+def test_a_block_runs_the_way_that_was_timed_faster(monkeypatch, apart_microseconds):
+    original = seeded_model(
+        """g (float[n, 3, h, w] image) => (float[n, 96, h, w] y) {
+            a = Conv <pads = [1, 1, 1, 1]> (image, stem)
+            b = Relu (a)
+            c = Conv (b, expand)
+            d = Relu (c)
+            e = Conv <pads = [1, 1, 1, 1], group = 96> (d, depthwise)
+            y = Relu (e)
+        }""",
+        stem=(16, 3, 3, 3),
+        expand=(96, 16, 1, 1),
+        depthwise=(96, 1, 3, 3),
+    )
+    fused, x = onnxfuse.optimize(original, precision="fp16").model, image(2, 24, 40)
+    last = conv_launches(fused, x)[-1]
+    block, measure = (*last.blocks, last.problem)[0], native.measure
+    if not native.kernels(block):
+        pytest.skip("no kernel of this GPU's family runs an expansion whole")
+    (apart,) = (entry for entry in measure(block) if entry.name == native.APART)
+    assert apart.correct
+    assert 0 < apart.microseconds < math.inf
+
+    def biased(problem):
+        return [
+            replace(entry, microseconds=apart_microseconds) if entry.name == native.APART else entry
+            for entry in measure(problem)
+        ]
+
+    monkeypatch.setattr(native, "measure", biased)
+    result = onnxfuse.tune(fused, inputs={"image": x})
+    chosen = {choice.problem: choice.kernel for choice in result.choices}
+    launches = conv_launches(result.model, x)
+    is_apart = apart_microseconds < 1
+    assert (chosen[block] == native.APART) == is_apart
+    assert [launch.blocks for launch in launches[1:]] == ([(block,)] * 2 if is_apart else [()])
+    assert all(launch.kernel == chosen[launch.problem] for launch in launches)
+    parity = onnxfuse.verify(original, result.model, inputs={"image": x}, device="cuda")
+    assert parity.passed, str(parity)
