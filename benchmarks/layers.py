@@ -17,7 +17,8 @@ from torch.autograd import DeviceType
 from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.tables import floor_ms, markdown
+from benchmarks.markdown import markdown
+from benchmarks.tables import floor_ms
 from onnxfuse.runtime import native
 
 _CALLS = 9

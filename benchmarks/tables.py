@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from benchmarks.markdown import markdown
 from benchmarks.networks import SUITE
 
 Row = dict[str, Any]
@@ -39,11 +40,6 @@ def in_suite(rows: Iterable[Row], batch: int) -> list[Row]:
         for row in rows
         if row["model"] in SUITE and row["shape"][0] == batch and row["precision"] == "fp16"
     ]
-
-
-def markdown(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    rule = ["---", *["--:"] * (len(header) - 1)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines))
 
 
 def geometric_mean(values: Iterable[float]) -> float:

@@ -39,7 +39,8 @@ file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp cpu/*.cpp 
 add_library(onnxfuse SHARED)
 
 if(ONNXFUSE_HOST_ONLY)
-  list(APPEND host_sources api/info.cpp api/ops.cpp api/reply.cpp api/trace.cpp plan/planner.cpp host/no_gpu.cpp)
+  list(APPEND host_sources api/info.cpp api/ops.cpp api/reply.cpp api/trace.cpp
+       plan/cost.cpp plan/planner.cpp plan/terms.cpp host/no_gpu.cpp)
 else()
   find_in_python_packages(cutlass cutlass_library/source/include)
   if(NOT cutlass)

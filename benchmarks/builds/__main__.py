@@ -22,6 +22,7 @@ from typing import Any
 
 from benchmarks import tables
 from benchmarks.builds import Build, optimizing, worker
+from benchmarks.markdown import markdown
 from benchmarks.networks import SUITE, Case, parse_cases
 
 _ROUNDS, _SECONDS_A_TURN = 5, 0.012
@@ -75,7 +76,7 @@ def table(builds: list[Build], rows: list[tables.Row]) -> str:
     for batch in sorted({row["shape"][0] for row in rows}):
         if len(suite := tables.in_suite(rows, batch)) == len(SUITE):
             lines.append(line("**Suite, geometric mean**", batch, suite))
-    return tables.markdown(["Model", "Batch", *(build.name for build in builds)], lines)
+    return markdown(["Model", "Batch", *(build.name for build in builds)], lines)
 
 
 def main() -> None:

@@ -1,22 +1,66 @@
-"""Measures the kernels on the layers of layers.txt: `python -m benchmarks.costs TIMES.xz`."""
+"""Times the kernels on this GPU, fits their cost models, and writes the family's table.
+
+TIMES is made or added to, and `--only fit` reads it without a GPU. Rebuild to use the table.
+"""
 
 import argparse
 import math
 import sys
 from pathlib import Path
 
-from benchmarks.costs import layers, times
+from benchmarks.costs import fit, layers, library, report, times
+from benchmarks.costs.draw import HELD_OUT, IMPORTANCE
 from onnxfuse.errors import OnnxfuseError
+from onnxfuse.runtime import native
+
+TABLES = Path(__file__).parents[2] / "custom_ops/plan/tables"
+
+
+def fit_family(saved: times.Times, family: str, folder: Path) -> None:
+    workloads = layers.read()
+    held_out = {p for load in workloads if load.architecture in HELD_OUT for p in load.problems()}
+    seen = [load for load in workloads if load.architecture not in HELD_OUT]
+    fitted = {p for load in seen for p in load.problems()}
+    estimator = library.Estimator(saved.device, family)
+    # Each family also has the kernels of those before it.
+    families = list(estimator.terms.fitted)
+    data = fit.samples(saved, estimator, sorted(fitted))
+    if not data or families.index(family) > families.index(saved.device["family"]):
+        raise OnnxfuseError(f"the file holds no times of the {family} family's kernels")
+    timed = {name for row in saved.microseconds.values() for name in row}
+    if lacking := timed - estimator.candidates.keys():
+        print(
+            f"this build lacks {len(lacking)} timed kernels, such as {min(lacking)}",
+            file=sys.stderr,
+        )
+    weights = fit.weights(data, ((load, IMPORTANCE.get(load.name, 1)) for load in seen))
+    values = fit.fit(fit.with_parts(data, seen, estimator), weights, estimator)
+    table = folder / f"{family}.inc"
+    table.write_text(report.table_text(estimator, values, saved.device["name"]))
+    groups = {"Fitted": data, "Held out": fit.samples(saved, estimator, sorted(held_out - fitted))}
+    print(f"Wrote {table}\n\n{report.accuracy(groups, estimator, values)}\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.costs", description=__doc__)
-    parser.add_argument("times", type=Path, help="the file of times, made or added to")
+    parser.add_argument("times", type=Path, metavar="TIMES", help="the file of times (.xz)")
+    parser.add_argument("--only", choices=("measure", "fit"))
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop measuring after this")
+    parser.add_argument("--family", nargs="+", help="the tables to fit; by default the GPU's own")
+    parser.add_argument("--tables", type=Path, default=TABLES, help="the folder to write them to")
     options = parser.parse_args()
     try:
-        times.measure(layers.read(), options.times, times.describe_device(), options.seconds)
-    except OnnxfuseError as error:
+        if unknown := set(options.family or ()) - library.terms().fitted.keys():
+            parser.error(f"--family takes {', '.join(library.terms().fitted)}, not {min(unknown)}")
+        if options.only != "fit":
+            if reason := native.info().device_error:
+                raise OnnxfuseError(f"measuring needs a GPU: {reason}")
+            times.measure(layers.read(), options.times, library.device_facts(), options.seconds)
+        if options.only != "measure":
+            saved = times.read(options.times)
+            for family in options.family or [saved.device["family"]]:
+                fit_family(saved, family, options.tables)
+    except (OnnxfuseError, OSError) as error:
         sys.exit(str(error))
 
 

@@ -56,6 +56,23 @@ ARCHITECTURES = {
     "conformer": (others.conformer, "1500:1 1000:32 800:4:tf32"),
 }
 
+# No fit sees these, and its report is of them.
+HELD_OUT = {
+    *("resnet_v2", "mnasnet", "efficientnet_v2", "regnet_x", "inception_v3", "squeezenet"),
+    *("yolov4_tiny", "hrnet", "retinanet", "esrgan", "x3d", "conformer"),
+}
+
+# How many times a workload counts in a fit, if not once. The suite's choices have also been timed
+# inside their networks, which is better evidence than a layer timed alone.
+IMPORTANCE = {
+    f"{name} 224x224 batch {batch} f16": 4
+    for name in (
+        *("resnet18", "resnet50", "resnext50", "cspdarknet53", "densenet121"),
+        *("mobilenet_v2", "mobilenet_v3", "efficientnet_b0"),
+    )
+    for batch in (1, 32)
+}
+
 
 def workloads() -> Iterator[layers.Workload]:
     for name, (stages, settings) in ARCHITECTURES.items():

@@ -22,7 +22,7 @@ from typing import Any
 
 from benchmarks.costs.layers import Workload
 from onnxfuse.errors import OnnxfuseError
-from onnxfuse.runtime import cuda, environment, native
+from onnxfuse.runtime import native
 
 _LAYERS_A_SAVE = 250
 
@@ -35,23 +35,12 @@ class Times:
 
 
 def read(path: Path) -> Times:
-    with lzma.open(path, "rt") as file:
-        device, *rows = map(json.loads, file)
+    try:
+        with lzma.open(path, "rt") as file:
+            device, *rows = map(json.loads, file)
+    except (lzma.LZMAError, EOFError, ValueError) as error:
+        raise OnnxfuseError(f"{path} is no file of times: {error}") from error
     return Times(device, dict(rows))
-
-
-def describe_device() -> dict[str, Any]:
-    environment.resolve_device("cuda")
-    library = native.info()
-    if library.device is None:
-        raise OnnxfuseError(f"measuring needs a GPU: {library.device_error}")
-    return {
-        "name": library.device.name,
-        "capability": library.device.capability,
-        "multiprocessors": library.device.multiprocessors,
-        "clocks_per_microsecond": cuda.clock_hz(0) / 1e6,
-        "memory_bytes_per_microsecond": cuda.memory_bytes_per_second(0) / 1e6,
-    }
 
 
 def time_kernels(problem: str) -> dict[str, float]:
@@ -103,8 +92,9 @@ def measure(
     if not path.exists():
         _append(path, [device])
     saved = read(path)
-    if saved.device["name"] != device["name"]:
-        raise OnnxfuseError(f"{path} holds times of {saved.device['name']}, not {device['name']}")
+    theirs, ours = (f"{facts['name']} as {facts['family']}" for facts in (saved.device, device))
+    if theirs != ours:
+        raise OnnxfuseError(f"{path} holds times of {theirs}, not of {ours}")
     problems = [text for text in in_measuring_order(workloads) if text not in saved.microseconds]
     rows, done = _rows(problems, timer, deadline), 0
     while batch := list(islice(rows, _LAYERS_A_SAVE)):

@@ -1,61 +1,64 @@
-// Terms that the kernels' cost models share. Times are microseconds on an H100.
+// What the kernels' cost models share: the device's rates, and times that follow from them.
 //
-// Each model's form follows its kernel, and its constants are a least-squares fit to the measured
-// times of some 1,300 layers. So they rank kernels well, and need not be the hardware's own
-// figures.
+// A model counts its kernel's work, and a term is the price of one unit of it: clocks, microseconds
+// or a plain factor. Terms are fitted to rank kernels, and need not be the hardware's own figures.
+// See docs/cost-models.md.
 #pragma once
 
 #include <cmath>
 
-#include "core/family.hpp"
 #include "ops/block.hpp"
+#include "plan/terms.hpp"
 
 namespace onnxfuse {
+
+// Dense float16 FLOPs with float32 sums, for each multiprocessor and clock.
+int tensor_flops_per_clock(const Device& device);
 
 // What an estimate is made for.
 struct Pricing {
   const Device& device;
   Family family;
+  std::span<const double> values = cost::fitted_values(family);
+  int tensor_rate = tensor_flops_per_clock(device);
+
+  double operator[](cost::Term term) const { return values[int(term)]; }
 };
 
 }  // namespace onnxfuse
 
 namespace onnxfuse::cost {
 
-inline constexpr double kClocksPerMicrosecond = 1755;
+inline constexpr int kWarpThreads = 32, kWarpgroupThreads = 128;
+inline constexpr int kSectorBytes = 32, kLineBytes = 128;
+// Of the sum, in one tensor-core product.
+inline constexpr int kProductBytes = 32;
 
 // The time of activities that overlap, but not perfectly.
 template <class... Times> double overlapped(Times... times) {
   return std::cbrt(((1.0 * times * times * times) + ...));
 }
 
-// The time to move this many distinct bytes: L2 serves what fits, and device memory the rest.
-inline double traffic(double bytes, const Pricing& pricing) {
-  const Device& device = pricing.device;
-  const double cached = std::fmin(bytes, device.l2_bytes * 0.5);
-  return (cached / 4.5e6 + (bytes - cached) / 2.4e6) * 132 / device.multiprocessors;
+// The share of an effect that sets in as `amount` passes `midpoint`: from 0, by a half, to 1.
+inline double onset(double amount, double midpoint) {
+  const double square = amount * amount / (midpoint * midpoint);
+  return square * square / (1 + square * square);
 }
 
-// The time to move each input, weight, residual and output once.
-inline double memory(const Block& block, const Pricing& pricing) {
-  return traffic(block.bytes(), pricing);
+// The clocks that one multiprocessor's tensor cores need for `sums` sums of `bytes` each.
+inline double tensor_clocks(double sums, double bytes, const Pricing& pricing) {
+  return sums * bytes / pricing.tensor_rate;  // two FLOPs for every two bytes, in TF32 as well
 }
 
-// The time of a kernel that only moves memory.
-inline double simple_pass(double bytes, const Pricing& pricing) {
-  return 1.8 + traffic(bytes, pricing);
-}
-
-// The time of a step that is no convolution.
-inline double pool(const Step& step, const Pricing& pricing) {
-  return simple_pass(with_pool(step, [](const auto& op) { return op.bytes(); }), pricing);
-}
-
-// The time of prepare_input().
-inline double preparation(const ConvProblem& problem, const Pricing& pricing) {
-  const double elements = 1.0 * problem.input_pixels() * problem.channels;
-  return simple_pass(elements * (size_of(problem.types.input) + size_of(problem.types.weights)),
-                     pricing);
-}
+// These return microseconds.
+double from_clocks(double clocks, const Pricing& pricing);
+// To move bytes between L2 and the multiprocessors.
+double l2_traffic(double bytes, const Pricing& pricing);
+// To move each input, weight, residual and output once. L2 serves what fits.
+double memory(const Block& block, const Pricing& pricing);
+// Of a step that is no convolution.
+double pool(const Step& step, const Pricing& pricing);
+// Of prepare_input().
+double preparation(const ConvProblem& problem, const Pricing& pricing);
 
 }  // namespace onnxfuse::cost

@@ -105,7 +105,7 @@ class Measurement:
 
 def info() -> LibraryInfo:
     """The library's version and architectures, and the calling thread's GPU if they suit it."""
-    reply = _call("OnnxfuseInfo")
+    reply = call("OnnxfuseInfo")
     device = reply.get("device")
     return LibraryInfo(
         reply["version"],
@@ -124,11 +124,11 @@ def trace(*, timed: bool = False) -> Iterator[list[Launch]]:
     """
     launches: list[Launch] = []
     with _trace_lock:
-        _call("OnnxfuseStartTimedTrace" if timed else "OnnxfuseStartTrace")
+        call("OnnxfuseStartTimedTrace" if timed else "OnnxfuseStartTrace")
         try:
             yield launches
         finally:
-            reply = _call("OnnxfuseStopTrace")
+            reply = call("OnnxfuseStopTrace")
     launches.extend(
         Launch(
             entry["node"],
@@ -147,7 +147,7 @@ def trace(*, timed: bool = False) -> Iterator[list[Launch]]:
 
 def op_table() -> OpTable:
     """The ops as the library registers and reads them."""
-    reply = _call("OnnxfuseOps")
+    reply = call("OnnxfuseOps")
     return OpTable(
         reply["revision"],
         {
@@ -165,7 +165,7 @@ def declarations() -> list[Declaration]:
             frozenset(entry["needs"]),
             tuple(tuple(map(frozenset, pattern)) for pattern in entry["patterns"]),
         )
-        for entry in _call("OnnxfuseKernels", b"")["kernels"]
+        for entry in call("OnnxfuseKernels", b"")["kernels"]
     ]
 
 
@@ -173,7 +173,7 @@ def candidates(problem: str) -> list[Candidate]:
     """The ways to run `problem`, best first: its kernels, and `APART` for a block."""
     return [
         Candidate(entry["name"], entry.get("predicted"), entry.get("prepares_input", False))
-        for entry in _call("OnnxfuseKernels", problem.encode())["kernels"]
+        for entry in call("OnnxfuseKernels", problem.encode())["kernels"]
     ]
 
 
@@ -184,7 +184,7 @@ def kernels(problem: str = "") -> list[Candidate]:
 
 def measure(problem: str) -> list[Measurement]:
     """Checks and times each candidate on the current GPU. The heuristic's choice is first."""
-    reply = _call("OnnxfuseMeasure", problem.encode())
+    reply = call("OnnxfuseMeasure", problem.encode())
     return [
         Measurement(
             entry["name"],
@@ -216,7 +216,7 @@ def launch(
     given = {name.encode(): address for name, address in buffers.items() if address}
     names = (ctypes.c_char_p * len(given))(*given)
     addresses = (ctypes.c_void_p * len(given))(*given.values())
-    _call("OnnxfuseLaunchNamed", problem.encode(), kernel.encode(), len(given), names, addresses)
+    call("OnnxfuseLaunchNamed", problem.encode(), kernel.encode(), len(given), names, addresses)
 
 
 @cache
@@ -227,7 +227,8 @@ def _load(path: str) -> ctypes.CDLL:
         raise OnnxfuseError(f"cannot load the native library: {error}") from error
 
 
-def _call(name: str, *arguments: object) -> Any:
+def call(name: str, *arguments: object) -> Any:
+    """Calls one of the library's entry points, and returns its reply."""
     path = get_library_path()
     try:
         function = getattr(_load(path), name)

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.costs import draw, layers, times
 from onnxfuse.errors import OnnxfuseError
 
-DEVICE = {"name": "A card"}
+DEVICE = {"name": "A card", "family": "sm90"}
 
 
 def workload(name, *problems):
@@ -47,5 +47,5 @@ def test_a_stopped_run_goes_on_where_it_was_but_only_on_the_same_card(tmp_path):
     times.measure(workloads, path, DEVICE, timer=timer)
     times.measure(workloads, path, DEVICE, timer=None)
     assert list(times.read(path).microseconds) == ["a"]
-    with pytest.raises(OnnxfuseError, match="holds times of A card, not Another"):
-        times.measure(workloads, path, {"name": "Another"})
+    with pytest.raises(OnnxfuseError, match="holds times of A card as sm90, not of Another"):
+        times.measure(workloads, path, DEVICE | {"name": "Another"})

@@ -6,49 +6,105 @@
 #include "kernels/general/narrow.hpp"
 #include "plan/cost.hpp"
 
-namespace onnxfuse {
+namespace onnxfuse::narrow {
+namespace {
 
-double narrow::estimate(const Variant& variant, const Schedule& plan, const Block& block,
-                        const Pricing& pricing) {
-  const ConvProblem& problem = block.layer();
-  const Device& device = pricing.device;
+using namespace cost;
+
+const Model model{"narrow"};
+
+// One row of a tile, in clocks for each step and each column, and a factor on TF32's products.
+const Term kRowStep = model("row_step", 0.33);
+const Term kColumnStep = model("column_step", 0.0051);
+const Term kTf32 = model("tf32", 1.6);
+const Term kColumnStore = model("column_store", 0.114);
+const Term kScalarStore = model("scalar_store", 0.22);
+// Clocks for each tile, and for each 16 bytes of the input and of the weights.
+const Term kTile = model("tile", 307);
+const Term kInputUnit = model("input_unit", 0.64);
+const Term kStraddlingUnit = model("straddling_unit", 1.06);
+const Term kWeightUnit = model("weight_unit", 1.04);
+// A block alone: a factor on its clocks, and the clocks that each tile waits.
+const Term kChainShare = model("chain_share", 0.47);
+const Term kTileLatency = model("tile_latency", 2420);
+// Microseconds, and a factor on the time to move each operand once.
+const Term kStart = model("start", 0.8);
+const Term kMemory = model("memory", 0.8);
+
+}  // namespace
+
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& price) {
   const Params& p = plan.params;
-  const bool straddles = problem.groups > 1 && p.pixel_units.value() % 2;
+  const bool straddles = block.layer().groups > 1 && p.pixel_units.value() % 2;
   const double products =
-      p.steps * (0.33 + 0.0051 * p.tile_columns) * (variant.type == DataType::kFloat32 ? 1.6 : 1);
+      p.steps * overlapped((price[kRowStep] + price[kColumnStep] * p.tile_columns) *
+                               (variant.type == DataType::kFloat32 ? price[kTf32] : 1),
+                           tensor_clocks(p.tile_columns, kProductBytes, price));
   const double epilogue =
-      0.114 * p.tile_columns + 0.22 * !p.aligned_output * std::min(p.columns, p.tile_columns);
-  const double tile = 307 + variant.rows * (products + epilogue) +
-                      (straddles ? 1.06 : 0.64) * plan.slots * p.pixel_units.value();
+      price[kColumnStore] * p.tile_columns +
+      price[kScalarStore] * !p.aligned_output * std::min(p.columns, p.tile_columns);
+  const double tile =
+      price[kTile] + variant.rows * (products + epilogue) +
+      price[straddles ? kStraddlingUnit : kInputUnit] * plan.slots * p.pixel_units.value();
   const double turns = ceil_div(p.tiles, p.tile_step);
-  const double life = turns * tile + 1.04 * p.tile_columns * p.units;
-  const double clocks = cost::overlapped(ceil_div(plan.blocks, device.multiprocessors) * life,
-                                         0.47 * life + 2420 * turns);
-  // Whole sectors in and out suit the GEMM kernels, so there this one must lead clearly.
-  const double margin = p.aligned_output && p.pixel_units.value() % 2 == 0 ? 1.35 : 1;
-  return 0.8 + margin * cost::overlapped(clocks / cost::kClocksPerMicrosecond,
-                                         0.8 * cost::memory(block, pricing));
+  const double life = turns * tile + price[kWeightUnit] * p.tile_columns * p.units;
+  const double clocks = overlapped(ceil_div(plan.blocks, price.device.multiprocessors) * life,
+                                   price[kChainShare] * life + price[kTileLatency] * turns);
+  return price[kStart] +
+         overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
 }
 
-double dot::estimate(const Variant&, const Schedule& plan, const Block& block,
-                     const Pricing& pricing) {
+}  // namespace onnxfuse::narrow
+
+namespace onnxfuse::dot {
+namespace {
+
+using namespace cost;
+
+constexpr int kBlockWarps = kThreads / kWarpThreads;
+
+const Model model{"dot"};
+
+// One warp, in clocks: once, and for each load, each output's share of one, and each element.
+const Term kWarp = model("warp", 94);
+const Term kLoad = model("load", 0.86);
+const Term kScatteredLoad = model("scattered_load", 3.3);
+const Term kElement = model("element", 2.1);
+// The clocks that a warp waits, for each batch of loads and for each element.
+const Term kLoadLatency = model("load_latency", 1530);
+const Term kElementLatency = model("element_latency", 0.9);
+// Microseconds, and a factor on the time to move each operand once.
+const Term kStart = model("start", 0.8);
+const Term kMemory = model("memory", 0.82);
+
+}  // namespace
+
+double estimate(const Variant&, const Schedule& plan, const Block& block, const Pricing& price) {
   const ConvProblem& problem = block.layer();
-  const Device& device = pricing.device;
   const int run = plan.run, lanes = 1 << plan.lane_shift;
   const double loads = ceil_div<int64_t>(problem.channels, lanes * run);
-  const double warps = 1.0 * problem.output_pixels() * problem.filters * lanes / 32;
-  const double per_sm = std::ceil(warps / 8 / device.multiprocessors) * 8;
-  const double clocks = cost::overlapped(per_sm * (94 + loads * (0.86 + 3.3 / lanes + 2.1 * run)),
-                                         std::ceil(loads / kAtOnce) * 1530 + loads * run * 0.9);
-  return 0.8 + cost::overlapped(clocks / cost::kClocksPerMicrosecond,
-                                0.82 * cost::memory(block, pricing));
+  const double warps = 1.0 * problem.output_pixels() * problem.filters * lanes / kWarpThreads;
+  const double per_sm = std::ceil(warps / kBlockWarps / price.device.multiprocessors) * kBlockWarps;
+  const double load = price[kLoad] + price[kScatteredLoad] / lanes + price[kElement] * run;
+  const double clocks = overlapped(
+      per_sm * (price[kWarp] + loads * load),
+      std::ceil(loads / kAtOnce) * price[kLoadLatency] + loads * run * price[kElementLatency]);
+  return price[kStart] +
+         overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
 }
 
-// High enough that every tuned kernel comes first.
-double direct::estimate(const Variant&, const Schedule&, const Block& block, const Pricing&) {
+}  // namespace onnxfuse::dot
+
+namespace onnxfuse::direct {
+
+// This is no fit: it only has to be high enough that every tuned kernel comes first.
+double estimate(const Variant&, const Schedule&, const Block& block, const Pricing&) {
+  constexpr double kStart = 50, kOutputsAtOnce = 1e4, kProductsForATap = 2;
   const ConvProblem& problem = block.layer();
   const double outputs = double(problem.output_pixels()) * problem.filters;
-  return 50 + (1 + outputs / 1e4) * (problem.group_channels() + 2.0) * problem.taps();
+  return kStart + (1 + outputs / kOutputsAtOnce) * (problem.group_channels() + kProductsForATap) *
+                      problem.taps();
 }
 
-}  // namespace onnxfuse
+}  // namespace onnxfuse::direct

@@ -7,6 +7,82 @@
 namespace onnxfuse::sm90 {
 namespace {
 
+using namespace cost;
+
+constexpr int kWgmmaRows = 64, kProducerThreads = 64;
+constexpr int kRegisters = 65536, kLightThreadRegisters = 96, kThreadRegisters = 168;
+// The share of the multiprocessors that clusters of four or more blocks can fill.
+constexpr double kLargeClusterReach = 10.0 / 11;
+
+const Model model{"sm90_gemm"};
+
+// Products: a factor on the tensor cores' time, the fewest columns that they are charged for, and
+// the clocks to read 64 rows from shared memory.
+const Term kTensorShare = model("tensor_share", 0.378);
+const Term kFewestColumns = model("fewest_columns", 40);
+const Term kSharedOperand = model("shared_operand", 5);
+// Loads, in clocks for each row or byte.
+const Term kMatrixRow = model("matrix_row", 0.42);
+const Term kIm2colRow = model("im2col_row", 0.98);
+const Term kHaloRow = model("halo_row", 0.98);
+const Term kStraddlingRow = model("straddling_row", 0.3);
+const Term kStraddlingWeightRow = model("straddling_weight_row", 2);
+const Term kLoadByte = model("load_byte", 1.1e-4);
+// The prologue, in clocks for each copy.
+const Term kGateCopy = model("gate_copy", 171);
+const Term kAffineCopy = model("affine_copy", 321);
+// The epilogue, in clocks for each of a thread's sums.
+const Term kSum = model("sum", 16.8);
+const Term kCurvedSum = model("curved_sum", 3.2);
+const Term kGeluSum = model("gelu_sum", 6);
+const Term kResidualSum = model("residual_sum", 5.3);
+const Term kGeneralSum = model("general_sum", 25.4);
+// The chain through one warpgroup, in clocks.
+const Term kInputLatency = model("input_latency", 830);
+const Term kHaloLatency = model("halo_latency", 830);
+const Term kWeightLatency = model("weight_latency", 974);
+const Term kStepIssue = model("step_issue", 129);
+const Term kCopyIssue = model("copy_issue", 43);
+const Term kRowHaloIssue = model("row_halo_issue", 66);
+const Term kTileLatency = model("tile_latency", 964);
+// Factors: on the main loop that the second warpgroup waits for, on the parts of a chain that keep
+// a multiprocessor busy, and on clusters that must wait for a place.
+const Term kAlternateLag = model("alternate_lag", 0.56);
+const Term kProductsBusy = model("products_busy", 1);
+const Term kLoadsBusy = model("loads_busy", 1);
+const Term kEpilogueBusy = model("epilogue_busy", 0.57);
+const Term kPrologueBusy = model("prologue_busy", 0.48);
+const Term kClusterWait = model("cluster_wait", 1.73);
+// Starting and finishing, in microseconds.
+const Term kStart = model("start", 0.5);
+const Term kCrowding = model("crowding", 1.5);
+const Term kBlockStart = model("block_start", 0.24);
+const Term kSharedStart = model("shared_start", 0.05);
+const Term kWarpgroupStart = model("warpgroup_start", 0.07);
+const Term kPrologueStart = model("prologue_start", 0.13);
+const Term kFirstCopyByte = model("first_copy_byte", 2.6e-5);
+const Term kExchange = model("exchange", 0.0245);
+const Term kCrowdedExchange = model("crowded_exchange", 0.055);
+const Term kExchangedSum = model("exchanged_sum", 0.0155);
+const Term kWeightQueue = model("weight_queue", 2.2e-3);
+// Factors on the bytes that come from L2.
+const Term kL2Input = model("l2_input", 0.45);
+const Term kL2HaloInput = model("l2_halo_input", 0.45);
+const Term kL2StraddlingInput = model("l2_straddling_input", 1.035);
+const Term kL2Weights = model("l2_weights", 0.1935);
+const Term kL2SplitLines = model("l2_split_lines", 0.2115);
+const Term kL2HaloSplitLines = model("l2_halo_split_lines", 0.2115);
+// Factors on the time to move each operand once.
+const Term kMemory = model("memory", 0.75);
+const Term kPartialLines = model("partial_lines", 0.09);
+const Term kRaggedLines = model("ragged_lines", 1.25);
+const Term kRaggedGroupLines = model("ragged_group_lines", 0.35);
+const Term kEvictions = model("evictions", 0.1);
+const Term kIdleMemory = model("idle_memory", 1.6);
+// Where effects set in: tiles for each multiprocessor, and the layer's size in L2s.
+const Term kSplitLinesOnset = model("split_lines_onset", 2);
+const Term kEvictionsOnset = model("evictions_onset", 4);
+
 // One block's part of one tile.
 struct TileWork {
   double copies, steps;
@@ -14,14 +90,14 @@ struct TileWork {
   double products, loads, prologue, epilogue;  // in clocks
 };
 
-// A row that starts or ends inside a 32-byte sector is slower to fetch.
+// A row that starts or ends inside a sector is slower to fetch.
 bool straddles(const ConvProblem& problem) {
-  return (problem.input_pitch() | problem.group_channels()) * size_of(problem.types.weights) % 32 !=
-         0;
+  const int size = size_of(problem.types.weights);
+  return (problem.input_pitch() | problem.group_channels()) * size % kSectorBytes != 0;
 }
 
 TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
-                   const Step* shortcut) {
+                   const Step* shortcut, const Pricing& price) {
   TileWork work{.copies = double(ceil_div(plan.copies, variant.split))};
   work.steps = std::min<double>(work.copies * plan.steps_per_copy, plan.steps);
   const double share = work.steps / plan.steps;
@@ -30,97 +106,139 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
   work.streamed_weight_bytes = plan.resident_weights ? 0 : work.steps * plan.weight_stage_bytes;
 
   const auto spans = [&](int64_t channels) {
-    return ceil_div<int64_t>(channels * size_of(problem.types.weights), 32);
+    return ceil_div<int64_t>(channels * size_of(problem.types.weights), kProductBytes);
   };
   const double products =
       (problem.transposed ? 1 : problem.taps()) * spans(problem.group_channels()) +
       (shortcut ? spans(shortcut->layer.channels) : 0);
   // The narrowest products wait for their rows from shared memory.
-  work.products = products * share * variant.tile_rows() / 64 *
-                  (0.189 * std::max(variant.columns, 40) + (variant.prologue ? 0 : 5.0));
+  const double columns = std::max<double>(variant.columns, price[kFewestColumns]);
+  work.products = products * share * variant.tile_rows() / kWgmmaRows *
+                  (price[kTensorShare] * tensor_clocks(kWgmmaRows * columns, kProductBytes, price) +
+                   price[kSharedOperand] * !variant.prologue);
   const double weight_rows = work.streamed_weight_bytes / plan.row_bytes;
-  work.loads = rows * (plan.rank ? 0.98 : 0.42) +
-               straddles(problem) * (0.3 * rows + 2 * weight_rows) +
-               1.1e-4 * (work.input_bytes + work.streamed_weight_bytes);
-  work.prologue = work.copies * (!variant.prologue ? 0 : problem.prologue.gate ? 171 : 321);
+  work.loads = rows * price[variant.halo ? kHaloRow
+                            : plan.rank  ? kIm2colRow
+                                         : kMatrixRow] +
+               straddles(problem) *
+                   (price[kStraddlingRow] * rows + price[kStraddlingWeightRow] * weight_rows) +
+               price[kLoadByte] * (work.input_bytes + work.streamed_weight_bytes);
+  work.prologue =
+      variant.prologue * work.copies * price[problem.prologue.gate ? kGateCopy : kAffineCopy];
   const Epilogue& epilogue = problem.epilogue;
-  work.epilogue = variant.sums() *
-                  (16.8 + 3.2 * !epilogue.first.is_clamp() +
-                   6.0 * (epilogue.first.kind == ActivationKind::kGelu) +
-                   5.3 * (epilogue.residual != Residual::kNone) + 25.4 * !epilogue.is_common());
+  work.epilogue =
+      variant.sums() * (price[kSum] + price[kCurvedSum] * !epilogue.first.is_clamp() +
+                        price[kGeluSum] * (epilogue.first.kind == ActivationKind::kGelu) +
+                        price[kResidualSum] * (epilogue.residual != Residual::kNone) +
+                        price[kGeneralSum] * !epilogue.is_common());
   return work;
 }
 
 // The longest chain of tiles through one warpgroup, plus the load on the busiest multiprocessor.
 double clocks(const Variant& variant, const Schedule& plan, const TileWork& work,
-              const Device& device) {
+              const Pricing& price) {
+  const int multiprocessors = price.device.multiprocessors;
   const int shares = plan.tiles * variant.split, turns = ceil_div(shares, plan.blocks);
-  const int rounds = std::max(ceil_div(shares, device.multiprocessors), turns);
+  const int rounds = std::max(ceil_div(shares, multiprocessors), turns);
   // A short ring exposes the latency of its loads.
   const double input_waits =
-      plan.input_stages < work.copies * turns ? 830 * work.copies / plan.input_stages : 0;
-  const double weight_waits = plan.resident_weights ? 0 : 974 * work.steps / plan.weight_stages;
-  const double issue =
-      129 * work.steps + (plan.halo_axes == 1 ? 66 : 43) * work.copies + work.prologue;
-  const double main_loop =
-      cost::overlapped(issue, work.products, work.loads, input_waits, weight_waits);
+      plan.input_stages < work.copies * turns
+          ? price[variant.halo ? kHaloLatency : kInputLatency] * work.copies / plan.input_stages
+          : 0;
+  const double weight_waits =
+      plan.resident_weights ? 0 : price[kWeightLatency] * work.steps / plan.weight_stages;
+  const double issue = price[kStepIssue] * work.steps +
+                       price[plan.halo_axes == 1 ? kRowHaloIssue : kCopyIssue] * work.copies +
+                       work.prologue;
+  const double main_loop = overlapped(issue, work.products, work.loads, input_waits, weight_waits);
 
   const bool alternates = variant.consumers == Consumers::kPingPong;
-  const double chain = ceil_div(turns, 1 + alternates) * (main_loop + work.epilogue + 964) +
-                       (alternates && turns % 2 == 0 ? 0.56 * main_loop : 0);
+  const double chain =
+      ceil_div(turns, 1 + alternates) * (main_loop + work.epilogue + price[kTileLatency]) +
+      (alternates && turns % 2 == 0 ? price[kAlternateLag] * main_loop : 0);
   const double arithmetic =
-      variant.tile_rows() / variant.rows * (0.57 * work.epilogue + 0.48 * work.prologue);
-  const double busy = rounds * cost::overlapped(work.products, work.loads, arithmetic);
-  // Large clusters cannot fill every multiprocessor, so the last ones wait.
-  const bool waits =
-      variant.split > 2 && plan.blocks * 11 > device.multiprocessors * 10 * variant.blocks_per_sm;
-  return (chain + busy) * (waits ? 1.73 : 1);
+      variant.tile_rows() / variant.rows *
+      (price[kEpilogueBusy] * work.epilogue + price[kPrologueBusy] * work.prologue);
+  const double busy = rounds * overlapped(price[kProductsBusy] * work.products,
+                                          price[kLoadsBusy] * work.loads, arithmetic);
+  const bool waits = variant.split > 2 &&
+                     plan.blocks > kLargeClusterReach * multiprocessors * variant.blocks_per_sm;
+  return (chain + busy) * (waits ? price[kClusterWait] : 1);
 }
 
 // Starting and finishing. The more of a multiprocessor it takes, the less overlaps its neighbours.
-double overhead(const Variant& variant, const Schedule& plan, double load) {
-  const double registers =
-      (128 * variant.warpgroups() + 64) * (variant.is_light() ? 96 : 168) / 65536.0;
-  const double shared = plan.shared_bytes / (228 * 1024.0);
-  const double exchange = variant.split * (0.0245 + 0.055 * load * load) + 0.0155 * variant.sums();
-  return 0.5 + 1.5 * std::min(load * std::max(registers, shared), 1.0) + 0.24 * load +
-         0.05 * shared + 0.07 * (variant.warpgroups() - 1) + 0.13 * variant.prologue +
-         2.6e-5 * plan.phases * plan.copy_rows * plan.row_bytes +
+double overhead(const Variant& variant, const Schedule& plan, double load, const Pricing& price) {
+  const double registers = 1.0 * (kWarpgroupThreads * variant.warpgroups() + kProducerThreads) *
+                           (variant.is_light() ? kLightThreadRegisters : kThreadRegisters) /
+                           kRegisters;
+  const double shared =
+      1.0 * plan.shared_bytes / (price.device.shared_bytes_per_block + kReservedSharedBytes);
+  const double exchange =
+      variant.split * (price[kExchange] + price[kCrowdedExchange] * load * load) +
+      price[kExchangedSum] * variant.sums();
+  return price[kStart] + price[kCrowding] * std::min(load * std::max(registers, shared), 1.0) +
+         price[kBlockStart] * load + price[kSharedStart] * shared +
+         price[kWarpgroupStart] * (variant.warpgroups() - 1) +
+         price[kPrologueStart] * variant.prologue +
+         price[kFirstCopyByte] * plan.phases * plan.copy_rows * plan.row_bytes +
          (variant.split > 1 ? exchange : 0);
+}
+
+// Every tile's loads, which L2 serves.
+double l2_time(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
+               const TileWork& work, const Pricing& price) {
+  // A row of weights across two cache lines takes two requests, which shows in a long stream.
+  const bool splits_lines =
+      problem.group_channels() * size_of(problem.types.weights) % plan.row_bytes;
+  const double stream =
+      onset(1.0 * plan.tiles / price.device.multiprocessors, price[kSplitLinesOnset]);
+  const double bytes =
+      price[straddles(problem) ? kL2StraddlingInput
+            : variant.halo     ? kL2HaloInput
+                               : kL2Input] *
+          work.input_bytes +
+      (price[kL2Weights] +
+       price[variant.halo ? kL2HaloSplitLines : kL2SplitLines] * splits_lines * stream) *
+          work.streamed_weight_bytes;
+  return l2_traffic(bytes * plan.tiles * variant.split, price);
+}
+
+double memory_time(const Variant& variant, const Schedule& plan, const Block& block, double load,
+                   const Pricing& price) {
+  const ConvProblem& problem = block.layer();
+  const int size = size_of(problem.types.weights);
+  // Narrow tiles write parts of lines.
+  const bool ragged = problem.output_pitch() * size % (2 * kSectorBytes) != 0;
+  const double narrowness =
+      plan.tiles_n > 1 ? 1.0 * kLineBytes / std::min(variant.columns * size, 2 * kLineBytes) : 0;
+  const Term lines = !ragged              ? kPartialLines
+                     : problem.groups > 1 ? kRaggedGroupLines
+                                          : kRaggedLines;
+  // Many rows in flight push out of L2 those that their neighbours are about to read.
+  const double evictions =
+      problem.taps() == 1
+          ? 0
+          : onset(block.bytes() / price.device.l2_bytes, price[kEvictionsOnset]) *
+                std::log2(variant.tile_rows() * variant.blocks_per_sm / double(kWgmmaRows));
+  // Few blocks cannot keep the memory busy.
+  return memory(block, price) * (1 + price[kIdleMemory] * std::max(1 - load, 0.0)) *
+         (price[kMemory] + price[lines] * narrowness + price[kEvictions] * evictions);
 }
 
 }  // namespace
 
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
-                const Pricing& pricing) {
+                const Pricing& price) {
   const ConvProblem problem = whole_sum(block);
-  const Device& device = pricing.device;
-  const TileWork work = tile_work(variant, plan, problem, shortcut_of(block));
-  const double load = double(plan.blocks) / device.multiprocessors;
-  // A row of weights across two cache lines takes two requests, which shows in a long stream.
-  const bool splits_lines =
-      !variant.halo && plan.tiles > 2 * device.multiprocessors &&
-      problem.group_channels() * size_of(problem.types.weights) % plan.row_bytes != 0;
-  const double l2 = 1e-7 * plan.tiles * variant.split *
-                    ((straddles(problem) ? 2.3 : 1) * work.input_bytes +
-                     (splits_lines ? 0.9 : 0.43) * work.streamed_weight_bytes);
+  const TileWork work = tile_work(variant, plan, problem, shortcut_of(block), price);
+  const double load = double(plan.blocks) / price.device.multiprocessors;
   // Blocks that fetch the same straddling weights queue for them.
-  const double queue = straddles(problem) * 2.2e-3 * work.steps * plan.blocks / plan.tiles_n;
-  // Narrow tiles write parts of lines, and few blocks cannot keep the memory busy.
-  const bool ragged = problem.output_pitch() * size_of(problem.types.weights) % 64 != 0;
-  const double narrowness =
-      plan.tiles_n > 1 ? 64.0 / std::min<int>(variant.columns * size_of(problem.types.weights), 256)
-                       : 0;
-  const double partial_lines = (!ragged ? 0.18 : problem.groups > 1 ? 0.7 : 2.5) * narrowness;
-  // Many rows in flight push out of L2 those that their neighbours are about to read.
-  const bool streams = problem.taps() > 1 && block.bytes() > 4.0 * device.l2_bytes;
-  const double evictions =
-      streams * 0.1 * std::log2(variant.tile_rows() * variant.blocks_per_sm / 64.0);
-  const double memory = cost::memory(block, pricing) * (0.75 + partial_lines + evictions) *
-                        (1 + 1.6 * std::max(1 - load, 0.0));
-  return overhead(variant, plan, load) + queue +
-         cost::overlapped(clocks(variant, plan, work, device) / cost::kClocksPerMicrosecond, l2,
-                          memory);
+  const double queue =
+      straddles(problem) * price[kWeightQueue] * work.steps * plan.blocks / plan.tiles_n;
+  return overhead(variant, plan, load, price) + queue +
+         overlapped(from_clocks(clocks(variant, plan, work, price), price),
+                    l2_time(variant, plan, problem, work, price),
+                    memory_time(variant, plan, block, load, price));
 }
 
 }  // namespace onnxfuse::sm90
