@@ -167,7 +167,7 @@ class _Check:
         self, samples: Sequence[Feeds], guessed: Sequence[str], is_supplied: bool = False
     ) -> Verification:
         pair, self._samples = self._pair, ()
-        tally = Tally(second_stage=frozenset(pair.flow.second_stage))
+        tally = Tally(pair.flow)
         shapes = {name: array.shape for name, array in samples[0].items()}
         result = replace(self._base, input_shapes=shapes, samples=len(samples))
         try:

@@ -17,6 +17,7 @@ NORM_MULTIPLE = 3.0
 PEAK_MULTIPLE = 5.0
 # A tolerance of this share of the answer would let a plainly wrong one through.
 LOOSEST = 1 / 3
+NOT_FINITE = "newly NaN or infinite"
 
 # A longer axis is judged in runs of neighbouring indices.
 _MOST_SLICES = 2048
@@ -218,7 +219,7 @@ def _ratio(error: float, size: float) -> float:
 def _compare_special_values(name: str, reference: Array, actual: Array) -> Comparison | None:
     finite = np.isfinite(reference)
     if new := np.count_nonzero(finite & ~np.isfinite(actual)):
-        return Comparison(name, "mismatch", f"{new:,} of its values are newly NaN or infinite")
+        return Comparison(name, "mismatch", f"{new:,} of its values are {NOT_FINITE}")
     if not finite.any():
         return Comparison(name, "unjudged", "the original gives only NaN or infinity")
     if not np.array_equal(reference[~finite], actual[~finite], equal_nan=True):

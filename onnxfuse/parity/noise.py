@@ -9,7 +9,7 @@ import numpy as np
 from onnxfuse.harness.arrays import Results
 from onnxfuse.harness.runner import RunError, runtime_errors
 from onnxfuse.parity.arithmetic import ARITHMETIC
-from onnxfuse.parity.compare import Comparison, Difference, Magnitude, deviation, judge
+from onnxfuse.parity.compare import NOT_FINITE, Comparison, Difference, Magnitude, deviation, judge
 from onnxfuse.parity.rounding import NoisyModel
 from onnxfuse.parity.trial import REWRITTEN, Case, Trial
 
@@ -111,9 +111,11 @@ class _Jury:
         return [(case, found) for case, found in judged if found.verdict == "mismatch"]
 
     def _verdict(self, case: Case) -> Comparison:
+        found = case.found
+        if isinstance(found, Comparison) and found.reason.endswith(NOT_FINITE):
+            return found
         if case.name in self._random:
             return Comparison(case.name, "unjudged", RANDOM)
-        found = case.found
         if isinstance(found, Difference):
             found = judge(found, self._draws[case.sample, case.name], self._arithmetic)
         expected = self._trial.expected[case.sample]

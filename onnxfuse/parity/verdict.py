@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from onnxfuse.parity.compare import Comparison
+from onnxfuse.parity.flow import Flow
 from onnxfuse.parity.noise import RANDOM
 from onnxfuse.parity.result import Status
 from onnxfuse.parity.trial import Case
@@ -18,10 +19,9 @@ _PRECEDENCE = ("blank", "unjudged", "match", "mismatch")
 class Tally:
     """The comparison that counts for each tensor."""
 
+    flow: Flow
     outputs: dict[str, Comparison] = field(default_factory=dict)
     choices: dict[str, Comparison] = field(default_factory=dict)
-    #: The tensors that follow a product behind a choice.
-    second_stage: frozenset[str] = frozenset()
 
     def add(self, judged: Iterable[tuple[Case, Comparison]]) -> None:
         for case, comparison in judged:
@@ -45,10 +45,10 @@ class Tally:
             if comparison.verdict == "mismatch":
                 return "failed", f"{label}: {comparison.reason}"
         doubts = [(label, c) for label, c in labelled if c.verdict == "unjudged"]
-        for group in (
-            labelled,
-            [(label, c) for label, c in labelled if c.name in self.second_stage],
-        ):
+        # A blank shows nothing of the layers before it, unless a choice lies between.
+        unseen = (self.flow.inexact - self.flow.behind.keys()) & self.outputs.keys()
+        for names in (*({n} for n in sorted(unseen)), self.flow.second_stage, None):
+            group = [(label, c) for label, c in labelled if names is None or c.name in names]
             if all(comparison.verdict == "blank" for _, comparison in group):
                 doubts += group[-1:]
         if doubts:

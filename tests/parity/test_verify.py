@@ -11,6 +11,7 @@ from onnxfuse.files.protos import copy_of
 from onnxfuse.pipeline import convert_precision
 from sample_models.generate import BUILDERS
 from tests.support.faults import shift_one_bias, swap_filter_axes
+from tests.support.graphs import build
 
 
 def model(signature, body):
@@ -187,6 +188,8 @@ def test_a_fault_beside_a_random_output_still_fails():
     original = model(signature, "noise = RandomUniformLike (x) y = Abs (x)")
     broken = model(signature, "noise = RandomUniformLike (x) y = Neg (x)")
     assert verify(original, broken).status == "failed"
+    broken = model(signature, "r = RandomUniformLike (x) n = Neg (r) noise = Log (n) y = Abs (x)")
+    assert "newly NaN" in verify(original, broken).reason
 
 
 def test_integer_and_sequence_outputs_are_compared():
@@ -328,3 +331,11 @@ def test_an_original_that_does_not_load_is_not_verified():
         assert result.status == "not verified"
         assert "cannot load the original" in result.reason
     assert verify(unary("y = Abs (x)"), unknown).status == "failed"
+
+
+def test_a_silent_head_beside_a_right_one_is_not_verified():
+    body = "y = Conv (x, w) c = Conv (x, v) s = Sub (c, far) z = Relu (s)"
+    outputs = "float[?,?,?,?] y, float[?,?,?,?] z"
+    original = build(body, outputs=outputs, w=(6, 4, 1, 1), v=(2, 4, 1, 1), far=99.0)
+    result = verify(original, onnxfuse.optimize(original).model)
+    assert (result.status, "output 'z': it is all zeros" in result.reason) == ("not verified", True)
