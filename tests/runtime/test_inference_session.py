@@ -71,8 +71,13 @@ class Tensor:
     """Another library's tensor."""
 
     def __init__(self, array, device=(1, 0)):
-        self.__dlpack__ = array.__dlpack__
-        self.__dlpack_device__ = lambda: device
+        self.array, self.device = array, device
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.device
 
 
 def test_dlpack_tensors_on_the_host_are_accepted(fused, expected):
@@ -117,8 +122,10 @@ def test_the_library_path_can_be_overridden(monkeypatch, tmp_path):
 
 def test_public_names_are_lazy_and_survive_submodule_imports():
     script = """
-import importlib, pkgutil, sys, onnxfuse, onnxfuse.cli
-assert not {"numpy", "onnx", "onnxruntime", "rich"} & set(sys.modules), "imported too early"
+import importlib, pkgutil, sys, typer
+slow = {"numpy", "onnx", "onnxruntime", "rich"} - set(sys.modules)  # An old typer imports rich.
+import onnxfuse, onnxfuse.cli
+assert not slow & set(sys.modules), "imported too early"
 for module in pkgutil.walk_packages(onnxfuse.__path__, "onnxfuse."):
     importlib.import_module(module.name)
 assert all(callable(getattr(onnxfuse, name)) for name in onnxfuse.__all__)

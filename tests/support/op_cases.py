@@ -195,14 +195,14 @@ def _prelu(draw):
 @makes("ArgMax ArgMin ReduceProd ReduceSum ReduceSumSquare")
 def _reduce(draw):
     x = draw.data()
-    # ONNX Runtime 1.27 overlooks a negative axis of an empty tensor.
+    # On an empty tensor, older runtimes overlook a negative axis and `noop_with_empty_axes`.
     axes = [axis if x.size else axis % x.ndim for axis in draw.axes(x.ndim)]
     return {
         "data": x,
         "axes": draw.choice([None, [], *[axes] * 4]),
         "axis": draw.maybe(axes[0]),
         "keepdims": draw.maybe(draw.flag()),
-        "noop_with_empty_axes": draw.maybe(draw.flag()),
+        "noop_with_empty_axes": draw.maybe(draw.flag() * min(x.size, 1)),
     }
 
 
