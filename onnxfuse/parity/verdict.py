@@ -87,5 +87,5 @@ def _advice(comparison: Comparison, is_supplied: bool) -> str:
     if comparison.reason == RANDOM:
         return "If an input scales the noise, set it to zero"
     if comparison.reason.startswith("rounding"):
-        return "Choose a finer precision"
+        return "Try other samples, or more significant bits"
     return "Add a sample that the model responds to"

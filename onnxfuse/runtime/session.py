@@ -38,6 +38,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
     With `cuda_graph`, `run` records a CUDA graph for each of the first `max_graphs` sets of input
     shapes, and replays it from then on.
+
+    The provider option `use_tf32=0` holds for the fused nodes too, unless the CUDA provider is a
+    plugin, whose options the library cannot see. There, optimize with `precision="fp32"`.
     """
 
     def __init__(
