@@ -16,7 +16,7 @@ void add_pool(Block& block, const char* name, StepKind kind, const Axis (&axes)[
 
 // Makes the step at `index` store its result at `address`, and its readers load it from there.
 void cut_after(Block& block, int index, const void* address) {
-  block.steps[index].buffers[Operand::kY] = address, block.steps[index].wiring.stored = true;
+  block.steps[index].buffers[Operand::kY] = address;
   for (int distance = 1; index + distance < block.size(); ++distance) {
     auto& [name, wiring, layer, buffers] = block.steps[index + distance];
     if (wiring.input == distance) buffers[Operand::kX] = address, wiring.input = 0;
@@ -132,13 +132,13 @@ void add_gate(Block& block, int64_t hidden, const Activation& first, const Activ
 std::vector<Block> take_apart(Block block, const std::function<void*(size_t)>& scratch) {
   const int alone = block.main_index() > 0 ? 1 : block.size();
   std::vector<Block> parts;
+  parts.reserve(alone + 1);
   for (int index = 0; index < alone; ++index) {
     Step& step = block.steps[index];
     cut_after(block, index,
               step.wiring.stored ? step.buffers.output()
                                  : scratch(extent_of(step.layer, Operand::kY).bytes()));
-    step.name.clear();
-    parts.emplace_back().steps.push_back(step);
+    parts.emplace_back(step.layer, step.buffers).steps[0].wiring.kind = step.wiring.kind;
   }
   block.steps.erase(block.steps.begin(), block.steps.begin() + alone);
   if (block.size()) parts.push_back(std::move(block));

@@ -39,8 +39,9 @@ struct Block {
   std::vector<Step> steps;
 
   Block() = default;
-  explicit Block(const ConvProblem& layer, const ConvBuffers& buffers = {})
-      : steps{{"", {}, layer, buffers}} {}
+  explicit Block(const ConvProblem& layer, const ConvBuffers& buffers = {}) {
+    steps.push_back({{}, {}, layer, buffers});
+  }
   bool operator==(const Block&) const = default;
 
   int size() const { return int(steps.size()); }

@@ -29,10 +29,10 @@ struct OpSpec {
   std::vector<Parameter> inputs, outputs;
   std::vector<std::string> attributes;  // besides `revision`
 
-  // The position of an input, or -1 if the op has none of this name.
-  int position_of(std::string_view input) const {
-    for (const Parameter& parameter : inputs)
-      if (parameter.name == input) return int(&parameter - inputs.data());
+  // The position of an input, or -1 if none of the op's first `count` has this name.
+  int position_of(std::string_view input, size_t count = SIZE_MAX) const {
+    for (size_t i = 0; i < count && i < inputs.size(); ++i)
+      if (inputs[i].name == input) return int(i);
     return -1;
   }
 };

@@ -36,7 +36,7 @@ int64_t element_bytes(const Tensor& tensor) {
 }  // namespace
 
 Placement::Placement(const OrtKernelInfo* info, const OpSpec& op, bool on_gpu)
-    : node(Node(info, op).name()), spec(op) {
+    : node(Node(info, op).name()), spec(op), input_count(Node(info, op).input_count()) {
   OrtAllocator* provider_allocator = nullptr;
   check(KernelInfoGetAllocator(info, kProviderMemory, &provider_allocator));
   allocator.reset(provider_allocator);

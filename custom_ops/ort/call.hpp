@@ -20,6 +20,7 @@ struct Placement {
 
   std::string node;
   const OpSpec& spec;
+  size_t input_count;              // of the node, up to the last that it has
   const Device* device = nullptr;  // null on the CPU provider
   std::unique_ptr<OrtAllocator, std::remove_const_t<decltype(ReleaseAllocator)>> allocator;
   const OrtMemoryInfo* memory = nullptr;  // owned by the allocator
@@ -58,7 +59,7 @@ class Call {
 
   // By their names in the op table. One that the op does not have is absent.
   bool has_input(std::string_view name) const { return has_input(position_of(name)); }
-  Tensor input(std::string_view name) { return input(position_of(name), name); }
+  Tensor input(std::string_view name) { return input(placement_.spec.position_of(name), name); }
   Tensor optional_input(std::string_view name) { return optional_input(position_of(name), name); }
   // By position, with a name for messages.
   bool has_input(int index) const;
@@ -93,7 +94,10 @@ class Call {
   std::vector<std::string> enclosing_blocks;
 
  private:
-  int position_of(std::string_view name) const { return placement_.spec.position_of(name); }
+  // Most nodes have few of their op's inputs, and the others cost no search and no call.
+  int position_of(std::string_view name) const {
+    return placement_.spec.position_of(name, placement_.input_count);
+  }
 
   const Placement& placement_;
   OrtKernelContext* context_;
