@@ -2,7 +2,7 @@
 
 These are not limits of the ops: the library runs any valid block on any GPU, layer by layer if it
 must. A block that no kernel takes would gain nothing, and would keep its layers out of other
-fusions. tests/native/test_blocks.py holds these rules to what the kernels declare.
+fusions. tests/native/test_block_lists.py holds these rules to what the kernels declare.
 """
 
 from onnxfuse.analysis.features import weight_shape
