@@ -19,6 +19,7 @@ Order = tuple[int, ...]
 
 # The optimizer records no origin for a tensor whose axes are in some order other than these two.
 _PERMUTED = re.compile(r"_permuted(_\d+)?$")
+_BARRIER = re.compile(r"_shielded(_\d+)?$")
 _RANKINGS = ("ArgMax", "ArgMin", "TopK")
 
 
@@ -106,14 +107,19 @@ class Counterparts:
         return self._by_origin.get(tensor)
 
     def through_casts(self, stored: str) -> Iterator[Counterpart]:
-        """What a tensor stands for, itself and through the Casts that it comes from."""
+        """What a tensor stands for, itself and through the Casts and barriers before it."""
         source = stored
         while True:
             own = self._own(source)
             yield Counterpart(own.tensor, stored, own.origin)
-            if source not in self.makers or self.makers[source].op_type != "Cast":
+            maker = self.makers.get(source)
+            if maker is not None and _BARRIER.search(source):  # An Unsqueeze, then a Squeeze.
+                maker = self.makers.get(maker.input[0])
+            elif maker is not None and maker.op_type != "Cast":
                 return
-            source = self.makers[source].input[0]
+            if maker is None:
+                return
+            source = maker.input[0]
 
     def twins(self, choices: Sequence[Choice], original: onnx.GraphProto) -> list[Twin]:
         return [self._twin(choice, self._position(choice.node, original)) for choice in choices]

@@ -63,6 +63,8 @@ def test_a_waveform_is_long_enough_for_its_strides():
            y = ArgMax <axis = 3, keepdims = 0> (r)""",
         "t = Identity (c) y = ArgMin <axis = 1, keepdims = 0> (t)",
         "y = local.Best (c)",
+        f"""y = If <then_branch = a () => (int64[?,?,?] p) {{ n = Transpose (c) p = {BEST} (n) }},
+                    else_branch = b () => (int64[?,?,?] q) {{ q = {BEST} (c) }}> (flag)""",
         f"""y = If <then_branch = a () => (int64[?,?,?] p) {{ n = Exp (c) p = {BEST} (n) }},
                     else_branch = b () => (int64[?,?,?] q) {{ q = {BEST} (c) }}> (flag)""",
     ],
