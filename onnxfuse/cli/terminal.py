@@ -108,7 +108,7 @@ def print_environment(found: Environment) -> None:
         "ONNX Runtime": found.onnxruntime,
         "Providers": ", ".join(found.providers),
         "Library": found.library_path,
-        "Kernels for": ", ".join(found.library.architectures) if found.library else None,
+        "Kernels for": ", ".join(found.library.architectures if found.library else ()),
         "Driver": f"supports CUDA {api // 1000}.{api % 1000 // 10}" if api else None,
         "GPU": f"{gpu.name} (sm_{gpu.capability}, {gpu.multiprocessors} SMs)" if gpu else None,
     }

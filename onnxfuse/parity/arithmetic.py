@@ -15,6 +15,13 @@ _Value = TypeVar("_Value")
 DITHER_INPUT = "onnxfuse/dither"
 _CHUNK_ELEMENTS = 1 << 16
 _LARGEST_C = 2.0**126
+_IN_NUMPY: dict[str, Callable[..., Array]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Clip": np.clip,
+}
 
 
 @dataclass(frozen=True)
@@ -66,8 +73,7 @@ def split(
 
 
 def _compute(op_type: str, x: Array, *operands: Array | float) -> Array:
-    ufuncs = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
-    return np.asarray(ufuncs.get(op_type, np.clip)(x, *map(np.float32, operands)))
+    return np.asarray(_IN_NUMPY[op_type](x, *map(np.float32, operands)))
 
 
 def draw_inputs(
