@@ -19,6 +19,10 @@ struct Device {
   int l2_bytes = 0;
   double clocks_per_microsecond = 0, memory_bytes_per_microsecond = 0;  // at their peaks
 
+  int threads_per_multiprocessor() const {
+    return capability == 80 || capability == 90 || capability / 10 == 10 ? 2048 : 1536;
+  }
+
   // How many blocks of this much shared memory one multiprocessor holds.
   int blocks_that_fit(int shared_bytes) const {
     return (shared_bytes_per_block + kReservedSharedBytes) / (shared_bytes + kReservedSharedBytes);
