@@ -76,7 +76,7 @@ ONNXFUSE_EXPORT const char* OnnxfuseDeviceFacts() {
                      R"(, "l2_bytes": )", device.l2_bytes, R"(, "clocks_per_microsecond": )",
                      device.clocks_per_microsecond, R"(, "memory_bytes_per_microsecond": )",
                      device.memory_bytes_per_microsecond, R"(, "family": )",
-                     json_string(name_of(planned_family(device))), "}");
+                     json_string(name_of(family_of(device))), "}");
   });
 }
 

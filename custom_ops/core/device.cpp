@@ -1,13 +1,41 @@
 #include "core/device.hpp"
 
+#include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
 #include "core/error.hpp"
 
 namespace onnxfuse {
+namespace {
 
-const Device& current_device() {
+struct Limits {
+  std::string_view family;
+  int capability, shared_bytes_per_block;
+};
+constexpr Limits kLimits[] = {{"sm80", 80, 163 << 10}, {"sm86", 86, 99 << 10}};
+
+const Device& held(const Device& actual) {
+  const char* setting = std::getenv("ONNXFUSE_FAMILY");
+  if (!setting || !*setting) return actual;
+  const Limits* limits = std::ranges::find(kLimits, std::string_view(setting), &Limits::family);
+  require(limits != std::end(kLimits), "ONNXFUSE_FAMILY is '", setting,
+          "'; set it to sm80 or sm86, or leave it unset");
+  static std::mutex mutex;
+  static std::map<std::pair<const Device*, const Limits*>, Device> devices;
+  const std::lock_guard lock(mutex);
+  const auto [entry, is_new] = devices.try_emplace({&actual, limits}, actual);
+  Device& device = entry->second;
+  if (is_new) {
+    device.actual = &actual, device.held_capability = limits->capability;
+    device.shared_bytes_per_block =
+        std::min(actual.shared_bytes_per_block, limits->shared_bytes_per_block);
+  }
+  return device;
+}
+
+const Device& actual_device() {
   static std::mutex mutex;
   static std::map<int, Device> devices;
   int ordinal = 0;
@@ -33,11 +61,15 @@ const Device& current_device() {
                              bandwidth};
 }
 
+}  // namespace
+
+const Device& current_device() { return held(actual_device()); }
+
 const Device& current_or_nominal_device() try {
   return current_device();
 } catch (const DeviceError&) {
   static const Device nominal{0, "NVIDIA H100", 90, 132, 227 << 10, 50 << 20, 1980, 3.352e6};
-  return nominal;
+  return held(nominal);
 }
 
 void check_cuda(cudaError_t status, const char* action) {

@@ -18,9 +18,15 @@ struct Device {
   int shared_bytes_per_block = 0;  // the opt-in limit
   int l2_bytes = 0;
   double clocks_per_microsecond = 0, memory_bytes_per_microsecond = 0;  // at their peaks
+  // Set while ONNXFUSE_FAMILY holds the GPU to an earlier one's instructions and limits. The shared
+  // memory above is then that one's.
+  const Device* actual = nullptr;
+  int held_capability = 0;
 
+  int planned_capability() const { return actual ? held_capability : capability; }
   int threads_per_multiprocessor() const {
-    return capability == 80 || capability == 90 || capability / 10 == 10 ? 2048 : 1536;
+    const int planned = planned_capability();
+    return planned == 80 || planned == 90 || planned / 10 == 10 ? 2048 : 1536;
   }
 
   // How many blocks of this much shared memory one multiprocessor holds.
@@ -29,7 +35,8 @@ struct Device {
   }
 };
 
-// The calling thread's current GPU. The facts are read once per device and live until exit.
+// The calling thread's current GPU, as ONNXFUSE_FAMILY leaves it. The facts are read once per
+// device and live until exit.
 const Device& current_device();
 
 // The same, but an H100 where there is no GPU. Planning is pure, so it can still say what that

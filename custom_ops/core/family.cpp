@@ -1,7 +1,6 @@
 #include "core/family.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/error.hpp"
 
@@ -29,16 +28,8 @@ Abilities abilities_of(Family family) {
 }
 
 // Later GPUs run code that was compiled for Ampere.
-Family own_family(const Device& device) {
-  return device.capability == 90 ? Family::kSm90 : Family::kSm80;
-}
-
-Family planned_family(const Device& device) {
-  const char* setting = std::getenv("ONNXFUSE_FAMILY");
-  const std::string_view family = setting ? setting : "";
-  require(family.empty() || family == name_of(Family::kSm80), "ONNXFUSE_FAMILY is '", family,
-          "'; set it to sm80 or leave it unset");
-  return family.empty() ? own_family(device) : Family::kSm80;
+Family family_of(const Device& device) {
+  return device.planned_capability() == 90 ? Family::kSm90 : Family::kSm80;
 }
 
 std::vector<std::string> built_architectures() {

@@ -31,10 +31,8 @@ enum class Family { kSm80, kSm90 };
 const char* name_of(Family family);
 Abilities abilities_of(Family family);
 
-// The family whose code the device runs.
-Family own_family(const Device& device);
-// That one, unless ONNXFUSE_FAMILY in the environment holds the planner to another.
-Family planned_family(const Device& device);
+// The family whose kernels the device runs.
+Family family_of(const Device& device);
 
 // The machine code in this build, as "sm_90", and the PTX that later GPUs compile, as "compute_80".
 std::vector<std::string> built_architectures();

@@ -121,7 +121,7 @@ std::vector<Candidate> rank_candidates(const Block& block, const Pricing& pricin
 }
 
 std::vector<Candidate> rank_candidates(const Block& block, const Device& device) {
-  return rank_candidates(block, Pricing{device, planned_family(device)});
+  return rank_candidates(block, Pricing{device, family_of(device)});
 }
 
 ConvPlan::ConvPlan(const Block& block, const Device& device, const ConvKernel* kernel)

@@ -51,7 +51,7 @@ def run_on_gpu(model, inputs):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32", "fp32"])
-@pytest.mark.parametrize("family", ["", "sm80"])
+@pytest.mark.parametrize("family", ["", "sm80", "sm86"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_block_has_parity(name, family, precision, monkeypatch):
     monkeypatch.setenv("ONNXFUSE_FAMILY", family)

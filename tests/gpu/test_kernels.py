@@ -130,6 +130,14 @@ def test_blocks(index, element_type):
     check(case)
 
 
+@pytest.mark.parametrize("family", ["sm80", "sm86"])
+@pytest.mark.parametrize("index", range(len(AWKWARD) + len(BLOCKS)))
+def test_within_an_earlier_gpus_limits(index, family, monkeypatch):
+    """Less shared memory gives other schedules, and a launch that needs more is refused."""
+    monkeypatch.setenv("ONNXFUSE_FAMILY", family)
+    check([*AWKWARD, *BLOCKS][index].but(type="f16" if family == "sm86" else "bf16"))
+
+
 @pytest.mark.parametrize("index", range(len(BLOCKS)))
 def test_measure_checks_and_times_every_way_to_run_a_block(index):
     problem = BLOCKS[index].text

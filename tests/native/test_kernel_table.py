@@ -45,9 +45,10 @@ def test_true_float32_is_never_given_tf32():
         assert not [name for name in names(case.but(type="f32")) if "tf32" in name]
 
 
-def test_the_family_switch_leaves_hopper_out(monkeypatch):
+@pytest.mark.parametrize("family", ["sm80", "sm86"])
+def test_the_family_switch_leaves_hopper_out(family, monkeypatch):
     case = Case(32, (14, 14), 256, 256, 3, pad=1)
-    monkeypatch.setenv("ONNXFUSE_FAMILY", "sm80")
+    monkeypatch.setenv("ONNXFUSE_FAMILY", family)
     assert names(case)[0].startswith("sm80_f16")
     assert not [name for name in names(case) if name.startswith("sm90")]
     monkeypatch.setenv("ONNXFUSE_FAMILY", "volta")

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/family.hpp"
 #include "kernels/device/divisor.hpp"
 #include "kernels/memory/elementwise.cuh"
 #include "kernels/memory/pool_accumulator.cuh"
@@ -117,7 +118,8 @@ Division divide(const GlobalPool& pool, int width, const Device& device) {
   const auto blocks = [&] { return pool.batch * ceil_div(vectors, lanes) * cluster; };
   const auto block_pixels = [&] { return ceil_div(pool.area, cluster); };
   const auto block_bytes = [&] { return block_pixels() * lanes * vector_bytes; };
-  const int64_t max_cluster = device.capability == 90 ? kMaxCluster : 1;
+  const int64_t max_cluster =
+      abilities_of(family_of(device)).has(Ability::kClusters) ? kMaxCluster : 1;
   while (lanes * vector_bytes > 32 && block_bytes() > 8 * 1024 &&
          blocks() * std::min(ceil_div(block_bytes(), kBlockBytes), max_cluster) <
              device.multiprocessors)
