@@ -1,28 +1,23 @@
 // The first layer of an image network, with the max pool that may follow it.
 //
 // A warp walks down a strip of 16 output columns. It reads each input row once, in the user's own
-// layout and type, straight into the registers that wgmma multiplies, and keeps it there for all
+// layout and type, straight into the registers that are multiplied, and keeps it there for all
 // the outputs that it feeds. Only the weights lie in shared memory.
 #pragma once
 
 #include <vector_types.h>
 
 #include "core/data_type.hpp"
+#include "core/family.hpp"
 #include "kernels/stem/image_params.hpp"
 #include "plan/forward.hpp"
 
-namespace onnxfuse::sm90_image {
-
-using namespace image;
+namespace onnxfuse::image {
 
 inline constexpr int kThreads = 128;
 
-// Registers decide this.
-constexpr int blocks_per_sm(int size, int height, int columns) {
-  return height > 3 ? (size == 4 ? 2 : 3) : columns > 32 ? 4 : 6;
-}
-
 struct Variant {
+  Family family;  // whose instructions it uses
   DataType type;
   int height, stride, slots, columns;
   bool pools;
@@ -42,4 +37,4 @@ void add_variant(KernelTable& table, const Variant& variant);
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& pricing);
 
-}  // namespace onnxfuse::sm90_image
+}  // namespace onnxfuse::image

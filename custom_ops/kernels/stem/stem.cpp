@@ -3,10 +3,10 @@
 #include "core/error.hpp"
 #include "kernels/device/launch.hpp"
 #include "kernels/epilogue/features.hpp"
-#include "kernels/stem/sm90/stem.hpp"
+#include "kernels/stem/stem.hpp"
 #include "plan/kernel.hpp"
 
-namespace onnxfuse::sm90_stem {
+namespace onnxfuse::stem {
 namespace {
 
 bool accepts(const Variant& variant, const ConvProblem& problem) {
@@ -73,11 +73,11 @@ void add_variant(KernelTable& table, const Variant& variant) {
   const Features features =
       kUserInput | kPlanarWindow | kGeneralEpilogue |
       Features{on_tensor_cores(variant.type), Feature::kDepth, Feature::kVariableWeights};
-  table.add({join_text("sm90_stem_", tensor_core_name_of(variant.type), "_", variant.rows, "x",
-                       variant.columns),
-             Ability::kWgmma,
+  table.add({join_text(name_of(variant.family), "_stem_", tensor_core_name_of(variant.type), "_",
+                       variant.rows, "x", variant.columns),
+             variant.family == Family::kSm90 ? Ability::kWgmma : Ability::kMma,
              {{{features}}}},
             variant, KernelFunctions{schedule, estimate, run});
 }
 
-}  // namespace onnxfuse::sm90_stem
+}  // namespace onnxfuse::stem

@@ -1,18 +1,19 @@
 // Convolution of a few input channels, read in the user's own layout and type.
 //
-// Rows of three channels are too short for TMA, so a block copies a tile of the input to shared
-// memory itself, as planes of 32-bit words: a word is one float, or two 16-bit channels. The sum
-// runs over (plane, tap) words, which each thread gathers into registers for wgmma through a table
-// of offsets. Depth taps count as further planes.
+// Rows of three channels are too short for TMA or cp.async, so a block copies a tile of the input
+// to shared memory itself, as planes of 32-bit words: a word is one float, or two 16-bit channels.
+// The sum runs over (plane, tap) words, which each thread gathers into registers through a table of
+// offsets. Depth taps count as further planes.
 #pragma once
 
 #include <vector_types.h>
 
 #include "core/data_type.hpp"
+#include "core/family.hpp"
 #include "kernels/epilogue/stage.hpp"
 #include "plan/forward.hpp"
 
-namespace onnxfuse::sm90_stem {
+namespace onnxfuse::stem {
 
 inline constexpr int kThreads = 128;
 
@@ -33,6 +34,7 @@ struct Params {
 };
 
 struct Variant {
+  Family family;  // whose instructions it uses
   DataType type;
   int rows, columns;
   void (*function)(Params);
@@ -50,4 +52,4 @@ void add_variant(KernelTable& table, const Variant& variant);
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& pricing);
 
-}  // namespace onnxfuse::sm90_stem
+}  // namespace onnxfuse::stem

@@ -3,10 +3,10 @@
 #include "core/error.hpp"
 #include "kernels/device/launch.hpp"
 #include "kernels/epilogue/features.hpp"
-#include "kernels/stem/sm90/image.hpp"
+#include "kernels/stem/image.hpp"
 #include "plan/kernel.hpp"
 
-namespace onnxfuse::sm90_image {
+namespace onnxfuse::image {
 namespace {
 
 // A band's input is asked of L2 all at once, so the bands in flight must fit there.
@@ -85,12 +85,12 @@ void add_variant(KernelTable& table, const Variant& variant) {
   if (variant.pools)
     pattern.push_back(
         {operands | Features{kGroups, kWindow, kStride, kZeroPadding}, {StepKind::kMaxPool, 1}});
-  table.add({join_text("sm90_image_", tensor_core_name_of(variant.type), "_", variant.height, "s",
-                       variant.stride, "_", variant.columns, variant.pools ? "_pool" : "",
-                       "_blocks", variant.blocks_per_sm),
-             Ability::kWgmma,
+  table.add({join_text(name_of(variant.family), "_image_", tensor_core_name_of(variant.type), "_",
+                       variant.height, "s", variant.stride, "_", variant.columns,
+                       variant.pools ? "_pool" : "", "_blocks", variant.blocks_per_sm),
+             variant.family == Family::kSm90 ? Ability::kWgmma : Ability::kMma,
              {pattern}},
             variant, KernelFunctions{schedule, estimate, run});
 }
 
-}  // namespace onnxfuse::sm90_image
+}  // namespace onnxfuse::image
