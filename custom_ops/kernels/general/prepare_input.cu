@@ -9,7 +9,7 @@
 namespace onnxfuse {
 namespace {
 
-constexpr int kThreads = 256, kSide = 64;
+constexpr int kThreads = 256, kSide = 64, kSlabRuns = kThreads / kSide;
 
 // Any layout, type and size, through tiles of kSide pixels by kSide channels.
 template <class T>
@@ -41,35 +41,134 @@ __global__ void prepare_tiles(const __grid_constant__ ConvProblem problem,
   }
 }
 
-// The prologue alone, 16 bytes to a thread.
-template <class T>
-__global__ void prepare_vectors(const __grid_constant__ ConvBuffers buffers, Activation activation,
-                                Divisor runs, Divisor area, int count, int64_t pitch) {
-  constexpr int kRun = 16 / sizeof(T);
-  release_next_kernel();
-  const int index = blockIdx.x * kThreads + threadIdx.x;
-  int pixel = index;
-  const int channel = runs.peel(pixel) * kRun;
-  wait_for_inputs();
-  if (index >= count) return;
-  const auto x = Vector<T, kRun>::load(buffers.get<T>(Operand::kX) + pixel * pitch + channel);
-  float values[kRun];
-  const auto apply = [&](auto* vector, auto operation) {
-    const auto operands =
-        Vector<std::remove_cvref_t<decltype(*vector)>, kRun>::load(vector + channel);
+// Applies the prologue to a thread's values. `read(vector, gates, i)` gives value i's element of a
+// vector over the channels, or with `gates` of one such vector for each sample.
+template <class T, int N, class Read>
+__device__ __forceinline__ void apply_prologue(const ConvBuffers& buffers,
+                                               const Activation& activation, float (&values)[N],
+                                               Read read) {
+  const auto apply = [&](auto* vector, bool gates, auto operation) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = operation(values[i], operands[i]);
+    for (int i = 0; i < N; ++i) values[i] = operation(values[i], read(vector, gates, i));
   };
   const auto multiply = [](float a, float b) { return a * b; };
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) values[i] = x[i];
-  if (const float* scale = buffers.get<float>(Operand::kInputScale)) apply(scale, multiply);
+  if (const float* scale = buffers.get<float>(Operand::kInputScale)) apply(scale, false, multiply);
   if (const float* shift = buffers.get<float>(Operand::kInputShift))
-    apply(shift, [](float a, float b) { return a + b; });
+    apply(shift, false, [](float a, float b) { return a + b; });
   activate(activation, values, [](int) { return 0.f; });
-  if (const T* gate = buffers.get<T>(Operand::kInputGate))
-    apply(gate + int64_t{area.divide(pixel)} * runs.value() * kRun, multiply);
-  Vector<T, kRun>::from_floats(values).store(buffers.output<T>() + int64_t{index} * kRun);
+  if (const T* gate = buffers.get<T>(Operand::kInputGate)) apply(gate, true, multiply);
+}
+
+// The prologue alone. A thread takes the same 16 bytes of kPixels pixels, which share its operands.
+template <class T, int kPixels>
+__global__ void prepare_vectors(const __grid_constant__ ConvBuffers buffers, Activation activation,
+                                Divisor runs, Divisor area, int pixels, int64_t pitch) {
+  constexpr int kRun = 16 / sizeof(T);
+  release_next_kernel();
+  int first = blockIdx.x * kThreads + threadIdx.x;
+  const int channel = runs.peel(first) * kRun;
+  const int64_t channels = runs.value() * kRun;
+  first *= kPixels;
+  const auto pixel_of = [&](int i) { return min(first + i, pixels - 1); };
+  wait_for_inputs();
+  if (first >= pixels) return;
+  Vector<T, kRun> x[kPixels];
+#pragma unroll
+  for (int i = 0; i < kPixels; ++i)
+    x[i] = Vector<T, kRun>::load(buffers.get<T>(Operand::kX) + pixel_of(i) * pitch + channel);
+  float values[kPixels * kRun];
+#pragma unroll
+  for (int i = 0; i < kPixels * kRun; ++i) values[i] = x[i / kRun][i % kRun];
+  apply_prologue<T>(buffers, activation, values, [&]<class V>(const V* vector, bool gates, int i) {
+    if (gates) vector += area.divide(pixel_of(i / kRun)) * channels;
+    return Vector<V, kRun>::load(vector + channel)[i % kRun];
+  });
+#pragma unroll
+  for (int i = 0; i < kPixels; ++i)
+    if (first + i < pixels)
+      Vector<T, kRun>::from_floats(values + i * kRun)
+          .store(buffers.output<T>() + (first + i) * channels + channel);
+}
+
+struct Gather {
+  Activation activation;
+  Divisor channels, area;
+  int count;  // of elements
+  int pixel_stride, channel_stride;
+  int sample_gap;  // from the end of a sample's pixels to the next one's first
+  // Where this is above 1, a block takes kSide pixels by kSlabRuns runs, and a pixel has so many
+  // of those slabs. Otherwise it takes neighbouring runs, which may cross pixels.
+  Divisor slabs;
+};
+
+// Any layout and type. A thread gathers one run of 16 bytes of the result, element by element, and
+// L1 joins its reads to its neighbours'. The last run may end in the workspace's padding.
+template <class T, class Input>
+__global__ void prepare_runs(const __grid_constant__ ConvBuffers buffers,
+                             const __grid_constant__ Gather p) {
+  constexpr int kRun = 16 / sizeof(T);
+  release_next_kernel();
+  int first = (blockIdx.x * kThreads + threadIdx.x) * kRun;
+  if (p.slabs.value() > 1) {
+    int block = blockIdx.x;
+    const int channel = (p.slabs.peel(block) * kSlabRuns + threadIdx.x % kSlabRuns) * kRun;
+    first = channel < p.channels.value()
+                ? (block * kSide + threadIdx.x / kSlabRuns) * p.channels.value() + channel
+                : p.count;
+  }
+  wait_for_inputs();
+  if (first >= p.count) return;
+  int channels[kRun], samples[kRun];
+  Input x[kRun];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    int pixel = min(first + i, p.count - 1);
+    channels[i] = p.channels.peel(pixel), samples[i] = p.area.divide(pixel);
+    x[i] = buffers.get<Input>(Operand::kX)[pixel * p.pixel_stride + samples[i] * p.sample_gap +
+                                           channels[i] * p.channel_stride];
+  }
+  float values[kRun];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) values[i] = float(T(x[i]));
+  apply_prologue<T>(buffers, p.activation, values, [&](auto* vector, bool gates, int i) {
+    return float(vector[(gates ? samples[i] * p.channels.value() : 0) + channels[i]]);
+  });
+  Vector<T, kRun>::from_floats(values).store(buffers.output<T>() + first);
+}
+
+template <class T>
+void launch_vectors(const ConvProblem& problem, const ConvBuffers& buffers, const Queue& queue) {
+  constexpr int kMostPixels = 4;
+  const int pixels = int(problem.input_pixels()), runs = int(problem.channels * sizeof(T) / 16);
+  const Device& device = queue.device;
+  const bool fills_device =
+      pixels * runs > device.multiprocessors * device.threads_per_multiprocessor();
+  const int threads = ceil_div(pixels, fills_device ? kMostPixels : 1) * runs;
+  launch(fills_device ? prepare_vectors<T, kMostPixels> : prepare_vectors<T, 1>,
+         {dim3(ceil_div(threads, kThreads)), dim3(kThreads)}, device, queue.stream, buffers,
+         problem.prologue.activation, Divisor(runs), Divisor(problem.input_area()), pixels,
+         problem.input_pitch());
+}
+
+template <class T>
+void launch_runs(const ConvProblem& problem, const ConvBuffers& buffers, const Queue& queue) {
+  constexpr int kRun = 16 / sizeof(T);
+  const int channels = int(problem.channels), area = int(problem.input_area());
+  const int pixels = int(problem.input_pixels());
+  const bool planar = problem.channels_first_input;
+  const int slabs = planar && channels % kRun == 0 ? ceil_div(channels, kSlabRuns * kRun) : 1;
+  const Gather gather{problem.prologue.activation,
+                      Divisor(channels),
+                      Divisor(area),
+                      pixels * channels,
+                      planar ? 1 : int(problem.input_pitch()),
+                      planar ? area : 1,
+                      planar ? (channels - 1) * area : 0,
+                      Divisor(slabs)};
+  const int blocks =
+      slabs > 1 ? ceil_div(pixels, kSide) * slabs : ceil_div(gather.count, kThreads * kRun);
+  launch(problem.types.input == DataType::kFloat32 ? prepare_runs<T, float> : prepare_runs<T, T>,
+         {dim3(blocks), dim3(kThreads)}, queue.device, queue.stream, buffers, gather);
 }
 
 }  // namespace
@@ -84,10 +183,11 @@ void prepare_input(const Step& step, const Queue& queue) {
     using T = decltype(value);
     if (!problem.channels_first_input && problem.types.input == problem.types.weights &&
         problem.aligned && row_bytes % 16 == 0 && vectors < 1 << 30)
-      return launch(prepare_vectors<T>, {dim3(ceil_div(int(vectors), kThreads)), dim3(kThreads)},
-                    queue.device, queue.stream, buffers, problem.prologue.activation,
-                    Divisor(row_bytes / 16), Divisor(problem.input_area()), int(vectors),
-                    problem.input_pitch());
+      return launch_vectors<T>(problem, buffers, queue);
+    // Runs that cross many planes would each use too little of a sector.
+    if ((!problem.channels_first_input || problem.channels <= kSide || row_bytes % 16 == 0) &&
+        (problem.input_pixels() + kSide) * problem.input_pitch() < 1 << 30)
+      return launch_runs<T>(problem, buffers, queue);
     const int64_t tiles = ceil_div<int64_t>(problem.channels, kSide) *
                           ceil_div<int64_t>(problem.input_area(), kSide) * problem.batch;
     launch(prepare_tiles<T>, {dim3(unsigned(std::min<int64_t>(tiles, 1 << 20))), dim3(kThreads)},
