@@ -159,6 +159,32 @@ __device__ __forceinline__ void repair(const Tiling& p, PixelAt pixel_at, int fi
   }
 }
 
+// An expansion's plane is one warp's channels of the tile's input. Its padding is zero, not the
+// expansion of zero. What lies past the padding feeds no result.
+template <int kWidth, int kHeight, int kSamples>
+__device__ __forceinline__ void clear_padding(const Borders& e, char* plane, int left, int top) {
+  const int lane = opaque(threadIdx.x) % 32;
+  // Clears the lines, `step` pixels apart, that lie outside the image on one axis.
+  const auto clear = [&]<int kLines, int kStep, int kLength, int kStride>(int origin, int size,
+                                                                          int padded_size) {
+    const int before = min(-origin, kLines), after = min(padded_size - origin, kLines);
+    if (before <= 0 && after <= size - origin) return;
+#pragma unroll
+    for (int i = lane; i < lane + kSamples * kLength; i += 32) {
+      const int first = i < kLength ? i * kStride : (i - kLength) * kStride + kWidth * kHeight;
+      uint4* const pixels = reinterpret_cast<uint4*>(plane) + first;
+#pragma unroll 1
+      for (int line = before > 0 ? 0 : max(size - origin, 0); line < max(before, after); ++line) {
+        if (i < kSamples * kLength) pixels[line * kStep] = {};
+        if (line + 1 == before) line = max(line, size - origin - 1);
+      }
+    }
+  };
+  clear.template operator()<kWidth, 1, kHeight, kWidth>(left, e.width, e.padded_width);
+  clear.template operator()<kHeight, kWidth, kWidth, 1>(top, e.height, e.padded_height);
+  __syncwarp();
+}
+
 // The tile's part of the spatial mean, for the filter lane / 8 % 2 and the strip lane / 16.
 template <int kRows>
 __device__ __forceinline__ float add_up(const Tiling& p, const Origin& origin,

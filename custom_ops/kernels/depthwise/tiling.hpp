@@ -1,9 +1,30 @@
 // How a depthwise kernel on tensor cores walks its tiles, however it loads and stores them.
 #pragma once
 
+#include "core/data_type.hpp"
 #include "kernels/epilogue/stage.hpp"
 
 namespace onnxfuse::depthwise {
+
+enum class Form {
+  kPlain,      // up to 8 channels in a group
+  kWide,       // 16
+  kRectified,  // as kPlain, with a Relu on the input
+  kExpanded,   // as kPlain, and the input is made on the spot by a 1x1 convolution
+};
+
+// What a kernel is compiled for.
+struct Shape {
+  DataType type;
+  Form form;
+  int size, stride, rows;
+  bool stacked;  // fixed for kExpanded only
+};
+
+// The input's size, and the same with the trailing padding.
+struct Borders {
+  int height, width, padded_height, padded_width;
+};
 
 // A tile is two strips of 8 columns by kRows rows: side by side, or from two samples. With a
 // dilation its pixels are that far apart, in the input and the output alike.
@@ -21,6 +42,8 @@ struct Tiling {
   int run;                       // if not 0, a block takes this many neighbouring tiles instead
   int backwards;
   int stages;
+
+  int tiles_per_sample() const { return tiles_x.value() * tiles_y.value(); }
 };
 
 // The inputs that a line of outputs reads.

@@ -1,7 +1,103 @@
-#include "plan/kernel.hpp"
+// The host side of the portable family's tensor-core depthwise kernels.
+#include "kernels/device/launch.hpp"
+
+#include <algorithm>
+
+#include "kernels/depthwise/sm80/schedule.hpp"
+#include "kernels/epilogue/features.hpp"
 
 namespace onnxfuse::sm80_depthwise {
+namespace {
 
-void add_kernels(KernelTable&) {}
+constexpr int kMostResidentBlocks = 16;  // the lowest limit of these GPUs
+
+// These two lay out shared memory, and return its size with one stage.
+int plan_plain(const Variant& variant, Params& p) {
+  const int lane_step = p.row_bytes * variant.stride;
+  p.source.chunks = Divisor(p.row_bytes / 16);
+  p.swizzle_shift = lane_step > 128 ? 4 : 3, p.swizzle_mask = std::min(lane_step, 128) - 16;
+  p.line_bytes = round_up((p.box_width << p.stacked) * p.row_bytes, 128);
+  return p.stage_bytes = p.box_height * p.line_bytes;
+}
+
+int plan_expansion(const ConvProblem& expansion, Params& p) {
+  Expand& e = p.expand;
+  const int channels = p.row_bytes / 2;
+  e.epilogue = CommonEpilogue(expansion.epilogue);
+  e.products = ceil_div(p.source.channels, 16);
+  e.pitch = e.products * 32 + 16;  // an odd number of chunks, against bank conflicts
+  p.source.chunks = Divisor(2 * e.products);
+  e.weights_offset = p.stage_bytes = round_up(p.box_pixels * e.pitch, 128);
+  e.planes_offset = e.weights_offset + channels * e.pitch;
+  e.bias_offset = e.planes_offset + channels / 8 * plane_bytes(p.box_pixels);
+  return e.bias_offset + channels * int(sizeof(float));
+}
+
+std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
+  const auto tiling = divide(variant, variant.channels, block);
+  if (!tiling) return {};
+  const ConvProblem &problem = block.layer(), &first = block.steps.front().layer;
+  const bool expands = variant.form == Form::kExpanded;
+  Schedule plan{{*tiling}};
+  Params& p = plan.params;
+  const int64_t step = 2 * p.dilation.value();
+  p.borders = borders_of(problem);
+  p.source.channels = int(first.channels), p.source.pitch = int(first.input_pitch());
+  p.source.row_step = step * p.borders.width * p.source.pitch;
+  p.output_row_step = step * problem.axes[2].output * problem.output_pitch();
+  plan.threads = 2 * p.row_bytes;
+  const int bytes = expands ? plan_expansion(first, p) : plan_plain(variant, p);
+  if (bytes > device.shared_bytes_per_block) return {};
+  const auto with_stages = [&](int stages) {
+    p.stages = stages, plan.shared_bytes = stages * bytes;
+    const int resident = std::min({threads_per_sm(variant.form, variant.size) / plan.threads,
+                                   device.blocks_that_fit(plan.shared_bytes), kMostResidentBlocks});
+    plan.blocks = share_out(p, device.multiprocessors * resident);
+  };
+  // One stage serves where every tile has a resident block of its own.
+  with_stages(1);
+  if (variant.stages > 1 && p.tile_step < p.tiles && 2 * bytes <= device.shared_bytes_per_block)
+    with_stages(2);
+  if (!has_gate(block)) return plan;
+  plan.gate = sm80_excite::schedule(block, p.tiles_per_sample(), device);
+  if (!plan.gate) return {};
+  plan.workspace_bytes = sm80_excite::workspace_bytes(*plan.gate);
+  return plan;
+}
+
+void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
+  Params& p = plan.params;
+  const ConvBuffers& first = block.steps.front().buffers;
+  keep_slabs_together(variant, block.layer(), p, plan.blocks);
+  bind(p, block, queue);
+  p.source.data = first.get(Operand::kX);
+  if (variant.form == Form::kExpanded)
+    p.expand.weights = first.get(Operand::kW), p.expand.bias = first.get<float>(Operand::kB);
+  launch(variant.function,
+         {dim3(plan.blocks), dim3(plan.threads), plan.shared_bytes, 1, p.backwards != 0},
+         queue.device, queue.stream, p);
+  if (plan.gate) sm80_excite::run(*plan.gate, block, queue);
+}
+
+}  // namespace
+
+void add_variants(KernelTable& table, const Instance& instance) {
+  const auto add = [&](int channels, int stages) {
+    table.add(
+        {"sm80_" + name_of(instance, channels) + (stages > 1 ? "_stages2" : ""),
+         {Ability::kAsyncCopy, Ability::kMma},
+         patterns_of(instance, is_general(instance.rows) ? kGeneralEpilogue : kCommonEpilogue)},
+        Variant{instance, channels, stages}, KernelFunctions{schedule, estimate, run});
+  };
+  if (instance.form == Form::kExpanded) {
+    for (int teams = 1; teams <= kMostTeams; ++teams) add(teams * kTeamChannels, 1);
+  } else {
+    for (const int channels : {16, 32, 64}) add(channels, 1), add(channels, 2);
+  }
+}
+
+void add_kernels(KernelTable& table) {
+  for (auto add : {add_f16, add_bf16, add_expand_f16, add_expand_bf16}) add(table);
+}
 
 }  // namespace onnxfuse::sm80_depthwise

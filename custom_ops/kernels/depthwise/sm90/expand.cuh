@@ -48,31 +48,6 @@ __device__ __forceinline__ void expand_blocks(const Expand& e, uint64_t inputs, 
   });
 }
 
-// The depthwise padding is zero, not the expansion of zero. What lies past it feeds no result.
-template <int kWidth, int kHeight, int kSamples>
-__device__ __forceinline__ void clear_padding(const Expand& e, char* plane, int left, int top) {
-  const int lane = opaque(threadIdx.x) % 32;
-  // Clears the lines, `step` pixels apart, that lie outside the image on one axis.
-  const auto clear = [&]<int kLines, int kStep, int kLength, int kStride>(int origin, int size,
-                                                                          int padded_size) {
-    const int before = min(-origin, kLines), after = min(padded_size - origin, kLines);
-    if (before <= 0 && after <= size - origin) return;
-#pragma unroll
-    for (int i = lane; i < lane + kSamples * kLength; i += 32) {
-      const int first = i < kLength ? i * kStride : (i - kLength) * kStride + kWidth * kHeight;
-      uint4* const pixels = reinterpret_cast<uint4*>(plane) + first;
-#pragma unroll 1
-      for (int line = before > 0 ? 0 : max(size - origin, 0); line < max(before, after); ++line) {
-        if (i < kSamples * kLength) pixels[line * kStep] = {};
-        if (line + 1 == before) line = max(line, size - origin - 1);
-      }
-    }
-  };
-  clear.template operator()<kWidth, 1, kHeight, kWidth>(left, e.width, e.padded_width);
-  clear.template operator()<kHeight, kWidth, kWidth, 1>(top, e.height, e.padded_height);
-  __syncwarp();
-}
-
 template <class T, int kSize, int kStride, int kRows, bool kStacked>
 __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
                              1) void expand_conv(const __grid_constant__ Params p) {
@@ -174,8 +149,8 @@ __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
 
     const Origin origin(p, tile, kRows);
     if (first_channel < p.out.filters) {
-      clear_padding<kWidth, kHeight, 1 + kStacked>(e, plane, origin.x * kStride - p.pad_left,
-                                                   origin.y * kStride - p.pad_top);
+      clear_padding<kWidth, kHeight, 1 + kStacked>(
+          e.borders, plane, origin.x * kStride - p.pad_left, origin.y * kStride - p.pad_top);
       float sums[4 * kRows];
 #pragma unroll
       for (int i = 0; i < 4 * kRows; ++i) sums[i] = bias[i % 2];

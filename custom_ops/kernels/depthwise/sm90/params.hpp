@@ -11,13 +11,6 @@ namespace onnxfuse::sm90_depthwise {
 
 using namespace depthwise;
 
-enum class Form {
-  kPlain,      // up to 8 channels in a group
-  kWide,       // 16
-  kRectified,  // as kPlain, with a Relu on the input
-  kExpanded,   // as kPlain, and the input is made on the spot by a 1x1 convolution
-};
-
 // The 1x1 convolution's input and weights lie in chunks of channels, one after the other.
 struct Expand {
   CUtensorMap weights;
@@ -27,7 +20,7 @@ struct Expand {
   int input_chunk_bytes, weight_chunk_bytes;
   int input_chunk_step, weight_chunk_step;  // of a descriptor, from one chunk's end to the next
   int weights_offset, planes_offset, bias_offset;
-  int height, width, padded_height, padded_width;  // with the trailing padding only
+  Borders borders;
 };
 
 // What only TMA's way of loading and storing needs.
@@ -41,11 +34,7 @@ struct Params : Maps, Tiling {
   int staging_offset, barriers_offset;
 };
 
-struct Instance {
-  DataType type;
-  Form form;
-  int size, stride, rows;
-  bool stacked;  // fixed for kExpanded only
+struct Instance : Shape {
   void (*function)(Params);
 };
 

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "kernels/depthwise/schedule.hpp"
 #include "kernels/depthwise/sm90/excite.hpp"
 #include "kernels/depthwise/sm90/params.hpp"
 #include "plan/kernel.hpp"
@@ -29,12 +30,7 @@ struct Schedule {
   int blocks, blocks_per_sm, shared_bytes;
   std::optional<sm90_excite::Params> gate;
   size_t workspace_bytes;
-
-  int tiles_per_sample() const { return params.tiles_x.value() * params.tiles_y.value(); }
 };
-
-// For Form::kExpanded.
-inline const Step& expansion_of(const Block& block) { return block.steps.front(); }
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device);
 

@@ -1,0 +1,148 @@
+// Depthwise and small-group convolution on tensor cores, for square 2-D filters in 16-bit types.
+//
+// cp.async brings a tile with its margin, and each warp takes eight channels. The results take the
+// place of the inputs, so that they leave in whole lines and need no shared memory of their own.
+#pragma once
+
+#include "kernels/depthwise/sm80/copies.cuh"
+#include "kernels/device/launch.cuh"
+
+namespace onnxfuse::sm80_depthwise {
+
+// Where a chunk of a pixel lies in its line. Eight pixels a stride apart are in different banks.
+__device__ __forceinline__ int offset_in_line(const Params& p, int pixel, int chunk) {
+  const int offset = pixel * p.row_bytes + chunk * 16;
+  return offset ^ (offset >> p.swizzle_shift & p.swizzle_mask);
+}
+
+template <class T, Form kForm, int kSize, int kStride, int kRows>
+__global__ __launch_bounds__(256, threads_per_sm(kForm, kSize) /
+                                      256) void conv(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) char memory[];
+  constexpr bool kWide = kForm == Form::kWide, kRelu = kForm == Form::kRectified;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int step = kStride == 1 ? p.dilation.value() : 1;
+  int first_tile = blockIdx.x;
+  const int slab_channel = p.slabs.peel(first_tile) * p.row_bytes / 2;
+  const int first_channel = slab_channel + warp * 8, filter = first_channel + lane % 4 * 2;
+  // The input's slab starts with the channels of the first filters, and is as wide as the output's.
+  const int slab_input = p.multiplier.divide(slab_channel) & ~7;
+  const int slab_end =
+      p.multiplier.divide(min(slab_channel + p.row_bytes / 2, p.out.filters) - 1) + 1;
+  const int chunk = (p.multiplier.divide(first_channel) - slab_input) / 8;
+  if (p.run) first_tile *= p.run;
+  const int end_tile = p.run ? min(first_tile + p.run, p.tiles) : p.tiles;
+  const auto origin_of = [&](int tile) {
+    const Origin origin(p, tile, kRows);
+    return kStride == 1 ? origin.dilated(p, kRows) : origin;
+  };
+  const auto fetch = [&](int tile, int stage_offset) {
+    fetch_tile<kSize, kStride, kRows>(p, origin_of(tile), step, slab_input, slab_end, p.line_bytes,
+                                      [&](bool second, int x, int chunk) {
+                                        return memory + stage_offset +
+                                               offset_in_line(p, second * p.box_width + x, chunk);
+                                      });
+  };
+  // The first pixel that an output column reads, within a line.
+  const auto corner = [&](int column) {
+    return corner_of(column, kStride, p.stacked, 2 * p.box_width);
+  };
+
+  release_next_kernel();
+  wait_for_inputs();
+  fetch(first_tile, 0);
+  uint32_t weights[kSize * kSize * (kWide ? 2 : 1)];
+  if constexpr (kWide)
+    load_wide_weights(p, first_channel, weights);
+  else
+    load_weights(p, first_channel, weights);
+  const float bias[2] = {bias_of(p.out, filter), bias_of(p.out, filter + 1)};
+  int taps[kSize];
+#pragma unroll
+  for (int x = 0; x < kSize; ++x)
+    taps[x] = kWide ? offset_in_line(p, corner(lane % 16) + x, (warp & ~1) + lane / 16)
+                    : offset_in_line(p, corner(lane % 16) + x + lane / 16, chunk);
+  int place = threadIdx.x;
+  const int stored_chunk = p.source.chunks.peel(place);
+
+  const int other_stage = (p.stages - 1) * p.stage_bytes;
+  int stage_offset = 0;
+#pragma unroll 1
+  for (int tile = first_tile; tile < end_tile; tile += p.tile_step) {
+    // Past this barrier the last tile's results have left, and their stage is free.
+    finish_copies();
+    if (const int next = tile + (p.stages - 1) * p.tile_step;
+        next != first_tile && next < end_tile) {
+      fetch(next, other_stage - stage_offset);
+      if (p.stages == 1) finish_copies();
+    }
+    const Origin origin = origin_of(tile);
+    char* const stage = memory + stage_offset;
+    const bool works = first_channel < p.out.filters;
+    uint32_t words[2 * kRows];
+    if (works) {
+      const auto input_at = [&](int y, int x) { return stage + y * p.line_bytes + taps[x]; };
+      float sums[4 * kRows];
+#pragma unroll
+      for (int i = 0; i < 4 * kRows; ++i) sums[i] = bias[i % 2];
+      if constexpr (kWide) {
+        multiply_wide<T, kSize, kStride, kRows>(input_at, weights, sums);
+      } else {
+        multiply<T, kSize, kStride, kRows, kRelu>(input_at, weights, sums);
+        const auto pixel_at = [&](int pixel) {
+          constexpr int kHeight = reach(kRows, kSize, kStride);
+          const int row =
+              p.stacked ? pixel / reach(8, kSize, kStride) : pixel / reach(16, kSize, kStride);
+          const int x = pixel + (row / kHeight - row) * p.box_width;
+          return stage + row % kHeight * p.line_bytes + offset_in_line(p, x, chunk);
+        };
+        repair<T, kSize, kStride, kRelu>(p, pixel_at, filter, sums);
+      }
+      __syncwarp();
+      const auto common = [&] {
+        const float total = finish_common<T, kRows>(p, origin, sums, words);
+        if (p.sums) write_total(p, origin, filter, total);
+      };
+      if constexpr (is_general(kRows))
+        choose_epilogue(p.out, common,
+                        [&] { finish_general<T, kRows>(p, origin, filter, sums, words); });
+      else
+        common();
+    }
+    // Only in these cases does a warp read where another writes.
+    if (kWide || p.multiplier.value() > 1) __syncthreads();
+    if (works) {
+      const auto top = [&](int column) {
+        return stage + offset_in_line(p, corner(column), warp) + lane % 4 * 4;
+      };
+      stage_results<kRows>({top(lane / 4), top(lane / 4 + 8)}, p.line_bytes, words);
+    }
+    __syncthreads();
+    store_column<T, kRows>(p, origin, step, place, slab_channel + stored_chunk * 8,
+                           stage + offset_in_line(p, corner(place % 16), stored_chunk),
+                           p.line_bytes);
+    stage_offset = other_stage - stage_offset;
+  }
+}
+
+template <class T, Form kForm, int kSize, int kStride, int... kRows>
+void add_filter(KernelTable& table) {
+  (add_variants(table, {{kDataTypeOf<T>, kForm, kSize, kStride, kRows, false},
+                        conv<T, kForm, kSize, kStride, kRows>}),
+   ...);
+}
+
+template <class T> void add_filters(KernelTable& table) {
+  using enum Form;
+  add_filter<T, kPlain, 3, 1, 7, 2>(table);
+  add_filter<T, kPlain, 3, 2, 4, 2>(table);
+  add_filter<T, kPlain, 5, 1, 7, 2>(table);
+  add_filter<T, kPlain, 5, 2, 4, 2>(table);
+  add_filter<T, kPlain, 7, 1, 7, 2>(table);
+  add_filter<T, kPlain, 7, 2, 4>(table);
+  add_filter<T, kWide, 3, 1, 7, 2>(table);
+  add_filter<T, kWide, 3, 2, 4>(table);
+  add_filter<T, kRectified, 3, 1, 7>(table);
+}
+
+}  // namespace onnxfuse::sm80_depthwise

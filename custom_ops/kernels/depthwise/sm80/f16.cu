@@ -1,0 +1,7 @@
+#include "kernels/depthwise/sm80/conv.cuh"
+
+namespace onnxfuse::sm80_depthwise {
+
+void add_f16(KernelTable& table) { add_filters<__half>(table); }
+
+}  // namespace onnxfuse::sm80_depthwise
