@@ -2,25 +2,11 @@
 // and walks down it.
 #pragma once
 
-#include <cute/arch/copy_sm80.hpp>
-
+#include "kernels/depthwise/sm80/async.cuh"
 #include "kernels/depthwise/sm80/params.hpp"
 #include "kernels/depthwise/tile.cuh"
 
 namespace onnxfuse::sm80_depthwise {
-
-// Starts a copy of 16 bytes. Unless they are `present` it writes zeros, and reads nothing.
-__device__ __forceinline__ void copy_chunk(void* to, const void* from, bool present) {
-  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*static_cast<const uint4*>(from),
-                                                     *static_cast<uint4*>(to), present);
-}
-
-// Waits for the copies of all the block's threads.
-__device__ __forceinline__ void finish_copies() {
-  cute::cp_async_fence();
-  cute::cp_async_wait<0>();
-  __syncthreads();
-}
 
 // Starts to copy a tile's input, with zeros outside the image and from `end_channel` on.
 // `top_of(second, x, chunk)` is where column x of the first or the second sample starts.

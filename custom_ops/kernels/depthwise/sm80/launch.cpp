@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/depthwise/sm80/band.hpp"
 #include "kernels/depthwise/sm80/schedule.hpp"
 #include "kernels/epilogue/features.hpp"
 
@@ -97,7 +98,8 @@ void add_variants(KernelTable& table, const Instance& instance) {
 }
 
 void add_kernels(KernelTable& table) {
-  for (auto add : {add_f16, add_bf16, add_expand_f16, add_expand_bf16}) add(table);
+  for (auto add : {add_f16, add_bf16, add_expand_f16, add_expand_bf16, sm80_band::add_kernels})
+    add(table);
 }
 
 }  // namespace onnxfuse::sm80_depthwise

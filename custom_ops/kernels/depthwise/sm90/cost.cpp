@@ -148,9 +148,7 @@ const Term kMemory = model("memory", 1.1);
 
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& price) {
-  const Params& p = plan.params;
-  const double parts = 1 + (p.team_steps - 1.0) / p.strip_steps.value();
-  const double rows = p.team_steps * kStepRows + parts * (variant.height - 1);
+  const double rows = rows_of_team(variant, plan.params);
   const double row = price[kRow] + price[kProduct] * variant.height * variant.spans +
                      price[kCurvedRow] * !block.layer().epilogue.first.is_clamp();
   const double clocks =

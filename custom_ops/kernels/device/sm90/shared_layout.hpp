@@ -4,15 +4,11 @@
 #include <cstdint>
 
 #include "core/portable.hpp"
+#include "kernels/device/swizzle.hpp"
 
 namespace onnxfuse {
 
 inline constexpr int kBytesPerBarrier = 8;
-
-// Where TMA puts byte `offset` of a 1024-byte-aligned tile whose rows are `row_bytes` long.
-ONNXFUSE_PORTABLE uint32_t swizzled(uint32_t offset, int row_bytes) {
-  return offset ^ (offset >> 3 & (row_bytes - 16));
-}
 
 // The wgmma descriptor of a swizzled K-major tile at shared address 0; add address / 16 to it. The
 // swizzle is a function of the address, so a tile may start at any row of a larger one.
