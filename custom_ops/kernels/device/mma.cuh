@@ -32,6 +32,15 @@ __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[2]
   cute::SM75_U32x2_LDSM_N::copy(*static_cast<const cute::uint128_t*>(row), to[0], to[1]);
 }
 
+// Starts copying 16 bytes to shared memory, or zeros if the source does not exist.
+__device__ __forceinline__ void copy_or_clear(void* to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(
+          cute::cast_smem_ptr_to_uint(to)),
+      "l"(from), "r"(int(exists)));
+}
+
 // sums[0..3] += a (16 rows of 32 bytes) times b (8 rows of 32 bytes), transposed.
 template <class T>
 __device__ __forceinline__ void mma(SumOf<T>* sums, const uint32_t (&a)[4], uint32_t b0,

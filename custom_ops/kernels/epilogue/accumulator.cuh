@@ -29,6 +29,11 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
     return filter % kRun / 2 * (kChunks * 8) + filter / kRun * 2 + filter % 2;
   }
 
+  // The inverse of column_of().
+  static __device__ __forceinline__ int filter_in(unsigned column) {
+    return column % (kChunks * 8) / 2 * kRun + column / (kChunks * 8) * 2 + column % 2;
+  }
+
   // Where element i of a run lies among all the sums.
   static __device__ __forceinline__ int index_of(int row, int chunk, int i) {
     return row / 2 * (kColumns / 2) + (i / 2 * kChunks + chunk) * 4 + row % 2 * 2 + i % 2;
@@ -58,18 +63,28 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
     }
   }
 
+  // start(), plus a residual that has the output's shape. The pixels must be known.
+  __device__ __forceinline__ void start_from_residual(int begin, int end,
+                                                      const OutputStage& stage) {
+    first_filter = begin + threadIdx.x % 4 * kRun, end_filter = end;
+    Run z[kRows][kChunks] = {};
+    each_residual(stage,
+                  [&](int row, int chunk, const T* from) { z[row][chunk] = Run::load(from); });
+    start(begin, end, stage.bias);
+#pragma unroll
+    for (int run = 0; run < kRows * kChunks; ++run) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        at(run / kChunks, run % kChunks, i) += z[run / kChunks][run % kChunks][i];
+    }
+  }
+
   // Starts copying a residual that has the output's shape, so that the main loop hides the wait.
   // `slots` is this thread's first of kChunks * kRows runs of shared memory, 32 apart.
   __device__ __forceinline__ void prefetch_residual(const OutputStage& stage, Run* slots) const {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      const T* from = static_cast<const T*>(stage.residual) +
-                      int64_t(pixels[row]) * stage.residual_pitch + first_filter;
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk)
-        if (pixels[row] >= 0 && first_filter + chunk * kChunk < end_filter)
-          __pipeline_memcpy_async(slots + (chunk * kRows + row) * 32, from + chunk * kChunk, 16);
-    }
+    each_residual(stage, [&](int row, int chunk, const T* from) {
+      __pipeline_memcpy_async(slots + (chunk * kRows + row) * 32, from, 16);
+    });
     __pipeline_commit();
   }
 
@@ -175,6 +190,20 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
   }
 
  private:
+  // Calls visit(row, chunk, address) for each run of the residual that exists.
+  template <class Visit>
+  __device__ __forceinline__ void each_residual(const OutputStage& stage, Visit visit) const {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const T* from = static_cast<const T*>(stage.residual) +
+                      int64_t(pixels[row]) * stage.residual_pitch + first_filter;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        if (pixels[row] >= 0 && first_filter + chunk * kChunk < end_filter)
+          visit(row, chunk, from + chunk * kChunk);
+    }
+  }
+
   // Calls `body` with `index` as a constant, which registers need.
   template <int kBegin, int kEnd, class Body>
   static __device__ __forceinline__ void select(int index, Body body) {

@@ -43,16 +43,9 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
       bool exists = true;
 #pragma unroll
       for (int i = 2; i >= 0; --i) {
-        const AxisWalk& axis = p.axes[i];
-        to[i] = axis.positions.peel(sample);
-        from[i] = to[i] * axis.input_step - axis.pad;
-        if (p.transposed) {  // output o reads input (o + pad - tap) / stride
-          const int stride = axis.phases.value();
-          const int skipped = axis.phases.divide(axis.pad - phase[i] + stride - 1);
-          from[i] = to[i] + skipped;
-          to[i] = from[i] * stride + phase[i] - axis.pad;
-        }
-        exists &= to[i] < axis.output;
+        const int2 ends = p.axes[i].peel(sample, phase[i], p.transposed);
+        from[i] = ends.x, to[i] = ends.y;
+        exists &= to[i] < p.axes[i].output;
       }
       exists &= sample < p.batch;
       const int first_pixel = sample * p.axes[0].input * p.axes[1].input * p.axes[2].input;

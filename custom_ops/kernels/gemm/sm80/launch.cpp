@@ -11,7 +11,7 @@ namespace {
 bool accepts(const Variant& variant, const ConvProblem& problem) {
   double positions = problem.batch, phases = 1;
   for (const Axis& axis : problem.axes) {
-    if (problem.transposed && axis.stride > 1 && axis.dilation > 1) return false;
+    if (!can_walk(axis, problem.transposed)) return false;
     positions *= axis.output, phases *= problem.transposed ? axis.stride : 1;
   }
   const bool vectors =
@@ -34,17 +34,7 @@ Params geometry(const Variant& variant, const ConvProblem& problem) {
   p.filter_elements = problem.taps() * problem.group_channels();
   p.length = p.group_channels.value();
   for (int i = 0; i < 3; ++i) {
-    const Axis& axis = problem.axes[i];
-    const int64_t phases = problem.transposed ? axis.stride : 1;
-    p.axes[i] = {.phases = Divisor(phases),
-                 .positions = Divisor(ceil_div(axis.output, phases)),
-                 .taps = Divisor(ceil_div(axis.kernel, phases)),
-                 .input = int(axis.input),
-                 .output = int(axis.output),
-                 .kernel = int(axis.kernel),
-                 .pad = int(axis.pad),
-                 .input_step = int(axis.stride),
-                 .tap_step = int(problem.transposed ? -axis.dilation : axis.dilation)};
+    p.axes[i] = walk_of(problem.axes[i], problem.transposed);
     p.length *= p.axes[i].taps.value();
   }
   return p;

@@ -3,20 +3,13 @@
 
 #include "core/data_type.hpp"
 #include "kernels/epilogue/stage.hpp"
+#include "kernels/gemm/walk.hpp"
 #include "plan/forward.hpp"
 
 namespace onnxfuse::sm80 {
 
 inline constexpr int kRowBytes = 64;  // of the sum, per stage
 inline constexpr int kStages = 4;
-
-// A transposed convolution of stride s is s ordinary ones per axis, its phases. Phase f makes every
-// s-th output from the taps f, f + s, ..., and walks the input backwards. An ordinary convolution
-// has one phase.
-struct AxisWalk {
-  Divisor phases, positions, taps;  // the last two are the most that any phase has
-  int input, output, kernel, pad, input_step, tap_step;
-};
 
 struct Params {
   OutputStage out;

@@ -12,13 +12,8 @@ constexpr int kMaxInputStages = 12, kMaxWeightStages = 36;
 constexpr int kBarrierBytes = (2 * (kMaxInputStages + kMaxWeightStages) + 4) * kBytesPerBarrier;
 constexpr int kMaxGateRows = 8;
 
-// The register prologue takes either a gate, or a scale and shift with a clamp.
 bool prologue_fits(const ConvProblem& problem) {
-  using enum ActivationKind;
-  const auto& [affine, gate, activation] = problem.prologue;
-  if (!problem.is_pointwise() || problem.groups != 1 || problem.channels > 4096) return false;
-  if (gate) return !affine && activation.kind == kIdentity;
-  return activation.is_clamp();
+  return has_register_prologue(problem) && problem.channels <= 4096;
 }
 
 // A product spans 32 bytes, and must not reach into the next group: a zero weight would not hide an
@@ -157,12 +152,6 @@ std::vector<Variant> variants_of(const Instance& instance) {
           variants.push_back({instance, consumers, blocks_per_sm, halo, split});
       }
   return variants;
-}
-
-ConvProblem whole_sum(const Block& block) {
-  ConvProblem problem = block.layer();
-  if (shortcut_of(block)) problem.epilogue.residual = Residual::kNone;
-  return problem;
 }
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {

@@ -7,6 +7,7 @@
 
 #include "core/device.hpp"
 #include "kernels/device/sm90/tensor_map.hpp"
+#include "kernels/gemm/fusions.hpp"
 #include "kernels/gemm/sm90/params.hpp"
 #include "ops/block.hpp"
 
@@ -52,14 +53,6 @@ struct Schedule {
   bool resident_weights;  // every tile of a block uses the same weights, which are loaded once
   int residual_bytes, exchange_bytes, affine_bytes, shared_bytes;
 };
-
-// The step ahead of the main one, if the block has one.
-inline const Step* shortcut_of(const Block& block) {
-  return block.size() > 1 ? &block.steps.front() : nullptr;
-}
-
-// The main step as the kernel sees it: a shortcut is further terms of the sum, and no residual.
-ConvProblem whole_sum(const Block& block);
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device);
 

@@ -1,0 +1,27 @@
+// What the implicit-GEMM kernels take in beside their own convolution.
+#pragma once
+
+#include "ops/block.hpp"
+
+namespace onnxfuse {
+
+// The step ahead of the main one, if the block has one.
+inline const Step* shortcut_of(const Block& block) {
+  return block.size() > 1 ? &block.steps.front() : nullptr;
+}
+
+// The main step as the kernel sees it: a shortcut is further terms of the sum, and no residual.
+inline ConvProblem whole_sum(const Block& block) {
+  ConvProblem problem = block.layer();
+  if (shortcut_of(block)) problem.epilogue.residual = Residual::kNone;
+  return problem;
+}
+
+// A prologue in registers takes either a gate, or a scale and shift with a clamp.
+inline bool has_register_prologue(const ConvProblem& problem) {
+  const auto& [affine, gate, activation] = problem.prologue;
+  if (!problem.is_pointwise() || problem.groups != 1) return false;
+  return gate ? !affine && activation.kind == ActivationKind::kIdentity : activation.is_clamp();
+}
+
+}  // namespace onnxfuse

@@ -1,0 +1,322 @@
+// The ways in which operands reach shared memory. A feed's fetch() starts the copies of its next
+// step, and its next_rows() says where ldmatrix finds the input of the next step to be multiplied.
+#pragma once
+
+#include "kernels/gemm/pipeline/tile.cuh"
+
+namespace onnxfuse::sm80_gemm {
+
+// Each thread copies the same unit of a few filters in every step.
+template <class S> struct WeightCopier {
+  static constexpr int kCopies = S::kColumns * S::kUnits / S::kThreads;
+  static constexpr int kSlotBytes = S::kColumns * S::kRowBytes;
+  uint32_t offsets[kCopies];
+
+  // Columns past the last filter repeat it, and are never stored.
+  __device__ __forceinline__ void aim(const Source& source, const Place& place) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const unsigned column = ((S::warp() * kCopies + i) * 32 + S::lane()) / S::kUnits;
+      const int filter = place.first_filter + column / S::kWarpColumns * S::kWarpColumns +
+                         S::Sums::filter_in(column % S::kWarpColumns);
+      offsets[i] = min(filter, place.end_filter - 1) * source.filter_units;
+    }
+  }
+
+  __device__ __forceinline__ void copy(uint32_t slot, const uint4* from, bool exists) const {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i)
+      copy_or_clear(shared_at(slot + S::template target<S::kColumns>(i)), from + offsets[i],
+                    exists);
+  }
+};
+
+// A ring that has one slot of inputs for each step.
+template <class S> struct InputRing {
+  static constexpr int kCopies = S::kRows * S::kUnits / S::kThreads;
+  const Params& p;
+  const uint32_t ring;
+  uint32_t write_slot = 0, read_slot = 0, rows = 0;
+
+  template <class Exists>
+  __device__ __forceinline__ void copy(const uint4* from, const int (&offsets)[kCopies],
+                                       Exists exists) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i)
+      copy_or_clear(shared_at(ring + write_slot + S::template target<S::kRows>(i)),
+                    from + offsets[i], exists(i));
+    write_slot = next_slot(write_slot, p.input_slot_bytes, p.input_ring_bytes);
+  }
+
+  __device__ __forceinline__ void next_rows() {
+    rows = ring + read_slot + S::swizzled(S::input_row());
+    read_slot = next_slot(read_slot, p.input_slot_bytes, p.input_ring_bytes);
+  }
+
+  __device__ __forceinline__ const char* row(int m, int product) const {
+    return shared_at(rows ^ product * 32) + m * 16 * S::kRowBytes;
+  }
+};
+
+// The sum runs over taps and then channels with no gaps, so a step may span several taps. A thread
+// keeps an offset and a mask of taps for each of its rows, and does arithmetic only at a new tap.
+template <class S> struct GatherFeed : InputRing<S> {
+  using Ring = InputRing<S>;
+  using Ring::p, Ring::kCopies;
+  static constexpr uint32_t kNoTap = 1u << kMaskBits;
+  static_assert(S::kRows / S::kWarps <= 32);
+
+  const Place& place;
+  WeightCopier<S> weights;
+  int offsets[kCopies];
+  uint32_t masks[kCopies], tap_bits;
+  const uint4 *input, *filters;
+  int unit, tap_end;  // positions in the sum
+
+  __device__ __forceinline__ GatherFeed(const Params& p, const Place& place, uint32_t ring)
+      : Ring{p, ring}, place(place) {
+    const Source& source = p.sources[0];
+    int row = own_row();
+    uint32_t pixel = 0, mask = 0, pitch = 1, bit = 0;
+#pragma unroll
+    for (int i = 2; i >= 0; --i) {
+      const AxisWalk& axis = source.axes[i];
+      const int from = axis.peel(row, place.phase[i], p.transposed).x;
+      mask |= bits_between(taps_inside(source, i, from)) << bit, bit += axis.taps.value();
+      pixel += from * pitch, pitch *= axis.input;
+    }
+    aim(source, place, pixel + row * pitch, mask);
+    seek();
+  }
+
+  // Each lane works out one of the warp's rows, and hands it to the lanes that copy it.
+  __device__ __forceinline__ int own_row() const {
+    return place.first_row + S::warp() * (S::kRows / S::kWarps) + S::lane();
+  }
+
+  __device__ __forceinline__ void aim(const Source& source, const Place& at, uint32_t pixel,
+                                      uint32_t mask) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const int owner = (i * 32 + S::lane()) / S::kUnits;
+      offsets[i] = __shfl_sync(~0u, pixel * source.pitch, owner);
+      masks[i] = __shfl_sync(~0u, own_row() < p.rows ? mask : 0, owner);
+    }
+    weights.aim(source, at);
+    unit = S::first_unit(source);
+  }
+
+  __device__ __forceinline__ void seek() {
+    const Source& source = p.sources[0];
+    bool exists = unit < source.length;
+    int rest = unit, shift = 0, tap = 0, pitch = 1, taps = 1, bit = 0;
+    const int channel = source.units.peel(rest), units = source.units.value();
+    tap_bits = 0;
+#pragma unroll
+    for (int i = 2; i >= 0; --i) {
+      const AxisWalk& axis = source.axes[i];
+      const int index = i ? axis.taps.peel(rest) : rest;
+      const int position = place.phase[i] + index * axis.phases.value();
+      exists &= position < axis.kernel;
+      tap_bits |= 1u << ((bit + index) & 31), bit += axis.taps.value();
+      shift += index * axis.tap_step * pitch, pitch *= axis.input;
+      tap += position * taps, taps *= axis.kernel;
+    }
+    input = static_cast<const uint4*>(source.input) +
+            (shift * source.pitch + place.group * units + channel);
+    filters = static_cast<const uint4*>(source.weights) + (tap * units + channel);
+    tap_end = unit - channel + units;
+    if (!exists) tap_bits = kNoTap;
+  }
+
+  // It has one tap, and no padding.
+  __device__ __forceinline__ void turn_to_shortcut() {
+    const Source& source = p.sources[1];
+    Place at = place;
+    at.first_filter = opaque(at.first_filter);
+    int row = opaque(own_row());
+    uint32_t pixel = 0, pitch = 1;
+#pragma unroll
+    for (int i = 2; i >= 1; --i) {
+      pixel += source.axes[i].peel(row, 0, false).x * pitch;
+      pitch *= source.axes[i].input;
+    }
+    aim(source, at, pixel + row * pitch, 1);
+    input = static_cast<const uint4*>(source.input) + unit;
+    filters = static_cast<const uint4*>(source.weights) + unit;
+    tap_end = source.length, tap_bits = unit < tap_end ? 1 : kNoTap;
+  }
+
+  __device__ __forceinline__ void fetch(int step, uint32_t weight_slot) {
+    if (step == p.sources[0].steps) turn_to_shortcut();
+    Ring::copy(input, offsets, [&](int i) { return !(tap_bits & ~masks[i]); });
+    weights.copy(weight_slot, filters, tap_bits != kNoTap);
+    unit += S::kUnits, input += S::kUnits, filters += S::kUnits;
+    if (unit < tap_end) return;
+    if (step < p.sources[0].steps)
+      seek();
+    else
+      tap_bits = kNoTap;
+  }
+};
+
+// Rows past the last pixel repeat it, and are never stored.
+template <class S> struct PointwiseFeed : InputRing<S> {
+  using Ring = InputRing<S>;
+  using Ring::p, Ring::kCopies;
+
+  const Place& place;
+  WeightCopier<S> weights;
+  int offsets[kCopies], unit;
+
+  __device__ __forceinline__ PointwiseFeed(const Params& p, const Place& place, uint32_t ring)
+      : Ring{p, ring}, place(place), unit(S::first_unit(p.sources[0])) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const int row = place.first_row + ((S::warp() * kCopies + i) * 32 + S::lane()) / S::kUnits;
+      offsets[i] = min(row, p.rows - 1) * p.sources[0].pitch;
+    }
+    weights.aim(p.sources[0], place);
+  }
+
+  __device__ __forceinline__ void fetch(int, uint32_t weight_slot) {
+    const Source& source = p.sources[0];
+    const bool exists = unit < source.length;
+    Ring::copy(static_cast<const uint4*>(source.input) + unit, offsets,
+               [&](int) { return exists; });
+    weights.copy(weight_slot, static_cast<const uint4*>(source.weights) + unit, exists);
+    unit += S::kUnits;
+  }
+};
+
+// For stride 1 and an output of the input's size. A tap is then a fixed number of pixels further on
+// for every output, and a lane whose tap lies in the padding points ldmatrix at zeros instead.
+template <class S> struct HaloFeed {
+  const Params& p;
+  const Place& place;
+  const uint32_t ring;
+  WeightCopier<S> weights;
+  // What is fetched.
+  int copy, taps_left = 0;
+  const uint4* filters;
+  bool has_channel;
+  uint32_t write_slot = 0;
+  // What is multiplied.
+  uint32_t masks[S::kTilesM], rows[S::kTilesM], read_slot = 0, shift = 0;
+  int tap, column = 0, taps_read = 0;
+
+  __device__ __forceinline__ HaloFeed(const Params& p, const Place& place, uint32_t ring)
+      : p(p), place(place), ring(ring), copy(threadIdx.y * p.team_copies) {
+    weights.aim(p.sources[0], place);
+    int chunk = copy;
+    tap = p.chunk_copies.peel(chunk) * p.copy_taps;
+    if (threadIdx.x < kZeroBytes / kUnitBytes && threadIdx.y == 0)
+      reinterpret_cast<uint4*>(shared_at(p.zeros_offset))[threadIdx.x] = {};
+  }
+
+  // This can wait until the first copies are under way.
+  __device__ __forceinline__ void find_padding() {
+    const Source& source = p.sources[0];
+#pragma unroll
+    for (int m = 0; m < S::kTilesM; m += 2) {
+      int row = place.first_row + S::warp_row() + m * 16 + S::lane();
+      const int2 across = taps_inside(source, 2, source.axes[2].peel(row, 0, false).x);
+      const int2 down = taps_inside(source, 1, source.axes[1].peel(row, 0, false).x);
+      const uint32_t mask =
+          bits_between(across) * p.first_taps & bits_between(down, source.axes[2].kernel);
+      masks[m] = __shfl_sync(~0u, mask, S::lane() % 16);
+      if (m + 1 < S::kTilesM) masks[m + 1] = __shfl_sync(~0u, mask, S::lane() % 16 + 16);
+    }
+    if (S::kWarps == 1) __syncthreads();  // for the zeros
+  }
+
+  __device__ __forceinline__ void fetch(int, uint32_t weight_slot) {
+    if (taps_left == 0) fetch_input();
+    weights.copy(weight_slot, filters, has_channel);
+    filters += p.sources[0].units.value(), --taps_left;
+  }
+
+  __device__ __forceinline__ void fetch_input() {
+    constexpr int kRowsAtOnce = S::kThreads / S::kUnits;
+    const Source& source = p.sources[0];
+    const AxisWalk &height = source.axes[1], &width = source.axes[2];
+    int chunk = copy++;
+    const int tap_row = p.chunk_copies.peel(chunk), units = source.units.value();
+    const int channel = chunk * S::kUnits + S::unit(), first = threadIdx.x / S::kUnits;
+    has_channel = channel < units, taps_left = p.copy_taps;
+    filters = static_cast<const uint4*>(source.weights) + (tap_row * p.copy_taps * units + channel);
+    int pixel = place.first_row + first + (tap_row * height.tap_step - height.pad) * width.input -
+                width.pad;
+    const uint4* from = static_cast<const uint4*>(source.input) + (place.group * units + channel);
+    const unsigned pixels = has_channel ? p.rows : 0;
+    const uint32_t slot = ring + write_slot, end = slot + p.copy_rows * S::kRowBytes;
+#pragma unroll 2
+    for (uint32_t to = slot + threadIdx.x * kUnitBytes; to < end;
+         to += S::kThreads * kUnitBytes, pixel += kRowsAtOnce)
+      copy_or_clear(shared_at(S::swizzled(to)), from + pixel * source.pitch,
+                    unsigned(pixel) < pixels);
+    write_slot = next_slot(write_slot, p.input_slot_bytes, p.input_ring_bytes);
+  }
+
+  __device__ __forceinline__ void next_rows() {
+    const AxisWalk &height = p.sources[0].axes[1], &width = p.sources[0].axes[2];
+    const uint32_t first = S::swizzled(ring + read_slot + shift + S::input_row());
+    const uint32_t zeros = p.zeros_offset + first % kZeroBytes;  // in the same banks
+#pragma unroll
+    for (int m = 0; m < S::kTilesM; ++m)
+      rows[m] = masks[m] >> tap & 1 ? first + m * 16 * S::kRowBytes : zeros;
+    shift += width.tap_step * S::kRowBytes;
+    if (++column == width.kernel) {
+      column = 0;
+      shift += (height.tap_step * width.input - width.kernel * width.tap_step) * S::kRowBytes;
+    }
+    if (++tap == height.kernel * width.kernel) tap = 0;
+    if (++taps_read == p.copy_taps) {
+      taps_read = shift = 0;
+      read_slot = next_slot(read_slot, p.input_slot_bytes, p.input_ring_bytes);
+    }
+  }
+
+  __device__ __forceinline__ const char* row(int m, int product) const {
+    return shared_at(rows[m] ^ product * 32);
+  }
+};
+
+// The rows after a step's inputs hold its channels' gates, one row for each sample of the tile, or
+// else two rows of scales and two of shifts.
+template <class S> struct PrologueFeed : PointwiseFeed<S> {
+  using Base = PointwiseFeed<S>;
+  using Base::Base, Base::p;
+  static constexpr int kSideOffset = S::kRows * S::kRowBytes;
+  uint32_t side;
+
+  __device__ __forceinline__ void fetch(int step, uint32_t weight_slot) {
+    const int first = this->unit - S::unit(), units = p.sources[0].units.value();
+#pragma unroll
+    for (int base = 0; base < kSideRows * S::kUnits; base += S::kThreads) {
+      const unsigned i = base + threadIdx.x;
+      char* const to = shared_at(this->ring + this->write_slot + kSideOffset + i * kUnitBytes);
+      if (p.input_gate) {
+        const int sample = p.area.divide(this->place.first_row) + i / S::kUnits;
+        if (i < kSideRows * S::kUnits)
+          copy_or_clear(to, static_cast<const uint4*>(p.input_gate) + (sample * units + this->unit),
+                        sample < p.batch && this->unit < units);
+      } else if (i < 4 * S::kUnits) {
+        const float* vector = i < 2 * S::kUnits ? p.input_scale : p.input_shift;
+        const int at = 2 * first + i % (2 * S::kUnits);
+        if (vector)
+          copy_or_clear(to, vector + 4 * at, at < 2 * units);
+        else if (const float absent = i < 2 * S::kUnits; step < p.stages)
+          *reinterpret_cast<float4*>(to) = {absent, absent, absent, absent};
+      }
+    }
+    Base::fetch(step, weight_slot);
+  }
+
+  __device__ __forceinline__ void next_rows() {
+    side = this->ring + this->read_slot + kSideOffset;
+    Base::next_rows();
+  }
+};
+
+}  // namespace onnxfuse::sm80_gemm

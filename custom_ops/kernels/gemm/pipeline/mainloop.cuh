@@ -1,0 +1,151 @@
+// One team's products: a ring of stages in shared memory, and two sets of operands in registers.
+#pragma once
+
+#include <cute/arch/copy_sm80.hpp>
+
+#include "kernels/gemm/pipeline/feeds.cuh"
+
+namespace onnxfuse::sm80_gemm {
+
+// A transform reads its operands along with a product's, and changes the input just before the
+// product. Register j of an input holds a pair of channels of the half j / 2, in the row j % 2.
+struct Unchanged {
+  struct Operands {};
+  __device__ __forceinline__ Operands read(const auto&, int) const { return {}; }
+  __device__ __forceinline__ uint32_t operator()(uint32_t x, Operands, int, int) const { return x; }
+};
+
+template <class S, bool kRelu> struct Affine {
+  using T = typename S::Element;
+  struct Operands {
+    float2 scale[2], shift[2];
+  };
+  const Clamp& clamp;
+
+  __device__ __forceinline__ Operands read(const PrologueFeed<S>& feed, int product) const {
+    const float2* at =
+        reinterpret_cast<float2*>(shared_at(feed.side)) + S::lane() % 4 + product * 8;
+    return {{at[0], at[4]}, {at[S::kRowBytes / 4], at[S::kRowBytes / 4 + 4]}};
+  }
+
+  __device__ __forceinline__ uint32_t operator()(uint32_t pair, const Operands& with, int,
+                                                 int j) const {
+    const float2 in = unpack_pair<T>(pair), scale = with.scale[j / 2], shift = with.shift[j / 2];
+    const float x = in.x * scale.x + shift.x, y = in.y * scale.y + shift.y;
+    return kRelu ? pack_relu_pair<T>(x, y) : pack_clamped_pair<T>(clamp, x, y);
+  }
+};
+
+template <class S> struct Gate {
+  struct Operands {
+    uint32_t gates[S::kTilesM][4];
+  };
+  uint32_t rows[S::kTilesM];  // of the gates that this lane gives to ldmatrix
+
+  __device__ __forceinline__ Gate(const Params& p, const Place& place) {
+#pragma unroll
+    for (int m = 0; m < S::kTilesM; ++m) {
+      const int row =
+          min(place.first_row + S::warp_row() + m * 16 + int(S::lane() % 16), p.rows - 1);
+      rows[m] = (p.area.divide(row) - p.area.divide(place.first_row)) * S::kRowBytes +
+                S::lane() / 16 * kUnitBytes;
+    }
+  }
+
+  __device__ __forceinline__ Operands read(const PrologueFeed<S>& feed, int product) const {
+    Operands operands;
+#pragma unroll
+    for (int m = 0; m < S::kTilesM; ++m)
+      load_matrices(shared_at(feed.side + rows[m]) + product * 32, operands.gates[m]);
+    return operands;
+  }
+
+  __device__ __forceinline__ uint32_t operator()(uint32_t pair, const Operands& with, int m,
+                                                 int j) const {
+    return multiply_pairs<typename S::Element>(pair, with.gates[m][j]);
+  }
+};
+
+// Waits until at most `stages - kDone` groups of copies are under way. The count must be a
+// constant.
+template <int kDone> __device__ __forceinline__ void await_stage(int stages) {
+  cute::cp_async_wait<6 - kDone>();
+  if (stages < 6) cute::cp_async_wait<4 - kDone>();
+  if (stages < 4) cute::cp_async_wait<3 - kDone>();
+  if (stages < 3) cute::cp_async_wait<2 - kDone>();
+}
+
+template <class S, class Feeder> struct Mainloop {
+  using T = typename S::Element;
+  static constexpr int kSlotBytes = WeightCopier<S>::kSlotBytes;
+
+  const Params& p;
+  Feeder& feed;
+  const uint32_t ring;  // of the weights
+
+  __device__ __forceinline__ void fill() const {
+#pragma unroll 1
+    for (int step = 0; step < p.stages; ++step) {
+      if (step < p.steps) feed.fetch(step, ring + step * kSlotBytes);
+      cute::cp_async_fence();
+    }
+  }
+
+  // A step's last product comes after the barrier. Its operands are in registers by then, so it
+  // hides the reading of the next stage, and its own stage can already be filled again.
+  template <class Transform>
+  __device__ __forceinline__ void multiply(typename S::Sums& accumulator,
+                                           const Transform& transform) const {
+    struct {
+      uint32_t a[S::kTilesM][4], b[S::kWarpColumns / 16][4];
+      typename Transform::Operands side;
+    } operands[2];
+    uint32_t slot = 0;
+    const auto read = [&](int product) {
+      auto& [a, b, side] = operands[product % 2];
+      const char* filters = shared_at(ring + slot + (S::swizzled(S::weight_row()) ^ product * 32));
+      side = transform.read(feed, product);
+#pragma unroll
+      for (int m = 0; m < S::kTilesM; ++m) load_operands<T>(feed.row(m, product), a[m]);
+#pragma unroll
+      for (int n = 0; n < S::kWarpColumns / 16; ++n)
+        load_operands<T>(filters + n * 16 * S::kRowBytes, b[n]);
+    };
+    const auto issue = [&](int product) {
+      auto& [a, b, side] = operands[product % 2];
+#pragma unroll
+      for (int m = 0; m < S::kTilesM; ++m) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) a[m][j] = transform(a[m][j], side, m, j);
+#pragma unroll
+        for (int i = 0; i < S::kWarpColumns / 8; ++i) {
+          const int n = m % 2 ? S::kWarpColumns / 8 - 1 - i : i;  // reuses an operand at the turn
+          mma<T>(accumulator.sums[m] + 4 * n, a[m], b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+        }
+      }
+    };
+
+    await_stage<1>(p.stages);
+    S::synchronize();
+    feed.next_rows();
+    read(0);
+#pragma unroll 1
+    for (int step = 0;; ++step) {
+#pragma unroll
+      for (int product = 1; product < S::kProducts; ++product) read(product), issue(product - 1);
+      if (step + 1 == p.steps) break;
+      const uint32_t freed = ring + slot;
+      slot = next_slot(slot, kSlotBytes, p.weight_ring_bytes);
+      feed.next_rows();
+      await_stage<2>(p.stages);
+      S::synchronize();
+      read(0);
+      issue(S::kProducts - 1);
+      if (step + p.stages < p.steps) feed.fetch(step + p.stages, freed);
+      cute::cp_async_fence();
+    }
+    issue(S::kProducts - 1);
+  }
+};
+
+}  // namespace onnxfuse::sm80_gemm

@@ -1,0 +1,89 @@
+// The parameters of the pipelined implicit-GEMM kernel. A unit is 16 bytes.
+#pragma once
+
+#include "core/data_type.hpp"
+#include "kernels/epilogue/stage.hpp"
+#include "kernels/gemm/walk.hpp"
+#include "plan/forward.hpp"
+
+namespace onnxfuse::sm80_gemm {
+
+inline constexpr int kUnitBytes = 16;
+inline constexpr int kMaskBits = 31;  // of a row's taps; the last bit is never set
+inline constexpr int kSideRows = 8;   // of a stage, for the prologue's operands
+inline constexpr int kZeroBytes = 128;
+
+// How the input reaches the tensor cores.
+enum class Feed {
+  kGather,     // each tap has its own copy
+  kHalo,       // one copy, with its margin, serves a row or a plane of taps
+  kPointwise,  // the input is a plain matrix
+  kPrologue,   // the same, transformed in registers
+};
+
+// It takes long to compile, so only the tiles that serve every problem have it.
+ONNXFUSE_PORTABLE constexpr bool has_general_epilogue(Feed feed, int thread_sums) {
+  return feed == Feed::kGather && thread_sums <= 64;
+}
+
+// When a residual of the output's shape is read.
+enum class ResidualRead {
+  kNever,
+  kIntoSums,  // no activation precedes the addition, so the sums start from it
+  kEarly,     // to shared memory of its own, before the products
+  kLate,      // to the stages, after them
+};
+
+// One convolution's part of the sum.
+struct Source {
+  const void *input, *weights;
+  AxisWalk axes[3];
+  Divisor dilations[3];
+  Divisor units;                    // of a group's channels
+  int pitch, filter_units, length;  // in units: of a pixel, a filter, and a phase's sum
+  int steps;                        // of each team
+};
+
+struct Params {
+  OutputStage out;
+  Source sources[2];  // the second is the shortcut
+  Divisor tiles_per_group, groups;
+  int group_filters, batch, transposed;
+  int rows;                  // of a phase
+  int row_origin, row_step;  // where the first row of tiles starts, and the way to the next
+
+  int steps, stages;
+  int input_slot_bytes, input_ring_bytes, weight_ring_bytes, team_bytes;
+  ResidualRead residual_read;
+  int residuals_offset, zeros_offset;
+
+  // With a halo: the rows and taps of a copy, and the copies of a team and of a chunk of channels.
+  int copy_rows, copy_taps, team_copies;
+  Divisor chunk_copies;
+  uint32_t first_taps;  // a mask of the first tap in each row
+
+  const float *input_scale, *input_shift;
+  const void* input_gate;
+  Clamp input_clamp;
+  Divisor area;
+};
+
+// What a compiled kernel fixes.
+struct Instance {
+  DataType type;
+  Feed feed;
+  int rows, columns, row_bytes;  // of a stage
+  int warp_rows, warp_columns;
+  int most_threads;  // that the registers allow on a multiprocessor
+  void (*function)(Params);
+
+  int threads() const { return rows / warp_rows * (columns / warp_columns) * 32; }
+};
+
+// Adds every variant of one compiled kernel to the table.
+void add_variants(KernelTable& table, const Instance& instance);
+
+void add_f16(KernelTable&), add_bf16(KernelTable&), add_tf32(KernelTable&);
+void add_pointwise_f16(KernelTable&), add_pointwise_bf16(KernelTable&);
+
+}  // namespace onnxfuse::sm80_gemm

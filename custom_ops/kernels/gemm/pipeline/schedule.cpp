@@ -1,0 +1,190 @@
+#include "kernels/gemm/pipeline/schedule.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+
+namespace onnxfuse::sm80_gemm {
+namespace {
+
+constexpr int kStageCounts[] = {6, 4, 3, 2};  // those that await_stage() knows
+constexpr int kMostBlocks = 16;               // on a multiprocessor
+
+// Threads hold 32-bit offsets in units, which also reach into the padding, and masks of taps.
+bool can_gather(const ConvProblem& problem) {
+  const int size = size_of(problem.types.weights);
+  double reach = problem.input_pixels(), pitch = 1;
+  int64_t bits = 0;
+  for (int i = 2; i >= 0; --i) {
+    const Axis& axis = problem.axes[i];
+    if (!can_walk(axis, problem.transposed)) return false;
+    bits += ceil_div(axis.kernel, problem.transposed ? axis.stride : 1);
+    reach += pitch * (axis.pad + axis.kernel * axis.dilation + axis.output * axis.stride);
+    pitch *= axis.input;
+  }
+  return bits <= kMaskBits && reach * problem.input_pitch() * size / kUnitBytes < INT32_MAX &&
+         problem.group_channels() * size % kUnitBytes == 0 &&
+         problem.group_filters() * size % kUnitBytes == 0;
+}
+
+bool accepts(const Variant& variant, const ConvProblem& problem) {
+  if (!can_gather(problem)) return false;
+  if (variant.columns > 32 && problem.group_filters() <= variant.columns / 2) return false;
+  if (variant.feed == Feed::kHalo)
+    return problem.taps() > 1 && problem.taps() <= kMaskBits &&
+           std::ranges::all_of(problem.axes,
+                               [](const Axis& axis) { return axis.input == axis.output; });
+  if (variant.feed == Feed::kGather) return true;
+  if (variant.feed == Feed::kPointwise) return problem.is_pointwise();
+  const int64_t samples = (variant.rows - 2) / problem.output_area() + 2;
+  return problem.prologue.any() && has_register_prologue(problem) &&
+         (!problem.prologue.gate || std::min(samples, problem.batch) <= kSideRows);
+}
+
+Source source_of(const Variant& variant, const ConvProblem& problem) {
+  const int run = kUnitBytes / size_of(problem.types.weights);
+  const int units = int(problem.group_channels() / run);
+  Source source{};
+  source.units = Divisor(units), source.pitch = int(problem.input_pitch() / run);
+  source.filter_units = int(problem.taps() * units), source.length = units;
+  for (int i = 0; i < 3; ++i) {
+    source.axes[i] = walk_of(problem.axes[i], problem.transposed);
+    source.dilations[i] = Divisor(problem.axes[i].dilation);
+    source.length *= source.axes[i].taps.value();
+  }
+  source.steps = ceil_div(source.length, variant.row_bytes / kUnitBytes * variant.teams);
+  return source;
+}
+
+// A copy serves `tap_rows` rows of taps. Refuses one that saves nothing, or leaves teams idle.
+bool plan_halo(const Variant& variant, const ConvProblem& problem, int64_t tap_rows, Params& p) {
+  const auto& [depth, height, width] = problem.axes;
+  const int64_t row = variant.rows + (width.kernel - 1) * width.dilation;
+  const int64_t rows = row + (tap_rows - 1) * height.dilation * width.input;
+  const int chunks = ceil_div(p.sources[0].units.value() * kUnitBytes, variant.row_bytes);
+  const int copies = int(chunks * height.kernel / tap_rows);
+  if (rows > std::min<int64_t>(row * tap_rows, 4096) || tap_rows * width.kernel == 1) return false;
+  p.copy_rows = int(rows), p.copy_taps = int(tap_rows * width.kernel);
+  for (int i = 0; i < height.kernel; ++i) p.first_taps |= 1u << i * width.kernel;
+  p.chunk_copies = Divisor(height.kernel / tap_rows);
+  p.team_copies = ceil_div(copies, variant.teams), p.steps = p.team_copies * p.copy_taps;
+  return 4 * copies >= 3 * p.team_copies * variant.teams;
+}
+
+// A team has a ring of inputs and then one of weights, neither longer than it can use. The teams'
+// sums and a late residual take the rings' place afterwards.
+void lay_out(const Variant& variant, int stages, Schedule& plan) {
+  Params& p = plan.params;
+  const bool halo = variant.feed == Feed::kHalo;
+  const int slots = std::min(stages, p.steps), area = variant.rows * variant.columns;
+  const int rows = variant.rows + (variant.feed == Feed::kPrologue ? kSideRows : 0);
+  p.stages = stages;
+  p.input_slot_bytes = round_up((halo ? p.copy_rows : rows) * variant.row_bytes, 128);
+  p.input_ring_bytes =
+      p.input_slot_bytes *
+      (halo ? std::min(1 + ceil_div(stages - 1, p.copy_taps), p.team_copies) : slots);
+  p.weight_ring_bytes = slots * variant.columns * variant.row_bytes;
+  p.team_bytes = p.input_ring_bytes + p.weight_ring_bytes;
+  p.zeros_offset = variant.teams * p.team_bytes;
+  const int rings = p.zeros_offset + (halo ? kZeroBytes : 0);
+  const int exchange = (variant.teams - 1) * area * int(sizeof(float));
+  const int residual = p.residual_read >= ResidualRead::kEarly ? area * size_of(variant.type) : 0;
+  p.residuals_offset =
+      p.residual_read == ResidualRead::kEarly ? std::max(rings, exchange) : exchange;
+  plan.shared_bytes = std::max(rings, p.residuals_offset + residual);
+}
+
+// Resident blocks come first, as far as the grid has them. Then come a halo that serves more taps,
+// an early residual and more stages.
+std::optional<Schedule> best_layout(const Variant& variant, const ConvProblem& problem,
+                                    const Device& device, Schedule plan, int least_stages) {
+  const int wanted = std::min({ceil_div(plan.blocks, device.multiprocessors), kMostBlocks,
+                               variant.most_threads / (variant.threads() * variant.teams)});
+  const ResidualRead first_read = plan.params.residual_read;
+  std::optional<Schedule> best;
+  for (const int64_t tap_rows : {problem.axes[1].kernel, int64_t{1}}) {
+    if (variant.feed == Feed::kHalo && !plan_halo(variant, problem, tap_rows, plan.params))
+      continue;
+    for (const ResidualRead read : {first_read, ResidualRead::kLate}) {
+      plan.params.residual_read = read;
+      for (const int stages : kStageCounts) {
+        if (stages < least_stages) break;
+        lay_out(variant, stages, plan);
+        plan.resident = std::min(wanted, device.blocks_that_fit(plan.shared_bytes));
+        if (plan.resident == wanted) return plan;
+        if (plan.resident > (best ? best->resident : 0)) best = plan;
+      }
+      if (first_read != ResidualRead::kEarly) break;
+    }
+    if (variant.feed != Feed::kHalo) break;
+  }
+  return best;
+}
+
+ResidualRead residual_read_of(const ConvProblem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  if (epilogue.residual == Residual::kNone || problem.residual_broadcast)
+    return ResidualRead::kNever;
+  return epilogue.residual == Residual::kAdd && epilogue.first.kind == ActivationKind::kIdentity
+             ? ResidualRead::kIntoSums
+             : ResidualRead::kEarly;
+}
+
+}  // namespace
+
+std::string Variant::name() const {
+  constexpr const char* kFeeds[] = {"gather", "halo", "pointwise", "prologue"};
+  return join_text("sm80_", tensor_core_name_of(type), "_", rows, "x", columns, "x",
+                   row_bytes / size_of(type), "_", kFeeds[int(feed)],
+                   teams > 1 ? join_text("_split", teams) : "", least_stages > 2 ? "_deep" : "");
+}
+
+std::vector<Variant> variants_of(const Instance& instance) {
+  std::vector<Variant> variants;
+  const int stage_bytes = (instance.rows + instance.columns) * instance.row_bytes;
+  for (const int teams : {1, 2, 4, 8})
+    if (teams * instance.threads() <= instance.most_threads && 2 * teams * stage_bytes <= 96 << 10)
+      variants.push_back({instance, teams, 2});
+  if (instance.type == DataType::kFloat16 && instance.rows >= 64)
+    variants.push_back({instance, 1, 3});
+  return variants;
+}
+
+std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
+  const ConvProblem problem = whole_sum(block);
+  if (!accepts(variant, problem)) return {};
+  Schedule plan{};
+  Params& p = plan.params;
+  p.sources[0] = source_of(variant, problem);
+  if (const Step* shortcut = shortcut_of(block)) {
+    if (!can_gather(shortcut->layer)) return {};
+    p.sources[1] = source_of(variant, shortcut->layer);
+  }
+  p.steps = p.sources[0].steps + p.sources[1].steps;
+  p.group_filters = int(problem.group_filters()), p.groups = Divisor(problem.groups);
+  p.tiles_per_group = Divisor(ceil_div(p.group_filters, variant.columns));
+  p.batch = int(problem.batch), p.transposed = problem.transposed;
+  p.area = Divisor(problem.output_area()), p.input_clamp = Clamp(problem.prologue.activation);
+  p.residual_read = residual_read_of(problem);
+
+  double blocks = 1.0 * problem.groups * p.tiles_per_group.value();
+  p.rows = p.batch;
+  for (const AxisWalk& axis : p.sources[0].axes)
+    p.rows *= axis.positions.value(), blocks *= axis.phases.value();
+  plan.row_tiles = ceil_div(p.rows, variant.rows), blocks *= plan.row_tiles;
+  if (blocks > 1 << 30) return {};
+  plan.blocks = int(blocks);
+
+  // Teams are for a grid that leaves the GPU short of warps, and each needs work.
+  const int length = p.sources[0].length + p.sources[1].length;
+  if (variant.teams > 1 && (plan.blocks > 4 * device.multiprocessors ||
+                            2 * length * kUnitBytes <= variant.teams * variant.row_bytes))
+    return {};
+  const auto best = best_layout(variant, problem, device, plan, variant.least_stages);
+  if (best && variant.least_stages > 2 &&
+      best_layout(variant, problem, device, plan, 2)->shared_bytes == best->shared_bytes)
+    return {};
+  return best;
+}
+
+}  // namespace onnxfuse::sm80_gemm

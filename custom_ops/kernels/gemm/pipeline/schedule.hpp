@@ -1,0 +1,35 @@
+// What the pipelined implicit-GEMM kernel decides at launch.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/device.hpp"
+#include "kernels/gemm/fusions.hpp"
+#include "kernels/gemm/pipeline/params.hpp"
+
+namespace onnxfuse::sm80_gemm {
+
+struct Variant : Instance {
+  int teams;  // that share a tile's sum
+  int least_stages;
+
+  std::string name() const;
+};
+
+struct Schedule {
+  Params params;  // without buffers or a direction
+  int blocks, row_tiles, shared_bytes;
+  int resident;  // blocks on a multiprocessor
+};
+
+std::vector<Variant> variants_of(const Instance& instance);
+
+std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device);
+
+// Microseconds.
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& pricing);
+
+}  // namespace onnxfuse::sm80_gemm
