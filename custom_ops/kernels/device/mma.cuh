@@ -41,6 +41,14 @@ __device__ __forceinline__ void copy_or_clear(void* to, const void* from, bool e
       "l"(from), "r"(int(exists)));
 }
 
+// Waits, if `wanted`, until at most kPending groups of copies are under way.
+template <int kPending> __device__ __forceinline__ void await_copies(bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred waits; setp.ne.u32 waits, %0, 0; @waits cp.async.wait_group %1; }" ::"r"(
+          int(wanted)),
+      "n"(kPending));
+}
+
 // sums[0..3] += a (16 rows of 32 bytes) times b (8 rows of 32 bytes), transposed.
 template <class T>
 __device__ __forceinline__ void mma(SumOf<T>* sums, const uint32_t (&a)[4], uint32_t b0,

@@ -69,10 +69,10 @@ template <class S> struct Gate {
 // Waits until at most `stages - kDone` groups of copies are under way. The count must be a
 // constant.
 template <int kDone> __device__ __forceinline__ void await_stage(int stages) {
-  cute::cp_async_wait<6 - kDone>();
-  if (stages < 6) cute::cp_async_wait<4 - kDone>();
-  if (stages < 4) cute::cp_async_wait<3 - kDone>();
-  if (stages < 3) cute::cp_async_wait<2 - kDone>();
+  await_copies<6 - kDone>();
+  await_copies<4 - kDone>(stages < 6);
+  await_copies<3 - kDone>(stages < 4);
+  await_copies<2 - kDone>(stages < 3);
 }
 
 template <class S, class Feeder> struct Mainloop {
@@ -130,21 +130,19 @@ template <class S, class Feeder> struct Mainloop {
     feed.next_rows();
     read(0);
 #pragma unroll 1
-    for (int step = 0;; ++step) {
+    for (int step = 0; step < p.steps; ++step) {
 #pragma unroll
       for (int product = 1; product < S::kProducts; ++product) read(product), issue(product - 1);
-      if (step + 1 == p.steps) break;
       const uint32_t freed = ring + slot;
       slot = next_slot(slot, kSlotBytes, p.weight_ring_bytes);
       feed.next_rows();
       await_stage<2>(p.stages);
       S::synchronize();
-      read(0);
+      read(0);  // after the last step, of a stale stage and for nothing
       issue(S::kProducts - 1);
       if (step + p.stages < p.steps) feed.fetch(step + p.stages, freed);
       cute::cp_async_fence();
     }
-    issue(S::kProducts - 1);
   }
 };
 
