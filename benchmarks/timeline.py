@@ -36,8 +36,8 @@ def timeline(run: Callable[[], object], replays: int = 9) -> list[Step]:
 
 # By a part of the kernel's symbol. The first match counts.
 _KINDS = {
-    "sm90_image": "stem",
-    "sm90_stem": "stem",
+    "image::conv": "stem",
+    "stem::conv": "stem",
     "expand_conv": "expansion with depthwise",
     "depthwise": "depthwise and grouped",
     "excite": "gate",

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.support import conv_shapes_dense, conv_shapes_depthwise, conv_shapes_stem
 from tests.support.conv_cases import ACTIVATIONS, INPUT_ACTIVATIONS, Case
 
 RESNET = {"residual": "Add", "activation2": "Relu"}
@@ -145,6 +146,9 @@ AWKWARD = [
     Case(2, (9, 7), 3, 8, 3, pad=1, **RESNET, input_gap=5, residual_gap=8, output_gap=16),
     Case(2, (5, 7), 16, 16, 2, 2, transposed=True, **RESNET, **GAPS),
     Case(2, (5, 7), 8, 8, **RESNET, input_gap=1, residual_gap=2, output_gap=3, aligned=False),
+    *conv_shapes_dense.DENSE,
+    *conv_shapes_depthwise.AWKWARD,
+    *conv_shapes_stem.PREPARED,
 ]
 
 STEM = {"kernel": 7, "stride": 2, "pad": 3, "channels_first": True}
@@ -190,6 +194,7 @@ BLOCKS = [
     Case(37, (7, 7), 968, 968, 3, pad=1, groups=968, squeeze=242, **GATE),
     Case(70, (6, 9), 520, 520, 3, pad=1, groups=520, squeeze=40, bias=False, constant=False),
     Case(2, (110, 113), 32, 32, 3, pad=1, groups=32, activation="Relu", squeeze=7, **GATE),
+    *conv_shapes_depthwise.BLOCKS,
 ]
 
 

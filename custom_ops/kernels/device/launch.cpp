@@ -72,7 +72,7 @@ void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
   // Raising the limit takes half a microsecond, so a thread does it once for each kernel, and again
   // if a launch is refused, as it would be in a new context.
   thread_local std::set<std::pair<int, const void*>> raised;
-  const bool large = shared_bytes > kUnaskedBytes;
+  const bool large = shared_bytes > kUnaskedBytes || shared_bytes > shape.shared_bytes;
   if (large && raised.insert({device.ordinal, kernel}).second) raise_shared_limit(kernel, device);
   cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
   if (large && status == cudaErrorInvalidValue) {
