@@ -11,6 +11,7 @@ import argparse
 import json
 import math
 import multiprocessing
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -121,7 +122,9 @@ def measure(cases: list[Case], options: argparse.Namespace) -> Iterator[list[dic
     quiet = context.Lock()
     rows = {case: {**asdict(case), "model": case.name} for case in cases}
     tasks: list[Task] = [
-        (torch_job, case) for case in cases if options.peers and case.model in SUITE
+        (torch_job, case)
+        for case in cases
+        if options.peers and options.torch and case.model in SUITE
     ]
     tasks += [(onnx_job, case) for case in sorted(cases, key=lambda case: math.prod(case.shape))]
     for wave in waves(tasks):
@@ -158,12 +161,14 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=["suite"])
     parser.add_argument("--output", type=Path, help="save the results as JSON")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time ours alone")
+    parser.add_argument("--no-torch", dest="torch", action="store_false", help="skip torch.compile")
     parser.add_argument("--no-parity", dest="parity", action="store_false")
     parser.add_argument("--tune", action="store_true", help="also time each model once tuned")
     parser.add_argument("--profile", action="store_true", help="save the time by kind of kernel")
     options = parser.parse_args()
     machine = {
         "gpu": torch.cuda.get_device_name(),
+        "family": os.environ.get("ONNXFUSE_FAMILY", ""),
         "onnxruntime": ort.__version__,
         "torch": torch.__version__,
         "cudnn": torch.backends.cudnn.version(),
