@@ -61,8 +61,10 @@ __device__ __forceinline__ void apply_prologue(const ConvBuffers& buffers,
 
 // The prologue alone. A thread takes the same 16 bytes of kPixels pixels, which share its operands.
 template <class T, int kPixels>
-__global__ void prepare_vectors(const __grid_constant__ ConvBuffers buffers, Activation activation,
-                                Divisor runs, Divisor area, int pixels, int64_t pitch) {
+__global__ __launch_bounds__(kThreads,
+                             4) void prepare_vectors(const __grid_constant__ ConvBuffers buffers,
+                                                     Activation activation, Divisor runs,
+                                                     Divisor area, int pixels, int64_t pitch) {
   constexpr int kRun = 16 / sizeof(T);
   release_next_kernel();
   int first = blockIdx.x * kThreads + threadIdx.x;

@@ -2,6 +2,7 @@
 #include "plan/cost.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/stem/image.hpp"
 #include "kernels/stem/stem.hpp"
@@ -24,22 +25,26 @@ struct Terms {
   Term memory;
 };
 
-Terms declare(Model model, double product, double step_latency, double start) {
-  return {model("band_steps", 0.57),      model("planar_load", 4.3),
-          model("interleaved_load", 4.9), model("column", 6.8),
-          model("product", product),      model("step_latency", step_latency),
-          model("load_latency", 12.3),    model("start", start),
-          model("weight", 2e-4),          model("memory", 1)};
+Terms declare(Model model, const std::array<double, 10>& starts) {
+  const double* start = starts.data();
+  const auto next = [&](const char* name) { return model(name, *start++); };
+  return {next("band_steps"), next("planar_load"),  next("interleaved_load"), next("column"),
+          next("product"),    next("step_latency"), next("load_latency"),     next("start"),
+          next("weight"),     next("memory")};
 }
 
-const Terms kHopper = declare({"sm90_image"}, 0.06, 990, 1.5);
-const Terms kPortable = declare({"sm80_image"}, 0.1, 1400, 1.9);
+const Terms kHopper = declare({"sm90_image"}, {0.57, 4.3, 4.9, 6.8, 0.06, 990, 12.3, 1.5, 2e-4, 1});
+const Terms kPortable =
+    declare({"sm80_image"}, {0.9, 1.75, 2, 6.3, 0.19, 640, 3.9, 2.4, 7e-4, 0.9});
+// On Hopper, a kernel on mma.sync is priced as its twin on wgmma, times this.
+const Term kWithoutWgmma = Model{"sm90_image"}("without_wgmma", 1.4);
 
 }  // namespace
 
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& price) {
-  const Terms& terms = variant.family == Family::kSm90 ? kHopper : kPortable;
+  const Terms& terms = price.family == Family::kSm90 ? kHopper : kPortable;
+  const double factor = variant.family == price.family ? 1 : price[kWithoutWgmma];
   const double steps = plan.turns * (plan.params.steps + price[terms.band_steps]);
   const double blocks = ceil_div<int>(plan.grid.x * plan.grid.y, price.device.multiprocessors);
   const double loads =
@@ -52,8 +57,9 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
                tensor_clocks(64 * variant.columns, 8 * loads, price));
   const double clocks = steps * overlapped(blocks * step, price[terms.step_latency] +
                                                               price[terms.load_latency] * loads);
-  return price[terms.start] + price[terms.weight] * blocks * loads * variant.columns +
-         overlapped(from_clocks(clocks, price), price[terms.memory] * memory(block, price));
+  return factor *
+         (price[terms.start] + price[terms.weight] * blocks * loads * variant.columns +
+          overlapped(from_clocks(clocks, price), price[terms.memory] * memory(block, price)));
 }
 
 }  // namespace onnxfuse::image
@@ -75,26 +81,25 @@ struct Terms {
   Term start, memory;
 };
 
-Terms declare(Model model, double tensor_share, double tile_latency, double start) {
-  return {model("tensor_share", tensor_share),
-          model("narrow_word", 0.6),
-          model("wide_word", 1.92),
-          model("sum", 0.12),
-          model("tile_latency", tile_latency),
-          model("tall_tile", 1.417),
-          model("weight", 3),
-          model("start", start),
-          model("memory", 1)};
+Terms declare(Model model, const std::array<double, 9>& starts) {
+  const double* start = starts.data();
+  const auto next = [&](const char* name) { return model(name, *start++); };
+  return {next("tensor_share"), next("narrow_word"),  next("wide_word"),
+          next("sum"),          next("tile_latency"), next("tall_tile"),
+          next("weight"),       next("start"),        next("memory")};
 }
 
-const Terms kHopper = declare({"sm90_stem"}, 2.4, 3600, 1.2);
-const Terms kPortable = declare({"sm80_stem"}, 3.2, 4000, 1.6);
+const Terms kHopper = declare({"sm90_stem"}, {2.4, 0.6, 1.92, 0.12, 3600, 1.417, 3, 1.2, 1});
+const Terms kPortable = declare({"sm80_stem"}, {3, 0.45, 2.8, 0.13, 3800, 1.417, 16, 1.4, 1});
+// On Hopper, a kernel on mma.sync is priced as its twin on wgmma, times this.
+const Term kWithoutWgmma = Model{"sm90_stem"}("without_wgmma", 1.4);
 
 }  // namespace
 
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& price) {
-  const Terms& terms = variant.family == Family::kSm90 ? kHopper : kPortable;
+  const Terms& terms = price.family == Family::kSm90 ? kHopper : kPortable;
+  const double factor = variant.family == price.family ? 1 : price[kWithoutWgmma];
   const Params& p = plan.params;
   const double turns = ceil_div<int>(p.tiles, plan.grid.x), area = variant.rows * variant.columns;
   const double per_sm =
@@ -107,8 +112,8 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double clocks = (variant.rows > kShortTileRows ? price[terms.tall_tile] : 1) *
                             overlapped(per_sm * tile, turns * (tile + price[terms.tile_latency])) +
                         price[terms.weight] * p.products * variant.columns;
-  return price[terms.start] +
-         overlapped(from_clocks(clocks, price), price[terms.memory] * memory(block, price));
+  return factor * (price[terms.start] + overlapped(from_clocks(clocks, price),
+                                                   price[terms.memory] * memory(block, price)));
 }
 
 }  // namespace onnxfuse::stem

@@ -50,7 +50,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   p.tiles = p.tiles_x.value() * p.tiles_y.value() * int(depth.output * problem.batch);
 
   plan.shared_bytes = p.products * (variant.columns + 1) * 32 + p.planes * p.plane_words * 4;
-  plan.blocks_per_sm = std::min(4, device.blocks_that_fit(plan.shared_bytes));
+  plan.blocks_per_sm = std::min(variant.blocks_per_sm, device.blocks_that_fit(plan.shared_bytes));
   if (plan.blocks_per_sm == 0) return {};
   const int tiles_n = ceil_div(int(problem.filters), variant.columns);
   const int slots = std::max(1, device.multiprocessors * plan.blocks_per_sm / tiles_n);

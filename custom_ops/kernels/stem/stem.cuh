@@ -102,8 +102,8 @@ __device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, int s
   }
 }
 
-template <class T, int kTilesM, int kColumns, class Products>
-__global__ __launch_bounds__(kThreads, 4) void conv(const __grid_constant__ Params p) {
+template <class T, int kTilesM, int kColumns, class Products, int kBlocks>
+__global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   int* const offsets = reinterpret_cast<int*>(memory + p.products * kColumns * 32);
   uint32_t* const tile = reinterpret_cast<uint32_t*>(offsets + p.products * 8);
@@ -167,9 +167,10 @@ __global__ __launch_bounds__(kThreads, 4) void conv(const __grid_constant__ Para
   }
 }
 
-template <class T, int kTilesM, int kColumns, class Products> void add_kernel(KernelTable& table) {
-  add_variant(table, {Products::kFamily, kDataTypeOf<T>, 64 * kTilesM, kColumns,
-                      conv<T, kTilesM, kColumns, Products>});
+template <class T, int kTilesM, int kColumns, class Products, int kBlocks = 4>
+void add_kernel(KernelTable& table) {
+  add_variant(table, {Products::kFamily, kDataTypeOf<T>, 64 * kTilesM, kColumns, kBlocks,
+                      conv<T, kTilesM, kColumns, Products, kBlocks>});
 }
 
 }  // namespace onnxfuse::stem

@@ -37,6 +37,7 @@ struct Variant {
   Family family;  // whose instructions it uses
   DataType type;
   int rows, columns;
+  int blocks_per_sm;  // that its registers allow
   void (*function)(Params);
 };
 

@@ -9,38 +9,27 @@ namespace onnxfuse::sm80_image {
 namespace {
 
 // Registers decide how many products' weights are held, and how many blocks are resident.
-template <class T, int kHeight, int kStride, int kColumns, bool kPools, int kHeld, int... kBlocks>
+template <class T, int kHeight, int kStride, int kColumns, bool kPools = false>
 void add_filter(KernelTable& table) {
-  image::add_kernel<T, kHeight, kStride, kHeight == 3 ? 3 : 6, kColumns, kPools,
-                    stem::WarpProducts<T, kColumns, kHeld>, kBlocks...>(table);
+  constexpr int kSlots = kHeight == 3 ? 3 : 6;
+  constexpr int kAll = image::Window<T, kHeight, kStride, kSlots>::kProducts;
+  constexpr int kHeld = kHeight == 3 || sizeof(T) == 4 ? 0 : kColumns == 32 ? kAll : 4;
+  constexpr int kBlocks = kHeight > 3 ? 2 : kColumns > 32 ? 4 : 6;
+  image::add_kernel<T, kHeight, kStride, kSlots, kColumns, kPools,
+                    stem::WarpProducts<T, kColumns, kHeld>, kBlocks, (kHeight > 3 ? 1 : 2)>(table);
 }
 
 template <class T> void add_filters(KernelTable& table) {
-  add_filter<T, 3, 1, 32, false, 0, 6, 2>(table);
-  add_filter<T, 3, 1, 64, false, 0, 4, 2>(table);
-  add_filter<T, 3, 2, 32, false, 0, 6, 2>(table);
-  add_filter<T, 3, 2, 64, false, 0, 4, 2>(table);
-  if constexpr (sizeof(T) == 4) {
-    add_filter<T, 6, 2, 32, false, 0, 2, 1>(table);
-    add_filter<T, 7, 1, 32, false, 0, 2, 1>(table);
-    add_filter<T, 7, 2, 32, false, 0, 2, 1>(table);
-    add_filter<T, 7, 2, 64, false, 0, 2, 1>(table);
-    add_filter<T, 7, 2, 64, true, 0, 2, 1>(table);
-  } else {
-    add_filter<T, 6, 2, 32, false, 0, 3, 2>(table);
-    add_filter<T, 7, 1, 32, false, 0, 3, 2>(table);
-    add_filter<T, 7, 2, 32, false, 0, 3, 2>(table);
-    add_filter<T, 7, 2, 64, false, 0, 3, 2>(table);
-    add_filter<T, 7, 2, 64, true, 0, 3>(table);
-    add_filter<T, 7, 2, 64, true, 5, 2, 1>(table);
-    add_filter<T, 7, 2, 32, true, 11, 2, 1>(table);
-  }
-  if constexpr (std::is_same_v<T, __half>) {
-    add_filter<T, 3, 1, 32, false, 3, 5>(table);
-    add_filter<T, 3, 2, 32, false, 3, 5>(table);
-    add_filter<T, 3, 1, 64, false, 3, 3>(table);
-    add_filter<T, 7, 2, 32, true, 3, 3>(table);
-  }
+  add_filter<T, 3, 1, 32>(table);
+  add_filter<T, 3, 1, 64>(table);
+  add_filter<T, 3, 2, 32>(table);
+  add_filter<T, 3, 2, 64>(table);
+  add_filter<T, 6, 2, 32>(table);
+  add_filter<T, 7, 1, 32>(table);
+  add_filter<T, 7, 2, 32>(table);
+  add_filter<T, 7, 2, 64>(table);
+  add_filter<T, 7, 2, 32, true>(table);
+  add_filter<T, 7, 2, 64, true>(table);
 }
 
 }  // namespace
