@@ -1,10 +1,20 @@
 // The cost models of the general kernels. See plan/cost.hpp.
 #include <algorithm>
 
+#include "kernels/general/cost.hpp"
 #include "kernels/general/direct.hpp"
 #include "kernels/general/dot.hpp"
 #include "kernels/general/narrow.hpp"
-#include "plan/cost.hpp"
+
+namespace onnxfuse::cost {
+
+static const Term kExposedStart = Model{"general"}("exposed_start", 1);
+
+double exposed_start(const Pricing& pricing) {
+  return abilities_of(pricing.family).has(Ability::kDependentLaunch) ? 0 : pricing[kExposedStart];
+}
+
+}  // namespace onnxfuse::cost
 
 namespace onnxfuse::narrow {
 namespace {
@@ -51,7 +61,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double life = turns * tile + price[kWeightUnit] * p.tile_columns * p.units;
   const double clocks = overlapped(ceil_div(plan.blocks, price.device.multiprocessors) * life,
                                    price[kChainShare] * life + price[kTileLatency] * turns);
-  return price[kStart] +
+  return price[kStart] + exposed_start(price) +
          overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
 }
 
@@ -90,7 +100,7 @@ double estimate(const Variant&, const Schedule& plan, const Block& block, const 
   const double clocks = overlapped(
       per_sm * (price[kWarp] + loads * load),
       std::ceil(loads / kAtOnce) * price[kLoadLatency] + loads * run * price[kElementLatency]);
-  return price[kStart] +
+  return price[kStart] + exposed_start(price) +
          overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
 }
 

@@ -11,48 +11,71 @@ using namespace cost;
 
 const Model model{"sm80_pipeline"};
 
-// A multiprocessor's clocks: for each sum and byte of its length, and for each byte that ldmatrix
-// reads or cp.async brings.
-const Term kProduct = model("product", 0.00039);
-const Term kReadByte = model("read_byte", 0.008);
-const Term kCopiedByte = model("copied_byte", 0.028);
-const Term kTransformedByte = model("transformed_byte", 0.012);
-const Term kStoredSum = model("stored_sum", 0.08);
-// The clocks that one warp takes by itself.
-const Term kWarpProduct = model("warp_product", 0.0018);
-const Term kWarpStep = model("warp_step", 120);
-const Term kWarpSum = model("warp_sum", 0.3);
-const Term kCopyLatency = model("copy_latency", 900);
-const Term kBlockLatency = model("block_latency", 1500);
-const Term kTeamLatency = model("team_latency", 60);
+// A multiprocessor's clocks for each byte: of a sum's length, through shared memory, from L2, and
+// through the prologue.
+const Term kProduct = model("product", 0.000349);
+const Term kReadByte = model("read_byte", 0.00583);
+const Term kCopiedByte = model("copied_byte", 0.00522);
+const Term kTransformedByte = model("transformed_byte", 0.0153);
+// For each warp's step, new tap and start on a window, and for each stored sum.
+const Term kStep = model("step", 18.8);
+const Term kSeek = model("seek", 26.3);
+const Term kWindowStart = model("window_start", 25.4);
+const Term kStoredSum = model("stored_sum", 0.0653);
+// The clocks of a step for one warp by itself: its share of the same work, and the wait for a copy.
+const Term kWarpProduct = model("warp_product", 0.00116);
+const Term kWarpCopy = model("warp_copy", 0.0202);
+const Term kWarpTransform = model("warp_transform", 0.11);
+const Term kWarpStep = model("warp_step", 115);
+const Term kWarpSeek = model("warp_seek", 184);
+const Term kWarpHalo = model("warp_halo", 107);
+const Term kCopyLatency = model("copy_latency", 800);
+// The clocks before and after a block's steps.
+const Term kBlockLatency = model("block_latency", 1260);
+const Term kWindowLatency = model("window_latency", 738);
+const Term kTeamLatency = model("team_latency", 90.2);
+const Term kWarpSum = model("warp_sum", 0.394);
+const Term kJoinedSum = model("joined_sum", 0.107);
 // Microseconds, and a factor on the time to move each operand once.
-const Term kStart = model("start", 2);
-const Term kMemory = model("memory", 1);
+const Term kStart = model("start", 1.9);
+const Term kMemory = model("memory", 0.629);
 
 }  // namespace
 
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& price) {
   const Params& p = plan.params;
+  const bool halo = variant.feed == Feed::kHalo, gathers = variant.feed == Feed::kGather;
+  const bool window = halo || gathers;
   const double area = variant.rows * variant.columns, bytes = variant.row_bytes;
   const double warp_area = variant.warp_rows * variant.warp_columns, warps = area / warp_area;
-  const double input_rows =
-      variant.feed == Feed::kHalo ? 1.0 * p.copy_rows / p.copy_taps : variant.rows;
+  const double input_rows = halo ? 1.0 * p.copy_rows / p.copy_taps : variant.rows;
   const double copied = (input_rows + variant.columns) * bytes;
   const double read = warps * (variant.warp_rows + variant.warp_columns) * bytes;
-  const double transformed =
-      variant.feed == Feed::kPrologue ? warps * variant.warp_rows * bytes : 0;
+  const double transformed = variant.feed == Feed::kPrologue ? variant.warp_rows * bytes : 0;
+  const double seeks = gathers * std::min(1.0, bytes / kUnitBytes / p.sources[0].units.value());
+
+  const double issued =
+      std::max(area * bytes * price[kProduct], tensor_clocks(area, bytes, price)) +
+      warps * (transformed * price[kTransformedByte] + price[kStep] + seeks * price[kSeek]);
   const double step =
-      overlapped(std::max(area * bytes * price[kProduct], tensor_clocks(area, bytes, price)) +
-                     transformed * price[kTransformedByte],
-                 (read + copied) * price[kReadByte], copied * price[kCopiedByte]);
-  const double work = variant.teams * p.steps * step + area * price[kStoredSum];
-  const double warp_step = warp_area * bytes * price[kWarpProduct] + price[kWarpStep];
-  const double latency = p.steps * overlapped(warp_step, price[kCopyLatency] / p.stages) +
-                         warp_area * price[kWarpSum] + price[kBlockLatency] +
-                         (variant.teams - 1) * price[kTeamLatency];
-  const double rounds = ceil_div(plan.blocks, price.device.multiprocessors);
-  const double clocks = overlapped(rounds * work, std::ceil(rounds / plan.resident) * latency);
+      overlapped(issued, (read + copied) * price[kReadByte], copied * price[kCopiedByte]);
+  const double work = variant.teams * (p.steps * step + warps * window * price[kWindowStart]) +
+                      area * price[kStoredSum];
+
+  const double warp_step = warp_area * bytes * price[kWarpProduct] +
+                           copied / warps * price[kWarpCopy] + transformed * price[kWarpTransform] +
+                           price[kWarpStep] + seeks * price[kWarpSeek] + halo * price[kWarpHalo];
+  const double latency = p.steps * overlapped(warp_step, price[kCopyLatency] / p.stages);
+  const double ends = price[kBlockLatency] + window * price[kWindowLatency] +
+                      (variant.teams > 1) * price[kTeamLatency] + warp_area * price[kWarpSum] +
+                      (variant.teams - 1) * area * price[kJoinedSum];
+
+  const auto wave = [&](int blocks) {
+    return blocks ? overlapped(blocks * work, latency) + ends : 0;
+  };
+  const int share = ceil_div(plan.blocks, price.device.multiprocessors);
+  const double clocks = share / plan.resident * wave(plan.resident) + wave(share % plan.resident);
   return price[kStart] +
          overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
 }

@@ -97,7 +97,7 @@ void lay_out(const Variant& variant, int stages, Schedule& plan) {
 // Resident blocks come first, as far as the grid has them. Then come a halo that serves more taps,
 // an early residual and more stages.
 std::optional<Schedule> best_layout(const Variant& variant, const ConvProblem& problem,
-                                    const Device& device, Schedule plan, int least_stages) {
+                                    const Device& device, Schedule plan) {
   const int wanted = std::min({ceil_div(plan.blocks, device.multiprocessors), kMostBlocks,
                                variant.most_threads / (variant.threads() * variant.teams)});
   const ResidualRead first_read = plan.params.residual_read;
@@ -108,7 +108,6 @@ std::optional<Schedule> best_layout(const Variant& variant, const ConvProblem& p
     for (const ResidualRead read : {first_read, ResidualRead::kLate}) {
       plan.params.residual_read = read;
       for (const int stages : kStageCounts) {
-        if (stages < least_stages) break;
         lay_out(variant, stages, plan);
         plan.resident = std::min(wanted, device.blocks_that_fit(plan.shared_bytes));
         if (plan.resident == wanted) return plan;
@@ -136,7 +135,7 @@ std::string Variant::name() const {
   constexpr const char* kFeeds[] = {"gather", "halo", "pointwise", "prologue"};
   return join_text("sm80_", tensor_core_name_of(type), "_", rows, "x", columns, "x",
                    row_bytes / size_of(type), "_", kFeeds[int(feed)],
-                   teams > 1 ? join_text("_split", teams) : "", least_stages > 2 ? "_deep" : "");
+                   teams > 1 ? join_text("_split", teams) : "");
 }
 
 std::vector<Variant> variants_of(const Instance& instance) {
@@ -144,9 +143,7 @@ std::vector<Variant> variants_of(const Instance& instance) {
   const int stage_bytes = (instance.rows + instance.columns) * instance.row_bytes;
   for (const int teams : {1, 2, 4, 8})
     if (teams * instance.threads() <= instance.most_threads && 2 * teams * stage_bytes <= 96 << 10)
-      variants.push_back({instance, teams, 2});
-  if (instance.type == DataType::kFloat16 && instance.rows >= 64)
-    variants.push_back({instance, 1, 3});
+      variants.push_back({instance, teams});
   return variants;
 }
 
@@ -180,11 +177,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   if (variant.teams > 1 && (plan.blocks > 4 * device.multiprocessors ||
                             2 * length * kUnitBytes <= variant.teams * variant.row_bytes))
     return {};
-  const auto best = best_layout(variant, problem, device, plan, variant.least_stages);
-  if (best && variant.least_stages > 2 &&
-      best_layout(variant, problem, device, plan, 2)->shared_bytes == best->shared_bytes)
-    return {};
-  return best;
+  return best_layout(variant, problem, device, plan);
 }
 
 }  // namespace onnxfuse::sm80_gemm

@@ -13,7 +13,6 @@ namespace onnxfuse::sm80_gemm {
 
 struct Variant : Instance {
   int teams;  // that share a tile's sum
-  int least_stages;
 
   std::string name() const;
 };

@@ -26,7 +26,7 @@ struct Shape {
 
   // A warp fills a run of rows, 512 bytes at a time. This is where a lane's copy number i goes.
   template <int kFilled> static __device__ __forceinline__ uint32_t target(int i) {
-    static_assert(kFilled / kWarps >= 8);
+    static_assert(kFilled % (8 * kWarps) == 0);
     const uint32_t first = warp() * (kFilled / kWarps * kRowBytes) + lane() * kUnitBytes;
     return (swizzled(first) ^ (swizzled(i * 512) - i * 512)) + i * 512;
   }

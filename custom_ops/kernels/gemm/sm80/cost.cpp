@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/gemm/sm80/params.hpp"
-#include "plan/cost.hpp"
+#include "kernels/general/cost.hpp"
 
 namespace onnxfuse::sm80 {
 namespace {
@@ -56,7 +56,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
       std::clamp(price.device.blocks_that_fit(variant.shared_bytes), 1, kMostResident);
   const double clocks =
       overlapped(rounds * (steps * step + epilogue), std::ceil(rounds / resident) * latency);
-  return price[kStart] +
+  return price[kStart] + exposed_start(price) +
          overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
 }
 
