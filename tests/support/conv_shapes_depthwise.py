@@ -13,7 +13,7 @@ AWKWARD = [
 ]
 
 BLOCKS = [
-    # The gate in one launch with several samples to a block, and in two with an odd hidden size.
+    # Gates with several samples to a block, and with an odd hidden size and many loads.
     Case(301, (5, 6), 264, 264, 3, pad=1, groups=264, squeeze=10, **GATE),
     Case(3, (9, 7), 1160, 1160, 5, pad=2, groups=1160, squeeze=101, **GATE),
     Case(45, (29, 27), 168, 168, 5, 2, 2, groups=168, expand=24, squeeze=24, **GATE),

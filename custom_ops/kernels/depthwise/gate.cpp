@@ -1,7 +1,5 @@
 #include "kernels/depthwise/gate.hpp"
 
-#include <algorithm>
-
 #include "ops/block.hpp"
 
 namespace onnxfuse::excitation {
@@ -26,20 +24,11 @@ std::optional<Gate> gate_of(const Block& block, int tiles) {
   return p;
 }
 
-void lay_out(Gate& p, int parts, bool overlaid) {
-  p.lane_shift = 0;
+void share_out(Gate& p, int threads) {
   p.quads = Divisor(p.slice / 4), p.hidden_pairs = Divisor(p.depth / 2);
   while (p.lane_shift < 5 && 4 << p.lane_shift < p.tiles &&
-         p.samples * p.slice / 2 << p.lane_shift <= kThreads)
+         p.samples * p.slice / 2 << p.lane_shift <= threads)
     ++p.lane_shift;
-  p.squeeze_runs = Divisor(p.slice / 8), p.excite_runs = Divisor(p.depth / p.run());
-  const int squeeze_bytes = p.depth * (p.slice + kSkew) * 2;
-  p.excite_offset = overlaid ? 0 : squeeze_bytes;
-  p.means_offset = std::max(squeeze_bytes, p.excite_offset + p.outputs * (p.depth + kSkew) * 2);
-  p.hidden_offset = p.means_offset + kSamples * (p.slice + kSkew) * 2;
-  p.parts_offset = p.hidden_offset + kSamples * (p.depth + kSkew) * 2;
-  p.bias_offset = p.parts_offset + parts * kSamples * p.depth * 4;
-  p.shared_bytes = p.bias_offset + (p.depth + p.outputs) * 4;
 }
 
 void bind(Gate& p, const Block& block, const void* sums) {

@@ -1,47 +1,18 @@
-// The steps of a squeeze-excite gate in one block of kThreads, for up to kSamples samples.
+// The steps of a squeeze-excite gate in one block, for up to kSamples samples.
+//
+// A warp multiplies sixteen rows of a layer by the samples' vectors. Its sum i is for row
+// lane / 4 + i / 2 * 8 and sample lane % 4 * 2 + i % 2.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
 
 #include "kernels/depthwise/gate.hpp"
-#include "kernels/device/mma.cuh"
 #include "kernels/device/vector.cuh"
 
 namespace onnxfuse::excitation {
 
-// Copies a matrix to `rows` by `runs` pieces of shared memory, with zeros past its own size.
-template <class T, int kRun>
-__device__ __forceinline__ void load_matrix(T* to, int rows, const Divisor& runs, const T* from,
-                                            int pitch, int present_rows, int present_columns) {
-#pragma unroll 1
-  for (int i = threadIdx.x; i < rows * runs.value(); i += kThreads) {
-    int row = i;
-    const int column = runs.peel(row) * kRun;
-    T* target = to + i * kRun + row * kSkew;
-    if (row >= present_rows || column >= present_columns)
-      Vector<T, kRun>{}.store(target);
-    else if constexpr (kRun == 1)
-      *target = from[row * pitch + column];
-    else
-      __pipeline_memcpy_async(target, from + row * pitch + column, kRun * sizeof(T));
-  }
-}
-
-template <class T>
-__device__ __forceinline__ void load_squeeze(const Gate& p, T* to, int first_channel) {
-  load_matrix<T, 8>(to, p.depth, p.squeeze_runs,
-                    static_cast<const T*>(p.squeeze.weights) + first_channel, p.channels, p.hidden,
-                    p.channels - first_channel);
-}
-
-template <class T, int kRun>
-__device__ __forceinline__ void load_excite(const Gate& p, T* to, int first_channel) {
-  load_matrix<T, kRun>(to, p.outputs, p.excite_runs,
-                       static_cast<const T*>(p.excite.weights) + first_channel * p.hidden, p.hidden,
-                       p.channels - first_channel, p.hidden);
-}
-
 // Of both layers, one after the other.
+template <int kThreads>
 __device__ __forceinline__ void load_biases(const Gate& p, float* bias, int first_channel) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < p.depth + p.outputs; i += kThreads) {
@@ -55,29 +26,7 @@ __device__ __forceinline__ void load_biases(const Gate& p, float* bias, int firs
   }
 }
 
-// Zeroes the means and the hidden layer.
-__device__ __forceinline__ void clear_vectors(const Gate& p, char* memory) {
-#pragma unroll 1
-  for (int i = p.means_offset + threadIdx.x * 16; i < p.parts_offset; i += kThreads * 16)
-    *reinterpret_cast<uint4*>(memory + i) = {};
-}
-
-// Sixteen rows of a matrix times the eight samples' vectors. Sum i is for row lane / 4 + 8 * (i /
-// 2) and sample lane % 4 * 2 + i % 2.
-template <class T>
-__device__ __forceinline__ void multiply(const T* rows, const T* vectors, int pitch, int length,
-                                         float (&sums)[4]) {
-  const int lane = threadIdx.x % 32;
-#pragma unroll 4
-  for (int k = 0; k < length; k += 16) {
-    uint32_t a[4], b[2];
-    load_matrices(rows + lane % 16 * pitch + k + lane / 16 * 8, a);
-    load_matrices(vectors + lane % 8 * pitch + k + lane / 8 % 2 * 8, b);
-    mma<T>(sums, a, b[0], b[1]);
-  }
-}
-
-template <class T>
+template <int kThreads, class T>
 __device__ __forceinline__ void gather_means(const Gate& p, T* means, int first_sample, int samples,
                                              int first_channel) {
   constexpr int kAtOnce = 8;
@@ -112,13 +61,10 @@ __device__ __forceinline__ void gather_means(const Gate& p, T* means, int first_
   }
 }
 
-// One warp's part of sixteen hidden sums, over `length` channels of the slice, by [sample, row].
-template <class T>
-__device__ __forceinline__ void squeeze_rows(const Gate& p, const T* weights, const T* means,
-                                             int row, int first, int length, float* part) {
-  const int lane = threadIdx.x % 32, pitch = p.slice + kSkew;
-  float sums[4] = {};
-  multiply(weights + row * pitch + first, means + first, pitch, length, sums);
+// Stores a warp's part of the sixteen hidden sums from `row` on, by [sample, row].
+__device__ __forceinline__ void store_part(const Gate& p, int row, const float (&sums)[4],
+                                           float* part) {
+  const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     part[(lane % 4 * 2 + i % 2) * p.depth + row + lane / 4 + i / 2 * 8] = sums[i];
@@ -126,7 +72,7 @@ __device__ __forceinline__ void squeeze_rows(const Gate& p, const T* weights, co
 
 // Adds up the parts of the hidden layer, in a fixed order, and activates it. `read(i, shares)`
 // gives each part's sums i and i + 1.
-template <class T, int kMostParts, class Read>
+template <int kThreads, class T, class Read>
 __device__ __forceinline__ void finish_hidden(const Gate& p, Read read, const float* bias,
                                               T* hidden, int samples) {
 #pragma unroll 1
@@ -145,26 +91,22 @@ __device__ __forceinline__ void finish_hidden(const Gate& p, Read read, const fl
   }
 }
 
-template <class T>
-__device__ __forceinline__ void write_gate(const Gate& p, const T* weights, const T* hidden,
-                                           const float* bias, int first_sample, int samples,
-                                           int first_channel) {
-  const int lane = threadIdx.x % 32, channels = p.channels - first_channel;
-#pragma unroll 1
-  for (int row = threadIdx.x / 32 * 16; row < min(p.outputs, channels); row += kWarps * 16) {
-    float sums[4];
+// Finishes sixteen of the block's outputs from `row` on. `multiply(sums)` adds their products.
+template <class T, class Multiply>
+__device__ __forceinline__ void write_gate(const Gate& p, Multiply multiply, const float* bias,
+                                           int first_sample, int samples, int first_channel,
+                                           int row) {
+  const int lane = threadIdx.x % 32;
+  float sums[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = bias[p.depth + row + lane / 4 + i / 2 * 8];
-    multiply(weights + row * (p.depth + kSkew), hidden, p.depth + kSkew, p.depth, sums);
-    activate(p.second, sums, [](int) { return 0.f; });
+  for (int i = 0; i < 4; ++i) sums[i] = bias[p.depth + row + lane / 4 + i / 2 * 8];
+  multiply(sums);
+  activate(p.second, sums, [](int) { return 0.f; });
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int sample = lane % 4 * 2 + i % 2, channel = row + lane / 4 + i / 2 * 8;
-      if (sample < samples && channel < channels)
-        static_cast<T*>(
-            p.gate)[int64_t{first_sample + sample} * p.channels + first_channel + channel] =
-            T(sums[i]);
-    }
+  for (int i = 0; i < 4; ++i) {
+    const int sample = lane % 4 * 2 + i % 2, channel = first_channel + row + lane / 4 + i / 2 * 8;
+    if (sample < samples && channel < p.channels)
+      static_cast<T*>(p.gate)[int64_t{first_sample + sample} * p.channels + channel] = T(sums[i]);
   }
 }
 

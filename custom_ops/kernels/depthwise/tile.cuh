@@ -159,9 +159,15 @@ __device__ __forceinline__ void repair(const Tiling& p, PixelAt pixel_at, int fi
   }
 }
 
+// Where column x lies in a row of kWidth. With kSplit the even columns come before the odd ones, so
+// that those a stride of 2 apart are in different banks.
+template <int kWidth, bool kSplit> __device__ __forceinline__ int place_of(int x) {
+  return kSplit ? (x >> 1) + (x & 1) * ceil_div(kWidth, 2) : x;
+}
+
 // An expansion's plane is one warp's channels of the tile's input. Its padding is zero, not the
 // expansion of zero. What lies past the padding feeds no result.
-template <int kWidth, int kHeight, int kSamples>
+template <int kWidth, int kHeight, int kSamples, bool kSplit = false>
 __device__ __forceinline__ void clear_padding(const Borders& e, char* plane, int left, int top) {
   const int lane = opaque(threadIdx.x) % 32;
   // Clears the lines, `step` pixels apart, that lie outside the image on one axis.
@@ -175,7 +181,8 @@ __device__ __forceinline__ void clear_padding(const Borders& e, char* plane, int
       uint4* const pixels = reinterpret_cast<uint4*>(plane) + first;
 #pragma unroll 1
       for (int line = before > 0 ? 0 : max(size - origin, 0); line < max(before, after); ++line) {
-        if (i < kSamples * kLength) pixels[line * kStep] = {};
+        if (i < kSamples * kLength)
+          pixels[place_of < kWidth, kSplit && kStep == 1 > (line)*kStep] = {};
         if (line + 1 == before) line = max(line, size - origin - 1);
       }
     }

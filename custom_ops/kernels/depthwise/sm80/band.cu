@@ -6,8 +6,6 @@
 namespace onnxfuse::sm80_band {
 namespace {
 
-using sm80_depthwise::copy_chunk, sm80_depthwise::finish_copies;
-
 // In both directions four threads take a column, and `channel` is the first of this one's eight.
 __device__ __forceinline__ int offset_of(int sample, int row, int column, int width) {
   const int pixel = (sample * kStepRows + row) * width + column;
@@ -28,8 +26,8 @@ __device__ __forceinline__ void fetch(const Params& p, int3 origin, int channel,
     const char* from = static_cast<const char*>(p.input) + 2 * (pixel * p.input_pitch + channel);
 #pragma unroll
     for (int row = 0; row < kStepRows; ++row)
-      copy_chunk(stage + offset_of(own, row, column, p.box_width), from + row * p.input_row_bytes,
-                 inside && unsigned(top + row) < p.height);
+      copy_or_clear(stage + offset_of(own, row, column, p.box_width),
+                    from + row * p.input_row_bytes, inside && unsigned(top + row) < p.height);
   }
 }
 
@@ -76,7 +74,7 @@ __global__ __launch_bounds__(kThreads, teams_of(kHeight)) void depthwise_band(
 #pragma unroll 1
   for (int stage = 0; now.step < end; stage = p.stage_bytes - stage) {
     // Past this barrier the other stage and the staging buffer are free.
-    finish_copies();
+    sm80_depthwise::finish_copies();
     Cursor<kHeight> next = now;
     next.advance(p);
     if (next.step < end)

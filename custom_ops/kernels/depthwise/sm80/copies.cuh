@@ -31,7 +31,7 @@ __device__ __forceinline__ void fetch_tile(const Params& p, const Origin& origin
     char* const to = top_of(second, column, chunk);
 #pragma unroll
     for (int y = 0; y < reach(kRows, kSize, kStride); ++y, from += source.row_step)
-      copy_chunk(to + y * line_bytes, from, unsigned(top + y * step) < height);
+      copy_or_clear(to + y * line_bytes, from, unsigned(top + y * step) < height);
   }
 }
 

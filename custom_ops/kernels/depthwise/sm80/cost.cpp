@@ -13,20 +13,27 @@ const Model model{"sm80_depthwise"};
 // One warp's clocks for each row of a tile: once, for each tap, and for what its epilogue adds.
 const Term kRow = model("row", 20);
 const Term kTap = model("tap", 2.3);
-const Term kCurvedRow = model("curved_row", 40);
+const Term kCurvedRow = model("curved_row", 20);
 const Term kGeneralRow = model("general_row", 70);
 // Its clocks for each tile, for each load from shared memory, and for each 16 bytes that it copies.
 const Term kTile = model("tile", 150);
 const Term kLoad = model("load", 9);
-const Term kCopy = model("copy", 20);
-// An expansion's clocks for each pass, and for what a pass holds.
+const Term kCopy = model("copy", 15);
+// What a copy adds where other blocks read the rest of its line, for each of those blocks.
+const Term kNarrowCopy = model("narrow_copy", 4);
+// An expansion's clocks for each tile, for each load at stride 2, for each pass, and for what a
+// pass holds.
+const Term kExpandedTile = model("expanded_tile", 50);
+const Term kStridedLoad = model("strided_load", 4);
 const Term kPass = model("pass", 40);
-const Term kCurvedPass = model("curved_pass", 60);
+const Term kCurvedPass = model("curved_pass", 45);
+const Term kSiluPass = model("silu_pass", 20);
 const Term kPassProduct = model("pass_product", 35);
 // A factor on the clocks of a warp that runs alone.
 const Term kLoneWarp = model("lone_warp", 2);
-// The clocks that a tile waits: once, and more if nothing loads meanwhile.
+// The clocks that a tile waits: once, and more with only one stage, for each of the kernels.
 const Term kTileLatency = model("tile_latency", 400);
+const Term kExpandedLatency = model("expanded_latency", 600);
 const Term kLoadLatency = model("load_latency", 600);
 // Factors on the time to move each operand once, and on that of all the copies from L2.
 const Term kMemory = model("memory", 0.8);
@@ -36,10 +43,11 @@ const Term kRereads = model("rereads", 0.5);
 const Term kStart = model("start", 2);
 const Term kExpansionStart = model("expansion_start", 0.4);
 const Term kWeightsStart = model("weights_start", 2e-3);
-// The gate's microseconds: for each launch, and for each weight and partial sum of a block.
-const Term kGateStart = model("gate_start", 3);
-const Term kGateWeight = model("gate_weight", 3e-5);
-const Term kGateSum = model("gate_sum", 1.3e-4);
+// The gate's microseconds: once, and for each wave of blocks, weight of a block and partial sum.
+const Term kGateStart = model("gate_start", 1.8);
+const Term kGateWave = model("gate_wave", 1.2);
+const Term kGateWeight = model("gate_weight", 1.6e-5);
+const Term kGateSum = model("gate_sum", 1e-4);
 
 // The clocks of one warp's instructions for one tile.
 double warp_clocks(const Variant& variant, const Schedule& plan, const Block& block,
@@ -55,19 +63,25 @@ double warp_clocks(const Variant& variant, const Schedule& plan, const Block& bl
   const double copies = 1.0 * p.box_pixels * p.source.chunks.value() / plan.threads;
   const double clocks = price[kTile] + variant.rows * row + price[kCopy] * copies +
                         price[kLoad] * p.box_height * variant.size * depth;
-  if (variant.form != Form::kExpanded) return clocks;
+  const int sharers = std::min(p.slabs.value(), ceil_div(kLineBytes, p.row_bytes)) - 1;
+  if (variant.form != Form::kExpanded) return clocks + price[kNarrowCopy] * copies * sharers;
+  const Activation& activation = expansion_of(block).layer.epilogue.first;
   const double product = std::max(price[kPassProduct],
                                   tensor_clocks(kPassPixels * kTeamChannels, kProductBytes, price));
   const double pass = price[kPass] + product * p.expand.products +
-                      price[kCurvedPass] * !expansion_of(block).layer.epilogue.first.is_clamp();
-  return clocks + ceil_div(p.box_pixels, kPassPixels) * pass;
+                      price[kCurvedPass] * !activation.is_clamp() +
+                      price[kSiluPass] * (activation.kind == ActivationKind::kSilu);
+  return clocks + price[kExpandedTile] + ceil_div(p.box_pixels, kPassPixels) * pass +
+         price[kStridedLoad] * (variant.stride - 1) * p.box_height * variant.size;
 }
 
 double gate_time(const sm80_excite::Params& p, const Pricing& price) {
-  const double waves = ceil_div(p.groups() * p.slices.value(), price.device.multiprocessors);
-  return price[kGateStart] * (p.excites ? 1 : 2) +
-         waves * (price[kGateWeight] * (p.slice + p.outputs) * p.depth +
-                  price[kGateSum] * p.slice * p.tiles * p.samples);
+  const double waves = ceil_div(p.blocks(), price.device.multiprocessors);
+  const double weights = 1.0 * (p.slice + p.outputs) * p.depth;
+  const double block = price[kGateWave] + price[kGateWeight] * weights +
+                       price[kGateSum] * p.slice * p.tiles * p.samples;
+  return price[kGateStart] +
+         overlapped(waves * block, price[kRereads] * l2_traffic(2 * weights * p.blocks(), price));
 }
 
 }  // namespace
@@ -81,7 +95,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
       1.0 * ceil_div(plan.blocks, price.device.multiprocessors) * plan.threads / kTeamThreads;
   const double warp = warp_clocks(variant, plan, block, price);
   const double chain = price[kLoneWarp] * warp + price[kTileLatency] +
-                       price[kLoadLatency] * (p.stages == 1 && !expands);
+                       price[expands ? kExpandedLatency : kLoadLatency] * (p.stages == 1);
   const double copied = 16.0 * p.tiles * p.slabs.value() * p.box_pixels * p.source.chunks.value();
   const double traffic =
       price[kMemory] + price[kNarrowSlabs] * (p.slabs.value() > 1) * kLineBytes / p.row_bytes;

@@ -1,8 +1,7 @@
-// A squeeze-excite gate without clusters.
+// A squeeze-excite gate in one launch, without clusters.
 //
-// Where the first layer's weights are few, one launch serves: each block computes the whole hidden
-// layer of its samples, and a slice of the gate. Otherwise a first launch leaves each slice's part
-// of the hidden layer's sums in the workspace, and a second finishes them.
+// Each block computes the whole hidden layer of its samples, and a slice of their gate. A weight is
+// used once in a block, so it goes from global memory straight to a product's registers.
 #pragma once
 
 #include "core/data_type.hpp"
@@ -12,19 +11,23 @@ namespace onnxfuse::sm80_excite {
 
 using namespace excitation;
 
-inline constexpr int kMostParts = 16;
+inline constexpr int kThreads = 512, kWarps = kThreads / 32;
+// Of a layer, for the whole block: each warp takes sixteen.
+inline constexpr int kMostRows = 16 * kWarps;
+// The elements of a row that a warp loads at once.
+inline constexpr int kUnit = 32;
 
+// Shared memory starts with the means.
 struct Params : Gate {
-  float* shared_parts;  // between two launches, by [group of samples, part, sample, row]
-  Divisor slices;       // the blocks of one group of samples
+  Divisor slices;     // the blocks of the same samples
+  Divisor row_warps;  // those that have one part of the hidden layer between them
   int parts, part_channels;
-  int squeezes, excites;  // what this launch does
 
-  int groups() const { return ceil_div(batch, samples); }
+  int blocks() const { return ceil_div(batch, samples) * slices.value(); }
 };
 
 using Function = void (*)(Params);
-// The type has 16 bits.
-Function function_for(DataType type);
+// `run` is Gate::run(). The type has 16 bits.
+Function function_for(DataType type, int run);
 
 }  // namespace onnxfuse::sm80_excite

@@ -1,8 +1,9 @@
 // A 1x1 convolution and the depthwise one that it feeds, with the wide tensor kept on the chip.
 //
 // cp.async brings a tile of the narrow input, which all teams of a block read. Each expands it to
-// 32 channels, margin included, as one plane of 16-byte pixels for each of its warps. The next tile
-// arrives while the warps filter their planes, and the results take the planes' place.
+// 32 channels, margin included, as one plane of 16-byte pixels for each of its warps. The results
+// take the planes' place. With one stage, the next tile arrives while the warps filter their
+// planes.
 #pragma once
 
 #include "kernels/depthwise/sm80/copies.cuh"
@@ -19,14 +20,14 @@ __device__ __forceinline__ void fetch_expansion(const Params& p, char* memory, i
     int row = i;
     const int chunk = p.source.chunks.peel(row);
     const int filter = slab_channel + (row & ~30) + (row & 6) * 4 + (row & 24) / 4;
-    copy_chunk(memory + e.weights_offset + row * e.pitch + chunk * 16,
-               static_cast<const uint16_t*>(e.weights) + filter * p.source.channels + chunk * 8,
-               filter < p.out.filters && chunk * 8 < p.source.channels);
+    copy_or_clear(memory + e.weights_offset + row * e.pitch + chunk * 16,
+                  static_cast<const uint16_t*>(e.weights) + filter * p.source.channels + chunk * 8,
+                  filter < p.out.filters && chunk * 8 < p.source.channels);
   }
   if (const int first = threadIdx.x * 4; first < channels) {
     float* const to = reinterpret_cast<float*>(memory + e.bias_offset) + first;
     if (e.bias)
-      copy_chunk(to, e.bias + slab_channel + first, slab_channel + first < p.out.filters);
+      copy_or_clear(to, e.bias + slab_channel + first, slab_channel + first < p.out.filters);
     else
       *reinterpret_cast<float4*>(to) = {};
   }
@@ -81,6 +82,7 @@ __global__ __launch_bounds__(kMostTeams* kTeamThreads,
   constexpr int kPasses = ceil_div(kPixels, kPassPixels), kPlaneBytes = plane_bytes(kPixels);
   constexpr int kAtOnce = ceil_div(kPasses, ceil_div(kPasses, kSize == 3 ? 3 : 2));
   constexpr int kResultLine = 16 * 16;
+  constexpr bool kSplit = kStride == 2;
   extern __shared__ __align__(128) char memory[];
   const Expand& e = p.expand;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, team = warp / 4;
@@ -90,17 +92,18 @@ __global__ __launch_bounds__(kMostTeams* kTeamThreads,
   const int first_channel = slab_channel + warp * 8, filter = first_channel + lane % 4 * 2;
   char* const plane = memory + e.planes_offset + warp * kPlaneBytes;
   char* const lane_plane = memory + e.planes_offset + (team * 4 + lane % 4) * kPlaneBytes;
-  const auto fetch = [&](int tile) {
+  const auto fetch = [&](int tile, int stage_offset) {
+    const auto top_of = [&](bool second, int x, int chunk) {
+      const int pixel = second * kWidth * kHeight + place_of<kWidth, kSplit>(x);
+      return memory + stage_offset + pixel * e.pitch + chunk * 16;
+    };
     fetch_tile<kSize, kStride, kRows>(p, Origin(p, tile, kRows), 1, 0, p.source.channels,
-                                      kWidth * e.pitch, [&](bool second, int x, int chunk) {
-                                        return memory + (second * kWidth * kHeight + x) * e.pitch +
-                                               chunk * 16;
-                                      });
+                                      kWidth * e.pitch, top_of);
   };
 
   release_next_kernel();
   wait_for_inputs();
-  fetch(first_tile);
+  fetch(first_tile, 0);
   fetch_expansion(p, memory, slab_channel);
   uint32_t weights[kSize * kSize];
   load_weights(p, first_channel, weights);
@@ -112,31 +115,41 @@ __global__ __launch_bounds__(kMostTeams* kTeamThreads,
       reinterpret_cast<float*>(memory + e.bias_offset) + team * kTeamChannels + lane % 4 * 8;
   char* const expanded = lane_plane + (warp % 4 * 16 + lane / 4) * 16;
   const char* const corner =
-      plane + (corner_of(lane % 16, kStride, kStacked, kPixels) + lane / 16) * 16;
+      plane +
+      (corner_of(lane % 16, 1, kStacked, kPixels) + place_of<kWidth, kSplit>(lane / 16)) * 16;
+  const int other_stage = (p.stages - 1) * p.stage_bytes;
+  int stage_offset = 0;
 #pragma unroll 1
   for (int tile = first_tile; tile < p.tiles; tile += p.tile_step) {
     // Past this barrier the last tile's results have left the planes.
     finish_copies();
+    const int next = tile + p.tile_step;
+    if (p.stages > 1 && next < p.tiles) fetch(next, other_stage - stage_offset);
+    const char* const input = memory + stage_offset;
+    stage_offset = other_stage - stage_offset;
     if (team_channel < p.out.filters) {
 #pragma unroll 1
       for (int pass = 0; pass + kAtOnce <= kPasses; pass += kAtOnce)
-        expand_passes<T, kAtOnce, kPixels>(e, memory, pass, filters, biases, expanded);
+        expand_passes<T, kAtOnce, kPixels>(e, input, pass, filters, biases, expanded);
       if constexpr (constexpr int kRest = kPasses % kAtOnce; kRest > 0)
-        expand_passes<T, kRest, kPixels>(e, memory, kPasses - kRest, filters, biases, expanded);
+        expand_passes<T, kRest, kPixels>(e, input, kPasses - kRest, filters, biases, expanded);
     }
     __syncthreads();
-    if (tile + p.tile_step < p.tiles) fetch(tile + p.tile_step);
+    if (p.stages == 1 && next < p.tiles) fetch(next, 0);
 
     const Origin origin(p, tile, kRows);
     if (first_channel < p.out.filters) {
-      clear_padding<kWidth, kHeight, 1 + kStacked>(
+      clear_padding<kWidth, kHeight, 1 + kStacked, kSplit>(
           p.borders, plane, origin.x * kStride - p.pad_left, origin.y * kStride - p.pad_top);
       float sums[4 * kRows];
 #pragma unroll
       for (int i = 0; i < 4 * kRows; ++i) sums[i] = bias[i % 2];
       multiply<T, kSize, kStride, kRows>(
-          [&](int y, int x) { return corner + (y * kWidth + x) * 16; }, weights, sums);
-      repair<T, kSize, kStride>(p, [&](int pixel) { return plane + pixel * 16; }, filter, sums);
+          [&](int y, int x) { return corner + (y * kWidth + x / kStride) * 16; }, weights, sums);
+      const auto pixel_at = [&](int pixel) {
+        return plane + (pixel / kWidth * kWidth + place_of<kWidth, kSplit>(pixel % kWidth)) * 16;
+      };
+      repair<T, kSize, kStride>(p, pixel_at, filter, sums);
       __syncwarp();
       uint32_t words[2 * kRows];
       const float total = finish_common<T, kRows>(p, origin, sums, words);
@@ -164,7 +177,6 @@ template <class T> void add_expansions(KernelTable& table) {
   add_expansion<T, 3, 2, true, 4>(table);
   add_expansion<T, 5, 1, false, 7, 2>(table);
   add_expansion<T, 5, 2, false, 2>(table);
-  add_expansion<T, 5, 2, true, 4>(table);
 }
 
 }  // namespace onnxfuse::sm80_depthwise

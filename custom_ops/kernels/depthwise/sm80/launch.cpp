@@ -11,14 +11,16 @@ namespace onnxfuse::sm80_depthwise {
 namespace {
 
 constexpr int kMostResidentBlocks = 16;  // the lowest limit of these GPUs
+constexpr int kEnoughThreads = 512;      // on a multiprocessor
 
-// These two lay out shared memory, and return its size with one stage.
+// These two lay out shared memory for `stages`, and return its size.
 int plan_plain(const Variant& variant, Params& p) {
   const int lane_step = p.row_bytes * variant.stride;
   p.source.chunks = Divisor(p.row_bytes / 16);
   p.swizzle_shift = lane_step > 128 ? 4 : 3, p.swizzle_mask = std::min(lane_step, 128) - 16;
   p.line_bytes = round_up((p.box_width << p.stacked) * p.row_bytes, 128);
-  return p.stage_bytes = p.box_height * p.line_bytes;
+  p.stage_bytes = p.box_height * p.line_bytes;
+  return p.stages * p.stage_bytes;
 }
 
 int plan_expansion(const ConvProblem& expansion, Params& p) {
@@ -28,7 +30,8 @@ int plan_expansion(const ConvProblem& expansion, Params& p) {
   e.products = ceil_div(p.source.channels, 16);
   e.pitch = e.products * 32 + 16;  // an odd number of chunks, against bank conflicts
   p.source.chunks = Divisor(2 * e.products);
-  e.weights_offset = p.stage_bytes = round_up(p.box_pixels * e.pitch, 128);
+  p.stage_bytes = round_up(p.box_pixels * e.pitch, 128);
+  e.weights_offset = p.stages * p.stage_bytes;
   e.planes_offset = e.weights_offset + channels * e.pitch;
   e.bias_offset = e.planes_offset + channels / 8 * plane_bytes(p.box_pixels);
   return e.bias_offset + channels * int(sizeof(float));
@@ -47,22 +50,24 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   p.source.row_step = step * p.borders.width * p.source.pitch;
   p.output_row_step = step * problem.axes[2].output * problem.output_pitch();
   plan.threads = 2 * p.row_bytes;
-  const int bytes = expands ? plan_expansion(first, p) : plan_plain(variant, p);
-  if (bytes > device.shared_bytes_per_block) return {};
+  // Returns the threads that a multiprocessor then holds.
   const auto with_stages = [&](int stages) {
-    p.stages = stages, plan.shared_bytes = stages * bytes;
+    p.stages = stages;
+    plan.shared_bytes = expands ? plan_expansion(first, p) : plan_plain(variant, p);
     const int resident = std::min({threads_per_sm(variant.form, variant.size) / plan.threads,
                                    device.blocks_that_fit(plan.shared_bytes), kMostResidentBlocks});
     plan.blocks = share_out(p, device.multiprocessors * resident);
+    return resident * plan.threads;
   };
-  // One stage serves where every tile has a resident block of its own.
-  with_stages(1);
-  if (variant.stages > 1 && p.tile_step < p.tiles && 2 * bytes <= device.shared_bytes_per_block)
-    with_stages(2);
+  // One stage serves where every tile has a resident block of its own. A second is worth less than
+  // the blocks that it displaces, unless enough of them remain.
+  const int threads = with_stages(1);
+  if (threads == 0) return {};
+  if (p.tile_step < p.tiles && with_stages(2) < std::min(threads, kEnoughThreads)) with_stages(1);
   if (!has_gate(block)) return plan;
   plan.gate = sm80_excite::schedule(block, p.tiles_per_sample(), device);
   if (!plan.gate) return {};
-  plan.workspace_bytes = sm80_excite::workspace_bytes(*plan.gate);
+  plan.workspace_bytes = plan.gate->sum_bytes();
   return plan;
 }
 
@@ -83,18 +88,13 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
 }  // namespace
 
 void add_variants(KernelTable& table, const Instance& instance) {
-  const auto add = [&](int channels, int stages) {
-    table.add(
-        {"sm80_" + name_of(instance, channels) + (stages > 1 ? "_stages2" : ""),
-         {Ability::kAsyncCopy, Ability::kMma},
-         patterns_of(instance, is_general(instance.rows) ? kGeneralEpilogue : kCommonEpilogue)},
-        Variant{instance, channels, stages}, KernelFunctions{schedule, estimate, run});
-  };
-  if (instance.form == Form::kExpanded) {
-    for (int teams = 1; teams <= kMostTeams; ++teams) add(teams * kTeamChannels, 1);
-  } else {
-    for (const int channels : {16, 32, 64}) add(channels, 1), add(channels, 2);
-  }
+  const Features epilogue = is_general(instance.rows) ? kGeneralEpilogue : kCommonEpilogue;
+  for (const int channels :
+       instance.form == Form::kExpanded ? std::vector{32, 64, 96, 128} : std::vector{16, 32, 64})
+    table.add({"sm80_" + name_of(instance, channels),
+               {Ability::kAsyncCopy, Ability::kMma},
+               patterns_of(instance, epilogue)},
+              Variant{instance, channels}, KernelFunctions{schedule, estimate, run});
 }
 
 void add_kernels(KernelTable& table) {

@@ -7,11 +7,9 @@
 
 namespace onnxfuse::sm80_excite {
 
-// For a block that ends in a gate, with `tiles` sums to a sample: the first launch. Nothing if a
-// slice of the weights does not fit in shared memory.
+// For a block that ends in a gate, with `tiles` sums to a sample. Nothing if it is too large.
 std::optional<Params> schedule(const Block& block, int tiles, const Device& device);
-// It starts with the sums.
-size_t workspace_bytes(const Params& params);
+// The workspace holds the sums.
 void run(Params params, const Block& block, const Queue& queue);
 
 }  // namespace onnxfuse::sm80_excite
@@ -20,7 +18,6 @@ namespace onnxfuse::sm80_depthwise {
 
 struct Variant : Instance {
   int channels;  // the most in one block's slab
-  int stages;    // the most
 };
 
 struct Schedule {

@@ -4,6 +4,7 @@
 #include "kernels/device/launch.hpp"
 
 namespace onnxfuse::sm90_excite {
+
 std::optional<Params> schedule(const Block& block, int tiles, const Device& device) {
   const auto gate = gate_of(block, tiles);
   if (!gate) return {};
@@ -17,7 +18,14 @@ std::optional<Params> schedule(const Block& block, int tiles, const Device& devi
   p.samples = int(std::min<int64_t>(
       ceil_div<int64_t>(int64_t{p.batch} << p.cluster_shift, device.multiprocessors / 2),
       kSamples));
-  lay_out(p, 1, false);
+  share_out(p, kThreads);
+  p.squeeze_runs = Divisor(p.slice / 8), p.excite_runs = Divisor(p.depth / p.run());
+  p.excite_offset = p.depth * (p.slice + kSkew) * 2;
+  p.means_offset = p.excite_offset + p.slice * (p.depth + kSkew) * 2;
+  p.hidden_offset = p.means_offset + kSamples * (p.slice + kSkew) * 2;
+  p.parts_offset = p.hidden_offset + kSamples * (p.depth + kSkew) * 2;
+  p.bias_offset = p.parts_offset + kSamples * p.depth * 4;
+  p.shared_bytes = p.bias_offset + (p.depth + p.outputs) * 4;
   if (p.shared_bytes > device.shared_bytes_per_block) return {};
   return p;
 }

@@ -12,10 +12,12 @@ namespace onnxfuse::sm90_excite {
 
 using namespace excitation;
 
-inline constexpr int kMaxCluster = 8;
+inline constexpr int kThreads = 256, kWarps = kThreads / 32, kMaxCluster = kMostParts;
 
 struct Params : Gate {
   int cluster_shift;
+  Divisor squeeze_runs, excite_runs;  // in a row of each matrix
+  int excite_offset, means_offset;
 };
 
 using Function = void (*)(Params);

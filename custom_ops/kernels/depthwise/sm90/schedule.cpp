@@ -42,7 +42,6 @@ int plan_expansion(const Variant& variant, const Block& block, Schedule& plan) {
 }  // namespace
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
-  const ConvProblem& problem = block.layer();
   const auto tiling = divide(variant, variant.channels, block);
   if (!tiling) return {};
   Schedule plan{};
@@ -68,7 +67,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   if (!has_gate(block)) return plan;
   plan.gate = sm90_excite::schedule(block, p.tiles_per_sample(), device);
   if (!plan.gate) return {};
-  plan.workspace_bytes = problem.batch * p.tiles_per_sample() * problem.filters * sizeof(float);
+  plan.workspace_bytes = plan.gate->sum_bytes();
   return plan;
 }
 
