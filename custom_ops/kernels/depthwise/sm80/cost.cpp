@@ -11,43 +11,46 @@ using namespace cost;
 const Model model{"sm80_depthwise"};
 
 // One warp's clocks for each row of a tile: once, for each tap, and for what its epilogue adds.
-const Term kRow = model("row", 20);
-const Term kTap = model("tap", 2.3);
-const Term kCurvedRow = model("curved_row", 20);
+const Term kRow = model("row", 35);
+const Term kTap = model("tap", 2.4);
+const Term kCurvedRow = model("curved_row", 18);
 const Term kGeneralRow = model("general_row", 70);
 // Its clocks for each tile, for each load from shared memory, and for each 16 bytes that it copies.
-const Term kTile = model("tile", 150);
-const Term kLoad = model("load", 9);
-const Term kCopy = model("copy", 15);
+const Term kTile = model("tile", 200);
+const Term kLoad = model("load", 2.9);
+const Term kCopy = model("copy", 7.5);
 // What a copy adds where other blocks read the rest of its line, for each of those blocks.
-const Term kNarrowCopy = model("narrow_copy", 4);
+const Term kNarrowCopy = model("narrow_copy", 4.9);
 // An expansion's clocks for each tile, for each load at stride 2, for each pass, and for what a
 // pass holds.
-const Term kExpandedTile = model("expanded_tile", 50);
-const Term kStridedLoad = model("strided_load", 4);
-const Term kPass = model("pass", 40);
-const Term kCurvedPass = model("curved_pass", 45);
-const Term kSiluPass = model("silu_pass", 20);
-const Term kPassProduct = model("pass_product", 35);
+const Term kExpandedTile = model("expanded_tile", 29);
+const Term kStridedLoad = model("strided_load", 3.1);
+const Term kPass = model("pass", 70);
+const Term kCurvedPass = model("curved_pass", 36);
+const Term kSiluPass = model("silu_pass", 59);
+const Term kPassProduct = model("pass_product", 38);
 // A factor on the clocks of a warp that runs alone.
-const Term kLoneWarp = model("lone_warp", 2);
+const Term kLoneWarp = model("lone_warp", 1.4);
 // The clocks that a tile waits: once, and more with only one stage, for each of the kernels.
-const Term kTileLatency = model("tile_latency", 400);
-const Term kExpandedLatency = model("expanded_latency", 600);
-const Term kLoadLatency = model("load_latency", 600);
+const Term kTileLatency = model("tile_latency", 1200);
+const Term kExpandedLatency = model("expanded_latency", 130);
+const Term kLoadLatency = model("load_latency", 570);
 // Factors on the time to move each operand once, and on that of all the copies from L2.
-const Term kMemory = model("memory", 0.8);
-const Term kNarrowSlabs = model("narrow_slabs", 0.05);
-const Term kRereads = model("rereads", 0.5);
+const Term kMemory = model("memory", 0.62);
+const Term kNarrowSlabs = model("narrow_slabs", 0.12);
+const Term kRereads = model("rereads", 0.82);
 // Microseconds to start: once, for an expansion, and for each tap of a resident team.
-const Term kStart = model("start", 2);
-const Term kExpansionStart = model("expansion_start", 0.4);
-const Term kWeightsStart = model("weights_start", 2e-3);
+const Term kStart = model("start", 1.6);
+const Term kExpansionStart = model("expansion_start", 0.54);
+const Term kWeightsStart = model("weights_start", 0.012);
 // The gate's microseconds: once, and for each wave of blocks, weight of a block and partial sum.
-const Term kGateStart = model("gate_start", 1.8);
-const Term kGateWave = model("gate_wave", 1.2);
-const Term kGateWeight = model("gate_weight", 1.6e-5);
-const Term kGateSum = model("gate_sum", 1e-4);
+const Term kGateStart = model("gate_start", 1.9);
+const Term kGateWave = model("gate_wave", 1.6);
+const Term kGateWeight = model("gate_weight", 2.4e-5);
+const Term kGateSum = model("gate_sum", 1.3e-4);
+// A factor where kernels overlap the one ahead. These load nothing early, and gain less by that
+// than Hopper's own.
+const Term kLateStart = model("late_start", 1.3);
 
 // The clocks of one warp's instructions for one tile.
 double warp_clocks(const Variant& variant, const Schedule& plan, const Block& block,
@@ -101,9 +104,12 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
       price[kMemory] + price[kNarrowSlabs] * (p.slabs.value() > 1) * kLineBytes / p.row_bytes;
   const double start = price[kStart] + price[kExpansionStart] * expands +
                        price[kWeightsStart] * teams * variant.size * variant.size;
-  return (plan.gate ? gate_time(*plan.gate, price) : 0) + start +
-         overlapped(from_clocks(turns * overlapped(teams * warp, chain), price),
-                    traffic * memory(block, price), price[kRereads] * l2_traffic(copied, price));
+  const double time =
+      (plan.gate ? gate_time(*plan.gate, price) : 0) + start +
+      overlapped(from_clocks(turns * overlapped(teams * warp, chain), price),
+                 traffic * memory(block, price), price[kRereads] * l2_traffic(copied, price));
+  return abilities_of(price.family).has(Ability::kDependentLaunch) ? price[kLateStart] * time
+                                                                   : time;
 }
 
 }  // namespace onnxfuse::sm80_depthwise
@@ -116,13 +122,13 @@ using namespace cost;
 const Model model{"sm80_band"};
 
 // A team's clocks for each row: once, for each product, and for an activation that is no clamp.
-const Term kRow = model("row", 140);
+const Term kRow = model("row", 170);
 const Term kProduct = model("product", 18);
 const Term kCurvedRow = model("curved_row", 60);
 // The clocks that a step waits for its input, unless other work hides them.
 const Term kStepLatency = model("step_latency", 900);
 // Microseconds, once and for each row of the filter.
-const Term kStart = model("start", 2.8);
+const Term kStart = model("start", 2.1);
 const Term kFilterRowStart = model("filter_row_start", 0.2);
 // A factor on the time to move each operand once.
 const Term kMemory = model("memory", 1.2);
