@@ -41,15 +41,20 @@ __global__ void prepare_tiles(const __grid_constant__ ConvProblem problem,
   }
 }
 
-// Applies the prologue to a thread's values. `read(vector, gates, i)` gives value i's element of a
-// vector over the channels, or with `gates` of one such vector for each sample.
+// Applies the prologue to a thread's runs of values. `read(vector, gates, run)` gives a run's
+// elements of a vector over the channels, or with `gates` of one such vector for each sample.
 template <class T, int N, class Read>
 __device__ __forceinline__ void apply_prologue(const ConvBuffers& buffers,
                                                const Activation& activation, float (&values)[N],
                                                Read read) {
   const auto apply = [&](auto* vector, bool gates, auto operation) {
+    constexpr int kRun = 16 / sizeof(T);
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = operation(values[i], read(vector, gates, i));
+    for (int first = 0; first < N; first += kRun) {
+      const auto operands = read(vector, gates, first / kRun);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) values[first + i] = operation(values[first + i], operands[i]);
+    }
   };
   const auto multiply = [](float a, float b) { return a * b; };
   if (const float* scale = buffers.get<float>(Operand::kInputScale)) apply(scale, false, multiply);
@@ -82,8 +87,8 @@ __global__ __launch_bounds__(kThreads,
 #pragma unroll
   for (int i = 0; i < kPixels * kRun; ++i) values[i] = x[i / kRun][i % kRun];
   apply_prologue<T>(buffers, activation, values, [&]<class V>(const V* vector, bool gates, int i) {
-    if (gates) vector += area.divide(pixel_of(i / kRun)) * channels;
-    return Vector<V, kRun>::load(vector + channel)[i % kRun];
+    if (gates) vector += area.divide(pixel_of(i)) * channels;
+    return Vector<V, kRun>::load(vector + channel);
   });
 #pragma unroll
   for (int i = 0; i < kPixels; ++i)
@@ -132,8 +137,13 @@ __global__ void prepare_runs(const __grid_constant__ ConvBuffers buffers,
   float values[kRun];
 #pragma unroll
   for (int i = 0; i < kRun; ++i) values[i] = float(T(x[i]));
-  apply_prologue<T>(buffers, p.activation, values, [&](auto* vector, bool gates, int i) {
-    return float(vector[(gates ? samples[i] * p.channels.value() : 0) + channels[i]]);
+  apply_prologue<T>(buffers, p.activation, values, [&](auto* vector, bool gates, int) {
+    Vector<float, kRun> operands;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i)
+      operands.words[i] =
+          float(vector[(gates ? samples[i] * p.channels.value() : 0) + channels[i]]);
+    return operands;
   });
   Vector<T, kRun>::from_floats(values).store(buffers.output<T>() + first);
 }

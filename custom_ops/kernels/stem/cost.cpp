@@ -35,7 +35,7 @@ Terms declare(Model model, const std::array<double, 10>& starts) {
 
 const Terms kHopper = declare({"sm90_image"}, {0.57, 4.3, 4.9, 6.8, 0.06, 990, 12.3, 1.5, 2e-4, 1});
 const Terms kPortable =
-    declare({"sm80_image"}, {0.9, 1.75, 2, 6.3, 0.19, 640, 3.9, 2.4, 7e-4, 0.9});
+    declare({"sm80_image"}, {0.9, 1.75, 2, 6.3, 0.19, 560, 9.5, 2.3, 7.5e-4, 0.9});
 // On Hopper, a kernel on mma.sync is priced as its twin on wgmma, times this.
 const Term kWithoutWgmma = Model{"sm90_image"}("without_wgmma", 1.4);
 
