@@ -48,9 +48,6 @@ const Term kGateStart = model("gate_start", 1.9);
 const Term kGateWave = model("gate_wave", 1.6);
 const Term kGateWeight = model("gate_weight", 2.4e-5);
 const Term kGateSum = model("gate_sum", 1.3e-4);
-// A factor where kernels overlap the one ahead. These load nothing early, and gain less by that
-// than Hopper's own.
-const Term kLateStart = model("late_start", 1.3);
 
 // The clocks of one warp's instructions for one tile.
 double warp_clocks(const Variant& variant, const Schedule& plan, const Block& block,
@@ -104,12 +101,9 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
       price[kMemory] + price[kNarrowSlabs] * (p.slabs.value() > 1) * kLineBytes / p.row_bytes;
   const double start = price[kStart] + price[kExpansionStart] * expands +
                        price[kWeightsStart] * teams * variant.size * variant.size;
-  const double time =
-      (plan.gate ? gate_time(*plan.gate, price) : 0) + start +
-      overlapped(from_clocks(turns * overlapped(teams * warp, chain), price),
-                 traffic * memory(block, price), price[kRereads] * l2_traffic(copied, price));
-  return abilities_of(price.family).has(Ability::kDependentLaunch) ? price[kLateStart] * time
-                                                                   : time;
+  return (plan.gate ? gate_time(*plan.gate, price) : 0) + start +
+         overlapped(from_clocks(turns * overlapped(teams * warp, chain), price),
+                    traffic * memory(block, price), price[kRereads] * l2_traffic(copied, price));
 }
 
 }  // namespace onnxfuse::sm80_depthwise
