@@ -32,15 +32,13 @@ __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[2]
   cute::SM75_U32x2_LDSM_N::copy(*static_cast<const cute::uint128_t*>(row), to[0], to[1]);
 }
 
-// Starts copying 16 bytes to shared memory, or zeros if the source does not exist. `wanted` is a
-// predicate, since a branch would keep the compiler from placing copies between products.
-__device__ __forceinline__ void copy_or_clear(void* to, const void* from, bool exists,
-                                              bool wanted = true) {
+// Starts copying 16 bytes to shared memory, or zeros if the source does not exist.
+__device__ __forceinline__ void copy_or_clear(void* to, const void* from, bool exists) {
   asm volatile(
-      "{ .reg .pred absent, wanted; setp.eq.u32 absent, %2, 0; setp.ne.u32 wanted, %3, 0;"
-      "@wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(
           cute::cast_smem_ptr_to_uint(to)),
-      "l"(from), "r"(int(exists)), "r"(int(wanted)));
+      "l"(from), "r"(int(exists)));
 }
 
 // Waits, if `wanted`, until at most kPending groups of copies are under way.

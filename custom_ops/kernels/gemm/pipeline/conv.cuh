@@ -110,48 +110,44 @@ template <class T, Feed kFeed, int... kSizes> void add_tile(KernelTable& table) 
   add_variants(table, {kDataTypeOf<T>, kFeed, kSizes..., kMostThreads<S, kFeed>, conv<S, kFeed>});
 }
 
-// The sizes are a stage's rows, columns and bytes in a row, then a warp's rows and columns.
+// The sizes are a stage's rows, columns and bytes in a row, then a warp's rows and columns. Tiles
+// of 96 and 192 rows fill many a wave that a power of two would not. The build's budget leaves the
+// tiles that gain least to float16.
 template <class T> void add_window_tiles(KernelTable& table) {
   using enum Feed;
-  add_tile<T, kGather, 128, 128, 64, 64, 64>(table);
+  add_tile<T, kGather, 96, 128, 64, 48, 64>(table);
   add_tile<T, kGather, 128, 64, 64, 32, 64>(table);
   add_tile<T, kGather, 16, 32, 128, 16, 32>(table);
   add_tile<T, kHalo, 192, 64, 64, 48, 64>(table);
-  if constexpr (std::is_same_v<T, __half>) {
-    add_tile<T, kGather, 96, 128, 64, 48, 64>(table);
-    add_tile<T, kGather, 64, 128, 128, 32, 64>(table);
+  if constexpr (sizeof(T) == 2) {
     add_tile<T, kGather, 64, 64, 128, 32, 32>(table);
-    add_tile<T, kGather, 128, 32, 64, 32, 32>(table);
-    add_tile<T, kGather, 32, 32, 128, 16, 32>(table);
-    add_tile<T, kHalo, 256, 64, 64, 64, 64>(table);
-    add_tile<T, kHalo, 128, 64, 64, 64, 64>(table);
-    add_tile<T, kHalo, 96, 128, 128, 48, 64>(table);
-    add_tile<T, kHalo, 256, 32, 64, 64, 32>(table);
     add_tile<T, kHalo, 192, 32, 64, 48, 32>(table);
-    add_tile<T, kHalo, 48, 32, 64, 48, 32>(table);
+  }
+  if constexpr (std::is_same_v<T, __half>) {
+    add_tile<T, kGather, 128, 128, 64, 64, 64>(table);
+    add_tile<T, kGather, 64, 128, 128, 32, 64>(table);
+    add_tile<T, kGather, 128, 32, 64, 32, 32>(table);
+    add_tile<T, kHalo, 256, 64, 64, 64, 64>(table);
     add_tile<T, kHalo, 16, 32, 128, 16, 32>(table);
   }
 }
 
 template <class T> void add_pointwise_tiles(KernelTable& table) {
   using enum Feed;
+  add_tile<T, kPointwise, 128, 128, 64, 64, 64>(table);
   add_tile<T, kPointwise, 64, 64, 128, 32, 32>(table);
-  if constexpr (sizeof(T) == 2) add_tile<T, kPrologue, 96, 128, 64, 48, 64>(table);
-  if constexpr (std::is_same_v<T, __half>) {
-    add_tile<T, kPointwise, 128, 128, 64, 64, 64>(table);
-    add_tile<T, kPointwise, 96, 128, 64, 48, 64>(table);
-    add_tile<T, kPointwise, 96, 128, 128, 48, 64>(table);
-    add_tile<T, kPointwise, 128, 64, 64, 32, 64>(table);
-    add_tile<T, kPointwise, 96, 64, 128, 48, 32>(table);
+  if constexpr (sizeof(T) == 2) {
     add_tile<T, kPointwise, 128, 32, 64, 32, 32>(table);
-    add_tile<T, kPointwise, 32, 32, 128, 16, 32>(table);
     add_tile<T, kPointwise, 16, 32, 128, 16, 32>(table);
-    add_tile<T, kPrologue, 128, 128, 64, 32, 128>(table);
     add_tile<T, kPrologue, 96, 64, 64, 48, 64>(table);
-    add_tile<T, kPrologue, 64, 64, 128, 16, 64>(table);
-    add_tile<T, kPrologue, 128, 32, 64, 32, 32>(table);
-    add_tile<T, kPrologue, 32, 32, 128, 16, 32>(table);
     add_tile<T, kPrologue, 16, 32, 128, 16, 32>(table);
+  }
+  if constexpr (std::is_same_v<T, __half>) {
+    add_tile<T, kPointwise, 96, 128, 64, 48, 64>(table);
+    add_tile<T, kPointwise, 128, 64, 64, 32, 64>(table);
+    add_tile<T, kPointwise, 32, 32, 128, 16, 32>(table);
+    add_tile<T, kPrologue, 128, 128, 64, 32, 128>(table);
+    add_tile<T, kPrologue, 128, 32, 64, 32, 32>(table);
   }
 }
 

@@ -1,8 +1,5 @@
-// The ways in which operands reach shared memory.
-//
-// A feed's copy() starts a step's copies in straight code, which fits between the products, and its
-// advance() does what needs branches. next_rows() finds the input of the next step to be
-// multiplied.
+// The ways in which operands reach shared memory. A feed's fetch() starts the copies of its next
+// step, and its next_rows() says where ldmatrix finds the input of the next step to be multiplied.
 #pragma once
 
 #include "kernels/gemm/pipeline/tile.cuh"
@@ -25,12 +22,11 @@ template <class S> struct WeightCopier {
     }
   }
 
-  __device__ __forceinline__ void copy(uint32_t slot, const uint4* from, bool exists,
-                                       bool wanted) const {
+  __device__ __forceinline__ void copy(uint32_t slot, const uint4* from, bool exists) const {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
       copy_or_clear(shared_at(slot + S::template target<S::kColumns>(i)), from + offsets[i],
-                    exists && offsets[i] >= 0, wanted);
+                    exists && offsets[i] >= 0);
   }
 };
 
@@ -43,14 +39,11 @@ template <class S> struct InputRing {
 
   template <class Exists>
   __device__ __forceinline__ void copy(const uint4* from, const int (&offsets)[kCopies],
-                                       Exists exists, bool wanted) const {
+                                       Exists exists) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i)
       copy_or_clear(shared_at(ring + write_slot + S::template target<S::kRows>(i)),
-                    from + offsets[i], exists(i), wanted);
-  }
-
-  __device__ __forceinline__ void advance() {
+                    from + offsets[i], exists(i));
     write_slot = next_slot(write_slot, p.input_slot_bytes, p.input_ring_bytes);
   }
 
@@ -153,21 +146,16 @@ template <class S> struct GatherFeed : InputRing<S> {
     tap_end = source.length, tap_bits = unit < tap_end ? 1 : kNoTap;
   }
 
-  __device__ __forceinline__ void copy(uint32_t weight_slot, bool wanted) const {
-    Ring::copy(input, offsets, [&](int i) { return !(tap_bits & ~masks[i]); }, wanted);
-    weights.copy(weight_slot, filters, tap_bits != kNoTap, wanted);
-  }
-
-  __device__ __forceinline__ void advance(int step) {
-    Ring::advance();
+  __device__ __forceinline__ void fetch(int step, uint32_t weight_slot) {
+    if (step == p.sources[0].steps) turn_to_shortcut();
+    Ring::copy(input, offsets, [&](int i) { return !(tap_bits & ~masks[i]); });
+    weights.copy(weight_slot, filters, tap_bits != kNoTap);
     unit += S::kUnits, input += S::kUnits, filters += S::kUnits;
-    if (step + 1 < p.sources[0].steps) {
-      if (unit >= tap_end) seek();
-    } else if (step + 1 == p.sources[0].steps && step + 1 < p.steps) {
-      turn_to_shortcut();
-    } else if (unit >= tap_end) {
+    if (unit < tap_end) return;
+    if (step < p.sources[0].steps)
+      seek();
+    else
       tap_bits = kNoTap;
-    }
   }
 };
 
@@ -190,16 +178,14 @@ template <class S> struct PointwiseFeed : InputRing<S> {
     weights.aim(p.sources[0], place);
   }
 
-  __device__ __forceinline__ void copy(uint32_t weight_slot, bool wanted) const {
+  __device__ __forceinline__ void fetch(int, uint32_t weight_slot) {
     const Source& source = p.sources[0];
     const bool exists = unit < source.length;
-    Ring::copy(
-        static_cast<const uint4*>(source.input) + unit, offsets,
-        [&](int i) { return exists && offsets[i] >= 0; }, wanted);
-    weights.copy(weight_slot, static_cast<const uint4*>(source.weights) + unit, exists, wanted);
+    Ring::copy(static_cast<const uint4*>(source.input) + unit, offsets,
+               [&](int i) { return exists && offsets[i] >= 0; });
+    weights.copy(weight_slot, static_cast<const uint4*>(source.weights) + unit, exists);
+    unit += S::kUnits;
   }
-
-  __device__ __forceinline__ void advance(int) { Ring::advance(), unit += S::kUnits; }
 };
 
 // For stride 1 and an output of the input's size. A tap is then a fixed number of pixels further on
@@ -210,18 +196,19 @@ template <class S> struct HaloFeed {
   const uint32_t ring;
   WeightCopier<S> weights;
   // What is fetched.
-  int next_copy, tap_row, channel, taps_copied;
+  int copy, taps_left = 0;
   const uint4* filters;
+  bool has_channel;
   uint32_t write_slot = 0;
   // What is multiplied.
   uint32_t masks[S::kTilesM], rows[S::kTilesM], read_slot = 0, shift = 0;
   int tap, column = 0, taps_read = 0;
 
   __device__ __forceinline__ HaloFeed(const Params& p, const Place& place, uint32_t ring)
-      : p(p), place(place), ring(ring), next_copy(threadIdx.y * p.team_copies) {
+      : p(p), place(place), ring(ring), copy(threadIdx.y * p.team_copies) {
     weights.aim(p.sources[0], place);
-    seek();
-    tap = tap_row * p.copy_taps;
+    int chunk = copy;
+    tap = p.chunk_copies.peel(chunk) * p.copy_taps;
     if (threadIdx.x < kZeroBytes / kUnitBytes && threadIdx.y == 0)
       reinterpret_cast<uint4*>(shared_at(p.zeros_offset))[threadIdx.x] = {};
   }
@@ -242,36 +229,27 @@ template <class S> struct HaloFeed {
     if (S::kWarps == 1) __syncthreads();  // for the zeros
   }
 
-  __device__ __forceinline__ void seek() {
-    const Source& source = p.sources[0];
-    int chunk = next_copy++;
-    tap_row = p.chunk_copies.peel(chunk), taps_copied = 0;
-    channel = chunk * S::kUnits + S::unit();
-    filters = static_cast<const uint4*>(source.weights) +
-              (tap_row * p.copy_taps * source.units.value() + channel);
+  __device__ __forceinline__ void fetch(int, uint32_t weight_slot) {
+    if (taps_left == 0) fetch_input();
+    weights.copy(weight_slot, filters, has_channel);
+    filters += p.sources[0].units.value(), --taps_left;
   }
 
-  __device__ __forceinline__ void copy(uint32_t weight_slot, bool wanted) const {
-    weights.copy(weight_slot, filters, channel < p.sources[0].units.value(), wanted);
-  }
-
-  __device__ __forceinline__ void advance(int) {
-    if (taps_copied == 0) copy_input();
-    filters += p.sources[0].units.value();
-    if (++taps_copied == p.copy_taps) seek();
-  }
-
-  __device__ __forceinline__ void copy_input() {
+  __device__ __forceinline__ void fetch_input() {
     constexpr int kRowsAtOnce = S::kThreads / S::kUnits;
     const Source& source = p.sources[0];
     const AxisWalk &height = source.axes[1], &width = source.axes[2];
-    const int units = source.units.value(), first = threadIdx.x / S::kUnits;
+    int chunk = copy++;
+    const int tap_row = p.chunk_copies.peel(chunk), units = source.units.value();
+    const int channel = chunk * S::kUnits + S::unit(), first = threadIdx.x / S::kUnits;
+    has_channel = channel < units, taps_left = p.copy_taps;
+    filters = static_cast<const uint4*>(source.weights) + (tap_row * p.copy_taps * units + channel);
     int pixel = place.first_row + first + (tap_row * height.tap_step - height.pad) * width.input -
                 width.pad;
     const uint4* from = static_cast<const uint4*>(source.input) + (place.group * units + channel);
-    const unsigned pixels = channel < units ? p.rows : 0;
+    const unsigned pixels = has_channel ? p.rows : 0;
     const uint32_t slot = ring + write_slot, end = slot + p.copy_rows * S::kRowBytes;
-#pragma unroll 4
+#pragma unroll 2
     for (uint32_t to = slot + threadIdx.x * kUnitBytes; to < end;
          to += S::kThreads * kUnitBytes, pixel += kRowsAtOnce)
       copy_or_clear(shared_at(S::swizzled(to)), from + pixel * source.pitch,
@@ -311,7 +289,7 @@ template <class S> struct PrologueFeed : PointwiseFeed<S> {
   static constexpr int kSideOffset = S::kRows * S::kRowBytes;
   uint32_t side;
 
-  __device__ __forceinline__ void advance(int step) {
+  __device__ __forceinline__ void fetch(int step, uint32_t weight_slot) {
     const int first = this->unit - S::unit(), units = p.sources[0].units.value();
 #pragma unroll
     for (int base = 0; base < kSideRows * S::kUnits; base += S::kThreads) {
@@ -331,7 +309,7 @@ template <class S> struct PrologueFeed : PointwiseFeed<S> {
           *reinterpret_cast<float4*>(to) = {absent, absent, absent, absent};
       }
     }
-    Base::advance(step);
+    Base::fetch(step, weight_slot);
   }
 
   __device__ __forceinline__ void next_rows() {

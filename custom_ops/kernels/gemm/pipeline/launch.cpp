@@ -64,7 +64,7 @@ void add_variants(KernelTable& table, const Instance& instance) {
 }
 
 void add_kernels(KernelTable& table) {
-  for (auto add : {add_f16, add_pointwise_f16, add_bf16, add_pointwise_bf16, add_tf32}) add(table);
+  for (auto add : {add_f16, add_pointwise_f16, add_bf16, add_tf32}) add(table);
 }
 
 }  // namespace onnxfuse::sm80_gemm

@@ -78,8 +78,6 @@ template <int kDone> __device__ __forceinline__ void await_stage(int stages) {
 template <class S, class Feeder> struct Mainloop {
   using T = typename S::Element;
   static constexpr int kSlotBytes = WeightCopier<S>::kSlotBytes;
-  // Copies and reads keep their order. A large tile has products enough to hide both.
-  static constexpr bool kCopiesFirst = S::kSums > 32;
 
   const Params& p;
   Feeder& feed;
@@ -88,7 +86,7 @@ template <class S, class Feeder> struct Mainloop {
   __device__ __forceinline__ void fill() const {
 #pragma unroll 1
     for (int step = 0; step < p.stages; ++step) {
-      if (step < p.steps) feed.copy(ring + step * kSlotBytes, true), feed.advance(step);
+      if (step < p.steps) feed.fetch(step, ring + step * kSlotBytes);
       cute::cp_async_fence();
     }
   }
@@ -140,12 +138,9 @@ template <class S, class Feeder> struct Mainloop {
       feed.next_rows();
       await_stage<2>(p.stages);
       S::synchronize();
-      const bool more = step + p.stages < p.steps;
-      if (kCopiesFirst) feed.copy(freed, more);
       read(0);  // after the last step, of a stale stage and for nothing
-      if (!kCopiesFirst) feed.copy(freed, more);
       issue(S::kProducts - 1);
-      if (more) feed.advance(step + p.stages);
+      if (step + p.stages < p.steps) feed.fetch(step + p.stages, freed);
       cute::cp_async_fence();
     }
   }

@@ -84,6 +84,6 @@ struct Instance {
 void add_variants(KernelTable& table, const Instance& instance);
 
 void add_f16(KernelTable&), add_bf16(KernelTable&), add_tf32(KernelTable&);
-void add_pointwise_f16(KernelTable&), add_pointwise_bf16(KernelTable&);
+void add_pointwise_f16(KernelTable&);
 
 }  // namespace onnxfuse::sm80_gemm
