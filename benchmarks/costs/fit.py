@@ -148,8 +148,8 @@ def _round(data: Sequence[Sample], estimator: Estimator, values: np.ndarray) -> 
         in_network = sample.microseconds + _NETWORK_MICROSECONDS * launches
         credited = in_network.copy()
         credited[0] -= max(_CREDIT_MICROSECONDS, _CREDIT_SHARE * credited[0])
-        best = estimates.argsort(stable=True)[:_BEST_ESTIMATES]
-        near = np.union1d(best, [0, *credited.argsort(stable=True)[:_BEST_TIMES]])
+        best = estimates.argsort(kind="stable")[:_BEST_ESTIMATES]
+        near = np.union1d(best, [0, *credited.argsort(kind="stable")[:_BEST_TIMES]])
         names, estimates = sample.names[near], estimates[near]
         slopes = np.zeros((len(values), len(near)))
         # Most models play no part in most estimates.
