@@ -30,6 +30,9 @@ const Term kBandwidthShare = rates("bandwidth_share", 0.716);
 const Term kL2Bytes = rates("l2_bytes_per_clock", 17.218);
 // How much of L2 holds what a layer needs.
 const Term kL2Share = rates("l2_share", 0.5);
+// Hopper's own kernels load their weights while the layer ahead still runs, so inside a network
+// they beat a portable kernel that is as fast alone.
+const Term kStandIn = rates("stand_in", 1.5);
 
 // Of kernels that only move memory: microseconds to start, and factors on their traffic.
 const Model passes{"pass"};
@@ -46,6 +49,10 @@ double traffic(double bytes, const Pricing& pricing) {
 }
 
 }  // namespace
+
+double stand_in(const Pricing& pricing) {
+  return pricing.family == Family::kSm90 ? pricing[kStandIn] : 1;
+}
 
 double from_clocks(double clocks, const Pricing& pricing) {
   return clocks / (pricing.device.clocks_per_microsecond * pricing[kClockShare]);

@@ -50,6 +50,9 @@ inline double tensor_clocks(double sums, double bytes, const Pricing& pricing) {
   return sums * bytes / pricing.tensor_rate;  // two FLOPs for every two bytes, in TF32 as well
 }
 
+// A factor on the estimate of a portable kernel that stands in for one of Hopper's.
+double stand_in(const Pricing& pricing);
+
 // These return microseconds.
 double from_clocks(double clocks, const Pricing& pricing);
 // To move bytes between L2 and the multiprocessors.

@@ -101,9 +101,10 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
       price[kMemory] + price[kNarrowSlabs] * (p.slabs.value() > 1) * kLineBytes / p.row_bytes;
   const double start = price[kStart] + price[kExpansionStart] * expands +
                        price[kWeightsStart] * teams * variant.size * variant.size;
-  return (plan.gate ? gate_time(*plan.gate, price) : 0) + start +
-         overlapped(from_clocks(turns * overlapped(teams * warp, chain), price),
-                    traffic * memory(block, price), price[kRereads] * l2_traffic(copied, price));
+  return stand_in(price) *
+         ((plan.gate ? gate_time(*plan.gate, price) : 0) + start +
+          overlapped(from_clocks(turns * overlapped(teams * warp, chain), price),
+                     traffic * memory(block, price), price[kRereads] * l2_traffic(copied, price)));
 }
 
 }  // namespace onnxfuse::sm80_depthwise
@@ -138,8 +139,9 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double teams = ceil_div(plan.blocks, price.device.multiprocessors);
   const double clocks =
       rows_of_team(variant, plan.params) * overlapped(teams * row, price[kStepLatency] / kStepRows);
-  return price[kStart] + price[kFilterRowStart] * variant.height +
-         overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
+  return stand_in(price) *
+         (price[kStart] + price[kFilterRowStart] * variant.height +
+          overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price)));
 }
 
 }  // namespace onnxfuse::sm80_band

@@ -76,8 +76,8 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   };
   const int share = ceil_div(plan.blocks, price.device.multiprocessors);
   const double clocks = share / plan.resident * wave(plan.resident) + wave(share % plan.resident);
-  return price[kStart] +
-         overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
+  return stand_in(price) * (price[kStart] + overlapped(from_clocks(clocks, price),
+                                                       price[kMemory] * memory(block, price)));
 }
 
 }  // namespace onnxfuse::sm80_gemm
