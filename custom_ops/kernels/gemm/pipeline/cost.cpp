@@ -76,8 +76,11 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   };
   const int share = ceil_div(plan.blocks, price.device.multiprocessors);
   const double clocks = share / plan.resident * wave(plan.resident) + wave(share % plan.resident);
-  return stand_in(price) * (price[kStart] + overlapped(from_clocks(clocks, price),
-                                                       price[kMemory] * memory(block, price)));
+  // Whatever its factor, what L2 cannot hold moves no faster than the memory's peak.
+  const Device& device = price.device;
+  const double at_peak = (block.bytes() - device.l2_bytes) / device.memory_bytes_per_microsecond;
+  const double moving = std::max(price[kMemory] * memory(block, price), at_peak);
+  return stand_in(price) * (price[kStart] + overlapped(from_clocks(clocks, price), moving));
 }
 
 }  // namespace onnxfuse::sm80_gemm
