@@ -1,4 +1,4 @@
-"""Which blocks some kernel runs whole. So far only Hopper has such kernels.
+"""Which blocks some kernel runs whole.
 
 These are not limits of the ops: the library runs any valid block on any GPU, layer by layer if it
 must. A block that no kernel takes would gain nothing, and would keep its layers out of other
@@ -16,7 +16,7 @@ _MAX_EXPANSION_INPUT = 192
 
 
 def takes_pool(conv: Node, pool: Node) -> bool:
-    """sm90_image: a ResNet's 7x7 stem with its 3x3 max pool."""
+    """A ResNet's 7x7 stem with its 3x3 max pool."""
     shape = weight_shape(conv)
     windows = shape[1:-1], conv.attrs["strides"], *map(pool.attrs.get, ("kernel_shape", "strides"))
     return (
