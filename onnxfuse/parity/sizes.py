@@ -30,16 +30,23 @@ def sizes_to_try(pair: Pair, specs: Sequence[InputSpec]) -> list[Sizes]:
     rungs = {tuple(concrete_shapes(specs, sizes)): sizes for sizes in ladder}
     volumes = {sizes: sum(map(math.prod, shapes)) for shapes, sizes in rungs.items()}
     ladder, step = list(volumes), 0
+    known: tuple[int, float] | None = None  # The last step that ran, and its cost.
     while step < len(ladder) - 1:
         if (cost := _cost(pair, specs, ladder[step])) is None:
             step += 1
             continue
-        # Small sizes overstate the cost of a value, so the estimate is repeated further up.
-        limit = volumes[ladder[step]] * _BUDGET / max(cost, 1)
+        volume = volumes[ladder[step]]
+        below, cost_below = (volumes[ladder[known[0]]], known[1]) if known else (0, 0.0)
+        limit = volume + (_BUDGET - cost) * (volume - below) / max(cost - cost_below, 1)
         reach = sum(volumes[sizes] <= limit for sizes in ladder) - 1
+        if cost > _BUDGET:
+            step = max(reach, known[0]) if known else step
+            break
+        # One run cannot tell a fixed cost, such as a decoder's, from one that grows.
+        reach = reach if known else max(reach, step + 1)
         if reach <= step:
             break
-        step = reach
+        known, step = (step, cost), reach
     return [*ladder[step::-1], *ladder[step + 1 :], *usual]
 
 

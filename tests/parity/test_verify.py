@@ -339,3 +339,12 @@ def test_a_silent_head_beside_a_right_one_is_not_verified():
     original = build(body, outputs=outputs, w=(6, 4, 1, 1), v=(2, 4, 1, 1), far=99.0)
     result = verify(original, onnxfuse.optimize(original).model)
     assert (result.status, "output 'z': it is all zeros" in result.reason) == ("not verified", True)
+
+
+def test_a_fixed_cost_does_not_shrink_the_inputs():
+    body = """c = Conv (x, w) m = ReduceMean <keepdims = 0> (c, all) q = Mul (m, queries)
+              wide = Expand (q, rows) y = MatMul (wide, dense)"""
+    weights = {"w": (6, 3, 1, 1), "queries": (1, 1024), "dense": (1024, 1024)}
+    constants = {"all": [0, 1, 2, 3], "rows": [3000, 1024]}
+    decoder = build(body, "float[n,3,h,w] x", "float[?,?] y", **weights, **constants)
+    assert verify(decoder, decoder, rtol=1e-3).input_shapes == {"x": (2, 3, 64, 96)}
