@@ -75,18 +75,23 @@ class Difference:
     error: Magnitude
 
 
-def examine(
-    name: str, reference: Array, actual: Array, tolerance: Tolerance | None
-) -> Comparison | Difference:
-    """The verdict, or what `judge` needs if that depends on the noise."""
+def screen(name: str, reference: Array, actual: Array) -> Comparison | None:
+    """The verdict, if the shapes or the NaNs and infinities settle it at any tolerance."""
     if reference.shape != actual.shape:
         shapes = f"{format_shape(actual.shape)}, not {format_shape(reference.shape)}"
         return Comparison(name, "mismatch", f"its shape is {shapes}")
     if not reference.size:
         return Comparison(name, "blank", "it is empty")
-    is_float = reference.dtype.kind == "f"
-    if is_float and (settled := _compare_special_values(name, reference, actual)):
+    return _compare_special_values(name, reference, actual) if reference.dtype.kind == "f" else None
+
+
+def examine(
+    name: str, reference: Array, actual: Array, tolerance: Tolerance | None
+) -> Comparison | Difference:
+    """The verdict, or what `judge` needs if that depends on the noise."""
+    if settled := screen(name, reference, actual):
         return settled
+    is_float = reference.dtype.kind == "f"
     size = deviation(reference, np.broadcast_to(np.zeros((), reference.dtype), reference.shape))
     difference = Difference(name, reference.shape, is_float, size, deviation(reference, actual))
     if not is_float and (tolerance or not difference.error.peak[0]):

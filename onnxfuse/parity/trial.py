@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from onnxfuse.harness.arrays import Array, Feeds, Results
 from onnxfuse.harness.programs import AS_WRITTEN, Setting
 from onnxfuse.harness.runner import LoadError, RunError
-from onnxfuse.parity.compare import Comparison, Difference, Tolerance, examine
+from onnxfuse.parity.compare import Comparison, Difference, Tolerance, examine, screen
 from onnxfuse.parity.counterparts import Counterpart
 from onnxfuse.parity.pair import Pair, Pins, fetch
 from onnxfuse.runtime import environment, native
@@ -128,9 +128,11 @@ class Trial:
         """Runs the original again on the optimized model's numbers, unless they are unfit."""
         first = [c for c in self._inner if c.tensor not in self.pair.flow.behind]
         for sample, pins in enumerate(self.pins):
-            for case in (self._inner_case(sample, c, by_tolerance=False) for c in first):
-                if isinstance(case.found, Comparison) and case.found.verdict == "mismatch":
-                    self.cases.append(case)
+            for inner in first:
+                expected = self.expected[sample][inner.tensor]
+                found = screen(inner.tensor, expected, self.restored(sample, inner))
+                if found and found.verdict == "mismatch":
+                    self.cases.append(Case(sample, inner.tensor, found, inner))
             for counterpart in (*self._read, *self._ranks):
                 pins.setdefault(counterpart.tensor, self.restored(sample, counterpart))
         if self.cases:
@@ -144,9 +146,9 @@ class Trial:
             raise OptimizedError(f"{problem}: {error}") from None
         return True
 
-    def _inner_case(self, sample: int, inner: Counterpart, by_tolerance: bool = True) -> Case:
+    def _inner_case(self, sample: int, inner: Counterpart) -> Case:
         actual = self.restored(sample, inner)
-        found = self._examine(sample, inner.tensor, actual, by_tolerance)
+        found = self._examine(sample, inner.tensor, actual)
         return Case(sample, inner.tensor, found, inner)
 
     def _add_outputs(
@@ -157,9 +159,7 @@ class Trial:
                 found = self._examine(sample, name, fetch(results, name))
                 self.cases.append(Case(sample, name, found, None, is_rewritten))
 
-    def _examine(
-        self, sample: int, name: str, actual: Array | None, by_tolerance: bool = True
-    ) -> Comparison | Difference:
+    def _examine(self, sample: int, name: str, actual: Array | None) -> Comparison | Difference:
         if actual is None:
             return Comparison(name, "mismatch", "the optimized model does not return it")
         expected, pins = self.expected[sample][name], self.pins[sample]
@@ -167,7 +167,7 @@ class Trial:
             is_ranked = counterpart.tensor == name and twin.inputs[0].tensor in pins
             if is_ranked and twin.is_tie(pins[twin.inputs[0].tensor], expected, actual):
                 actual = expected
-        return examine(name, expected, actual, self.tolerance if by_tolerance else None)
+        return examine(name, expected, actual, self.tolerance)
 
     def _serve(self) -> None:
         """Runs the model untouched and as users do, since ONNX Runtime's rewrites can break it."""
