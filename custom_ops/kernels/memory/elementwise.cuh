@@ -43,14 +43,24 @@ inline bool is_large(int64_t items, const Device& device) {
 }
 
 // One thread per item, in blocks small enough that a short job still spreads over the GPU.
-inline LaunchShape cover(int64_t items, const Device& device) {
+inline LaunchShape cover(int64_t items, const Device& device, bool backwards = false) {
   int threads = kMaxThreads;
   while (threads > 64 && items < int64_t{threads} * device.multiprocessors) threads /= 2;
-  return {dim3(unsigned(ceil_div<int64_t>(items, threads))), dim3(threads)};
+  return {.grid = unsigned(ceil_div<int64_t>(items, threads)),
+          .block = unsigned(threads),
+          .backwards = backwards};
 }
 
 // Unsigned, because the last block may reach past 2^31.
 __device__ __forceinline__ unsigned item_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+// The same, for a launch that may go `backwards`.
+__device__ __forceinline__ unsigned block_index(bool backwards) {
+  return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+}
+__device__ __forceinline__ unsigned item_index(bool backwards) {
+  return block_index(backwards) * blockDim.x + threadIdx.x;
+}
 
 // wait_for_inputs(), but only once `indices`, which are never negative, have been worked out. The
 // assembler moves a wait to the top of its basic block, which would leave the arithmetic and the

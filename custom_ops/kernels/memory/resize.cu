@@ -1,4 +1,8 @@
-// SpatialResize. A thread takes one vector of channels of one pixel.
+// SpatialResize. A thread takes 16 bytes of a row of the output, and walks down a strip of rows. It
+// keeps the input's two nearest rows, already blended along the other axes, so an enlarged image
+// costs few loads and two products for each element.
+#include <algorithm>
+
 #include "kernels/device/divisor.hpp"
 #include "kernels/device/vector.cuh"
 #include "kernels/memory/elementwise.cuh"
@@ -9,93 +13,133 @@ namespace {
 
 using namespace elementwise;
 
+constexpr int kMostRows = 32;
+
+struct Doubling {
+  const uint4* x;
+  uint4* y;
+  unsigned items;
+  Divisor vectors, width;  // of the input
+};
+
+// Nearest-neighbour doubling of height and width: the threads cover the input, and store four
+// times.
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    double_kernel(const __grid_constant__ Doubling a) {
+  release_next_kernel();
+  const unsigned item = item_index();
+  if (item >= a.items) return;
+  int row = int(item);
+  const int vector = a.vectors.peel(row), w = a.width.peel(row), vectors = a.vectors.value();
+  const int pitch = 2 * a.width.value() * vectors;
+  uint4* y = a.y + 2 * (row * pitch + w * vectors) + vector;
+  wait_knowing(row, pitch);
+  y[0] = y[vectors] = y[pitch] = y[pitch + vectors] = a.x[item];
+}
+
 template <class T> struct Arguments {
   const T* x;
   T* y;
   unsigned items;
-  int channels;
-  Divisor vectors, sizes[3];  // of the tensor that the threads cover
+  Divisor channels, columns, strips, depth;
+  int strip_rows;
+  // A thread's elements are neighbours. Where the rows are not aligned for that, they are `columns`
+  // apart, so that each store is contiguous across the warp.
+  bool stores_vectors;
   ResizeAxis axes[3];
   Coordinates coordinates;
   Rounding rounding;
 };
 
-// Nearest-neighbour doubling of height and width: the threads cover the input, and store four
-// times.
-template <class T, int V>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    double_kernel(const __grid_constant__ Arguments<T> a) {
-  release_next_kernel();
-  const unsigned item = item_index();
-  if (item >= a.items) return;
-  int row = int(item);
-  const int channel = a.vectors.peel(row) * V, w = a.sizes[2].peel(row);
-  const int pitch = a.axes[2].output * a.channels;
-  T* y = a.y + 2 * (row * pitch + w * a.channels) + channel;
-  wait_knowing(row, pitch);
-  const auto value = Vector<T, V>::load(a.x + item * V);
-  value.store(y);
-  value.store(y + a.channels);
-  value.store(y + pitch);
-  value.store(y + pitch + a.channels);
+__device__ __forceinline__ float mix(const Neighbours& near, float first, float second) {
+  return near.weight[0] * first + near.weight[1] * second;
 }
 
-template <class T, int V>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    nearest_kernel(const __grid_constant__ Arguments<T> a) {
+// The linear mode blends along the last kAxes axes, and the nearest mode has none. With kGathers
+// a thread's elements may belong to different pixels, and it loads them one by one.
+template <class T, int kAxes, bool kGathers>
+__global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
+    resize_kernel(const __grid_constant__ Arguments<T> a) {
+  constexpr int V = 16 / sizeof(T), kPieces = kGathers ? V : 1, kWidth = V / kPieces;
+  constexpr int kSides = kAxes > 0 ? 2 : 1, kPlanes = kAxes == 3 ? 2 : 1;
   release_next_kernel();
-  const unsigned item = item_index();
-  if (item >= a.items) return;
-  int rest = int(item), pitch = a.channels;
-  int source = a.vectors.peel(rest) * V;
+  if (item_index() >= a.items) return;
+  const auto& [depth, height, width] = a.axes;
+  const auto locate = [&](const ResizeAxis& axis, int at) -> Neighbours {
+    if constexpr (kAxes > 0) return axis.neighbours(a.coordinates, at);
+    const int nearest = axis.nearest(a.coordinates, a.rounding, at);
+    return {{nearest, nearest}};
+  };
+  const int channels = a.channels.value();
+  const int x_pitch = width.input * channels, y_pitch = width.output * channels;
+  int sample = int(item_index());
+  const int column = a.columns.peel(sample), first_row = a.strips.peel(sample) * a.strip_rows;
+  const int plane = a.depth.peel(sample), end_row = min(first_row + a.strip_rows, height.output);
+  const bool whole = !kGathers || a.stores_vectors;
+  const unsigned first = whole ? column * V : column, step = whole ? 1 : a.columns.value();
+
+  Neighbours across[kPieces];  // with offsets in a row
 #pragma unroll
-  for (int i = 2; i >= 0; --i) {
-    source += a.axes[i].nearest(a.coordinates, a.rounding, a.sizes[i].peel(rest)) * pitch;
-    pitch *= a.axes[i].input;
+  for (int i = 0; i < kPieces; ++i) {
+    int w = int(min(first + i * step, y_pitch - 1));
+    const int channel = a.channels.peel(w);
+    across[i] = locate(width, w);
+    for (int& at : across[i].at) at = at * channels + channel;
   }
-  source += rest * pitch;
-  wait_for_inputs();
-  Vector<T, V>::load(a.x + source).store(a.y + item * V);
-}
+  Neighbours planes = kAxes == 2 ? Neighbours{{plane}} : locate(depth, plane);
+  for (int& at : planes.at) at = (sample * depth.input + at) * height.input;
+  T* y = a.y + ((sample * depth.output + plane) * height.output + first_row) * y_pitch + first;
+  Neighbours rows = locate(height, first_row);
 
-// Blends along the last kAxes axes. Any axis before them keeps its size, and counts as batch.
-template <class T, int V, int kAxes>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    linear_kernel(const __grid_constant__ Arguments<T> a) {
-  release_next_kernel();
-  const unsigned item = item_index();
-  if (item >= a.items) return;
-  constexpr int kCorners = 1 << kAxes;
-  int rest = int(item), pitch = a.channels;
-  const int channel = a.vectors.peel(rest) * V;
-  int sources[kCorners];
-  float weights[kCorners];
+  using Taps = Vector<T, kWidth>[kPlanes][kSides][kPieces];
+  const auto load = [&](Taps& taps, int row) {
 #pragma unroll
-  for (int corner = 0; corner < kCorners; ++corner) sources[corner] = channel, weights[corner] = 1;
-#pragma unroll
-  for (int i = 0; i < kAxes; ++i) {
-    const ResizeAxis& axis = a.axes[2 - i];
-    const Neighbours near = axis.neighbours(a.coordinates, a.sizes[2 - i].peel(rest));
-#pragma unroll
-    for (int corner = 0; corner < kCorners; ++corner) {
-      sources[corner] += near.at[corner >> i & 1] * pitch;
-      weights[corner] *= near.weight[corner >> i & 1];
+    for (int i = 0; i < kPlanes * kSides * kPieces; ++i) {
+      const int piece = i % kPieces, side = i / kPieces % kSides, deep = i / kPieces / kSides;
+      taps[deep][side][piece] = Vector<T, kWidth>::load(
+          a.x + ((planes.at[deep] + row) * x_pitch + across[piece].at[side]));
     }
-    pitch *= axis.input;
-  }
-  const T* sample = a.x + rest * pitch;
-  wait_for_inputs();
+  };
+  const auto blend = [&](float (&values)[V], const Taps& taps) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const auto tap = [&](int deep, int side) { return taps[deep][side][i / kWidth][i % kWidth]; };
+      const auto line = [&](int deep) {
+        return mix(across[i / kWidth], tap(deep, 0), tap(deep, kSides - 1));
+      };
+      values[i] = kAxes == 0   ? tap(0, 0)
+                  : kAxes == 2 ? line(0)
+                               : mix(planes, line(0), line(kPlanes - 1));
+    }
+  };
+  wait_knowing(rows.at[0], rows.at[1], planes.at[0], across[kPieces - 1].at[0]);
 
-  Vector<T, V> corners[kCorners];
+  float upper[V], lower[V] = {};
+  int held[2] = {-1, -1};
+#pragma unroll 1
+  for (int row = first_row;; y += y_pitch) {
+    if (rows.at[0] != held[0] || rows.at[1] != held[1]) {
+      Taps above, below;
+      load(below, rows.at[1]);
 #pragma unroll
-  for (int corner = 0; corner < kCorners; ++corner)
-    corners[corner] = Vector<T, V>::load(sample + sources[corner]);
-  float values[V] = {};
+      for (int i = 0; i < V; ++i) upper[i] = lower[i];
+      if (kAxes > 0 && rows.at[0] != held[1]) load(above, rows.at[0]), blend(upper, above);
+      blend(lower, below);
+      held[0] = rows.at[0], held[1] = rows.at[1];
+    }
+    float values[V];
 #pragma unroll
-  for (int corner = 0; corner < kCorners; ++corner)
+    for (int i = 0; i < V; ++i) values[i] = kAxes > 0 ? mix(rows, upper[i], lower[i]) : lower[i];
+    if (whole) {
+      Vector<T, V>::from_floats(values).store(y);
+    } else {
 #pragma unroll
-    for (int i = 0; i < V; ++i) values[i] += weights[corner] * corners[corner][i];
-  Vector<T, V>::from_floats(values).store(a.y + item * V);
+      for (int i = 0; i < V; ++i)
+        if (first + i * step < y_pitch) y[i * step] = T(values[i]);
+    }
+    if (++row == end_row) break;
+    rows = locate(height, row);
+  }
 }
 
 bool keeps(const ResizeAxis& axis) { return axis.scale == 1 && axis.input == axis.output; }
@@ -112,30 +156,48 @@ bool doubles(const Resize& resize, const ResizeAxis& axis) {
          (rounding == Rounding::kPreferFloor || rounding == Rounding::kPreferCeil);
 }
 
-template <class T, int V>
-const char* launch_resize(const Resize& resize, const Device& device, cudaStream_t stream) {
-  const ResizeAxis* axes = resize.axes;
-  const bool doubling =
-      !resize.linear && keeps(axes[0]) && doubles(resize, axes[1]) && doubles(resize, axes[2]);
-  Arguments<T> a{static_cast<const T*>(resize.input), static_cast<T*>(resize.output)};
-  a.channels = int(resize.channels);
-  a.vectors = Divisor(resize.channels / V);
-  a.items = unsigned(resize.batch * a.vectors.value());
-  for (int i = 0; i < 3; ++i) {
-    a.axes[i] = axes[i];
-    a.sizes[i] = Divisor(doubling ? axes[i].input : axes[i].output);
-    a.items *= a.sizes[i].value();
-  }
-  a.coordinates = resize.coordinates;
-  a.rounding = resize.rounding;
+void launch_doubling(const Resize& resize, const Device& device, cudaStream_t stream) {
+  const auto& [depth, height, width] = resize.axes;
+  const int64_t vectors = resize.channels * size_of(resize.type) / 16;
+  const Doubling a{static_cast<const uint4*>(resize.input), static_cast<uint4*>(resize.output),
+                   unsigned(resize.batch * depth.input * height.input * width.input * vectors),
+                   Divisor(vectors), Divisor(width.input)};
+  launch(double_kernel, cover(a.items, device), device, stream, a);
+}
+
+template <class T, bool kGathers>
+const char* launch_strips(const Resize& resize, const Device& device, cudaStream_t stream) {
+  const auto& [depth, height, width] = resize.axes;
+  const int64_t row_bytes = width.output * resize.channels * sizeof(T);
+  const int64_t columns = ceil_div<int64_t>(row_bytes, 16);
+  const int64_t threads_in_a_row = resize.batch * depth.output * columns;
+  // Strips as long as leave enough threads. Gathering takes longer to set up, so it does with
+  // fewer.
+  const int64_t enough = int64_t{kGathers ? 512 : 1536} * device.multiprocessors;
+  int rows = 1;
+  while (rows < std::min(kMostRows, height.output) &&
+         threads_in_a_row * ceil_div(height.output, 2 * rows) >= enough)
+    rows *= 2;
+  const int strips = ceil_div(height.output, rows);
+  const Arguments<T> a{static_cast<const T*>(resize.input),
+                       static_cast<T*>(resize.output),
+                       unsigned(threads_in_a_row * strips),
+                       Divisor(resize.channels),
+                       Divisor(columns),
+                       Divisor(strips),
+                       Divisor(depth.output),
+                       rows,
+                       access_bytes(row_bytes, {resize.output}) == 16,
+                       {depth, height, width},
+                       resize.coordinates,
+                       resize.rounding};
   const auto run = [&](void (*kernel)(Arguments<T>), const char* name) {
     launch(kernel, cover(a.items, device), device, stream, a);
     return name;
   };
-  if (doubling) return run(double_kernel<T, V>, "resize_double");
-  if (!resize.linear) return run(nearest_kernel<T, V>, "resize_nearest");
-  if (keeps(axes[0])) return run(linear_kernel<T, V, 2>, "resize_bilinear");
-  return run(linear_kernel<T, V, 3>, "resize_trilinear");
+  if (!resize.linear) return run(resize_kernel<T, 0, kGathers>, "resize_nearest");
+  if (keeps(depth)) return run(resize_kernel<T, 2, kGathers>, "resize_bilinear");
+  return run(resize_kernel<T, 3, kGathers>, "resize_trilinear");
 }
 
 }  // namespace
@@ -145,10 +207,17 @@ const char* run_on_gpu(const Resize& resize, const Device& device, cudaStream_t 
   for (const ResizeAxis& axis : resize.axes) inputs *= axis.input, outputs *= axis.output;
   require_countable(inputs);
   require_countable(outputs);
-  const int bytes =
-      access_bytes(resize.channels * size_of(resize.type), {resize.input, resize.output});
-  return with_vector(resize.type, bytes, [&](auto value, auto width) {
-    return launch_resize<decltype(value), decltype(width)::value>(resize, device, stream);
+  const auto& [depth, height, width] = resize.axes;
+  const bool vectors =
+      access_bytes(resize.channels * size_of(resize.type), {resize.input, resize.output}) == 16;
+  if (vectors && !resize.linear && keeps(depth) && doubles(resize, height) &&
+      doubles(resize, width)) {
+    launch_doubling(resize, device, stream);
+    return "resize_double";
+  }
+  return with_type(resize.type, [&]<class T>(T) {
+    return vectors ? launch_strips<T, false>(resize, device, stream)
+                   : launch_strips<T, true>(resize, device, stream);
   });
 }
 
