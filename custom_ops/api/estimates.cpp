@@ -33,8 +33,6 @@ Device device_from(const DeviceFacts& facts) {
           .memory_bytes_per_microsecond = facts.memory_bytes_per_microsecond};
 }
 
-constexpr Family kFamilies[] = {Family::kSm80, Family::kSm90};
-
 Family family_named(std::string_view name) {
   for (const Family family : kFamilies)
     if (name == name_of(family)) return family;

@@ -14,14 +14,16 @@ struct Limits {
   std::string_view family;
   int capability, shared_bytes_per_block;
 };
-constexpr Limits kLimits[] = {{"sm80", 80, 163 << 10}, {"sm86", 86, 99 << 10}};
+constexpr Limits kLimits[] = {
+    {"sm75", 75, 64 << 10}, {"sm80", 80, 163 << 10}, {"sm86", 86, 99 << 10}};
 
 const Device& held(const Device& actual) {
   const char* setting = std::getenv("ONNXFUSE_FAMILY");
   if (!setting || !*setting) return actual;
   const Limits* limits = std::ranges::find(kLimits, std::string_view(setting), &Limits::family);
   require(limits != std::end(kLimits), "ONNXFUSE_FAMILY is '", setting,
-          "'; set it to sm80 or sm86, or leave it unset");
+          "'; set it to sm75, sm80 or sm86, or leave it unset");
+  if (actual.capability < 80) return actual;  // Turing cannot pass for a later GPU
   static std::mutex mutex;
   static std::map<std::pair<const Device*, const Limits*>, Device> devices;
   const std::lock_guard lock(mutex);

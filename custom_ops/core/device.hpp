@@ -3,11 +3,14 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <string>
+
+#include "core/portable.hpp"
 
 namespace onnxfuse {
 
-// Of shared memory, for each resident block.
+// Of shared memory, for each resident block from Ampere on.
 inline constexpr int kReservedSharedBytes = 1024;
 
 struct Device {
@@ -26,11 +29,16 @@ struct Device {
   int planned_capability() const { return actual ? held_capability : capability; }
   int threads_per_multiprocessor() const {
     const int planned = planned_capability();
+    if (planned < 80) return 1024;
     return planned == 80 || planned == 90 || planned / 10 == 10 ? 2048 : 1536;
   }
 
+  int reserved_shared_bytes() const { return planned_capability() < 80 ? 0 : kReservedSharedBytes; }
+
   // How many blocks of this much shared memory one multiprocessor holds.
   int blocks_that_fit(int shared_bytes) const {
+    if (planned_capability() < 80)  // up to 16, in pages of 256 bytes
+      return std::min(16, shared_bytes_per_block / round_up(std::max(shared_bytes, 1), 256));
     return (shared_bytes_per_block + kReservedSharedBytes) / (shared_bytes + kReservedSharedBytes);
   }
 };

@@ -10,7 +10,10 @@ std::vector<TermInfo>& declared() {
   return list;
 }
 
-std::vector<double> values_from(const std::map<std::string_view, double>& table) {
+using Table = std::map<std::string_view, double>;
+
+std::vector<double> values_from(Table table, Table fallback = {}) {
+  table.merge(fallback);
   std::vector<double> values;
   for (const auto& [name, start] : terms())
     values.push_back(table.contains(name) ? table.at(name) : start);
@@ -27,15 +30,18 @@ Term Model::operator()(const char* term, double start) const {
 const std::vector<TermInfo>& terms() { return declared(); }
 
 std::span<const double> fitted_values(Family family) {
-  // Indexed by Family.
-  static const std::vector<double> values[] = {
-      values_from({
-#include "plan/tables/sm80.inc"
-      }),
-      values_from({
-#include "plan/tables/sm90.inc"
-      }),
+  static const Table sm75 = {
+#include "plan/tables/sm75.inc"
   };
+  static const Table sm80 = {
+#include "plan/tables/sm80.inc"
+  };
+  static const Table sm90 = {
+#include "plan/tables/sm90.inc"
+  };
+  // Indexed by Family.
+  static const std::vector<double> values[] = {values_from(sm75, sm80), values_from(sm80),
+                                               values_from(sm90)};
   return values[int(family)];
 }
 

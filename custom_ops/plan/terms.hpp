@@ -26,7 +26,7 @@ struct Model {
 
 const std::vector<TermInfo>& terms();
 
-// A term that the family's table lacks has its start value.
+// A term that the family's table lacks has its start value, or on Turing its value on Ampere.
 std::span<const double> fitted_values(Family family);
 
 }  // namespace onnxfuse::cost

@@ -61,6 +61,6 @@ def profile_layers(
 
 def _flops_per_clock(gpu: native.Device, precision: str) -> float:
     if precision == "fp32":
-        return gpu.multiprocessors * (128 if gpu.capability == 80 else 256)
+        return gpu.multiprocessors * (128 if gpu.capability <= 80 else 256)
     tensor_flops = _TENSOR_FLOPS.get(gpu.capability, _OTHER_TENSOR_FLOPS)
     return gpu.multiprocessors * tensor_flops / (2 if precision == "tf32" else 1)

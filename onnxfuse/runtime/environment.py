@@ -26,7 +26,7 @@ CPU_PROVIDER = "CPUExecutionProvider"
 OLDEST_RUNTIME = (1, 27)
 # Older releases crash on a stride of 0, and those before 1.21 fold -7 / 2 to -4.
 OLDEST_ONNX = (1, 22)
-OLDEST_CAPABILITY = 80
+OLDEST_CAPABILITY = 75
 # As `cuDriverGetVersion` counts: 1000 * major + 10 * minor.
 OLDEST_DRIVER_API = 13000
 CUDA_RUNTIME_LIBRARY = "libcudart.so.13"
@@ -187,8 +187,8 @@ def _cuda_faults(found: Environment) -> list[Fault]:
         problem = f"no GPU is usable ({found.library.device_error})"
         faults.append(Fault(problem, "check `nvidia-smi` and CUDA_VISIBLE_DEVICES"))
     if found.gpu and found.gpu.capability < OLDEST_CAPABILITY:
-        problem = f"{found.gpu.name} (sm_{found.gpu.capability}) is older than Ampere"
-        faults.append(Fault(problem, "use a GPU of compute capability 8.0 or later"))
+        problem = f"{found.gpu.name} (sm_{found.gpu.capability}) is older than Turing"
+        faults.append(Fault(problem, "use a GPU of compute capability 7.5 or later"))
     if missing := [name for name in found.missing_libraries if name != CUDNN_LIBRARY]:
         faults.append(Fault(f"CUDA libraries are missing: {', '.join(missing)}", _INSTALL_RUNTIME))
     if CUDNN_LIBRARY in found.missing_libraries:

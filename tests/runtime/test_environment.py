@@ -48,7 +48,7 @@ def test_a_healthy_machine_has_no_faults():
         ({"library": None, "library_error": "not built"}, "not built", "pip install ."),
         ({"library": replace(HEALTHY.library, version="0.0.1")}, "version 0.0.1", "pip install ."),
         ({"library": LibraryInfo(VERSION, None, "no device")}, "no device", "CUDA_VISIBLE_DEVICES"),
-        ({"library": LibraryInfo(VERSION, Device("T4", 75, 40), None)}, "than Ampere", "8.0"),
+        ({"library": LibraryInfo(VERSION, Device("V100", 70, 80), None)}, "than Turing", "7.5"),
     ],
 )
 def test_a_fault_rules_the_gpu_out(monkeypatch, change, problem, fix):

@@ -3,24 +3,19 @@
 
 #include <cstdint>
 
-#include "core/data_type.hpp"
+#include "kernels/device/architecture.cuh"
 
 namespace onnxfuse {
 
-struct NoModifier {
-  static constexpr char kText[] = "";
-};
-struct ReluModifier {
-  static constexpr char kText[] = ".relu";
-};
-
 // Two 16-bit elements in one register.
-template <class T, class Modifier = NoModifier>
-__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+template <class T> __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   uint32_t pair;
-  asm("cvt.rn%3.%4.f32 %0, %1, %2;"
-      : "=r"(pair)
-      : "f"(high), "f"(low), "C"(Modifier::kText), "C"(Traits<T>::kPairName));
+  if constexpr (kTuring) {
+    const typename Traits<T>::Pair both{T(low), T(high)};
+    pair = reinterpret_cast<const uint32_t&>(both);
+  } else {
+    asm("cvt.rn.%3.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low), "C"(Traits<T>::kPairName));
+  }
   return pair;
 }
 

@@ -1,5 +1,4 @@
 #include "kernels/depthwise/band_tile.cuh"
-#include "kernels/depthwise/sm80/async.cuh"
 #include "kernels/depthwise/sm80/band.hpp"
 #include "kernels/device/launch.cuh"
 
@@ -74,7 +73,7 @@ __global__ __launch_bounds__(kThreads, teams_of(kHeight)) void depthwise_band(
 #pragma unroll 1
   for (int stage = 0; now.step < end; stage = p.stage_bytes - stage) {
     // Past this barrier the other stage and the staging buffer are free.
-    sm80_depthwise::finish_copies();
+    finish_copies();
     Cursor<kHeight> next = now;
     next.advance(p);
     if (next.step < end)

@@ -2,7 +2,6 @@
 // and walks down it.
 #pragma once
 
-#include "kernels/depthwise/sm80/async.cuh"
 #include "kernels/depthwise/sm80/params.hpp"
 #include "kernels/depthwise/tile.cuh"
 

@@ -1,8 +1,6 @@
 // One team's products: a ring of stages in shared memory, and two sets of operands in registers.
 #pragma once
 
-#include <cute/arch/copy_sm80.hpp>
-
 #include "kernels/gemm/pipeline/feeds.cuh"
 
 namespace onnxfuse::sm80_gemm {
@@ -87,7 +85,7 @@ template <class S, class Feeder> struct Mainloop {
 #pragma unroll 1
     for (int step = 0; step < p.stages; ++step) {
       if (step < p.steps) feed.fetch(step, ring + step * kSlotBytes);
-      cute::cp_async_fence();
+      commit_copies();
     }
   }
 
@@ -141,7 +139,7 @@ template <class S, class Feeder> struct Mainloop {
       read(0);  // after the last step, of a stale stage and for nothing
       issue(S::kProducts - 1);
       if (step + p.stages < p.steps) feed.fetch(step + p.stages, freed);
-      cute::cp_async_fence();
+      commit_copies();
     }
   }
 };
