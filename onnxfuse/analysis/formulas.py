@@ -99,6 +99,10 @@ def _after_first_input(node: Node) -> Iterator[Step]:
         yield "Min", _IT, node.input(2) or node.attrs.get("max", math.inf)
     elif node.op == "BatchNormalization" and (affine := batch_norm_affine(node)):
         yield from (("Mul", _IT, affine[0]), ("Add", _IT, affine[1]))
+    elif node.op == schema.NORM_STATISTICS:  # A norm stands for the values that it gives.
+        yield ("Forget",)
+        for index, op in enumerate(("Mul", "Add", "Mul", "Add"), start=1):
+            yield from _with(node, op, index)
     elif node.op == schema.GLOBAL_POOL and node.attrs["mode"] == "average":
         yield "Sum", _IT
     else:
@@ -109,6 +113,8 @@ def _after_first_input(node: Node) -> Iterator[Step]:
 
 
 def _fused(node: Node) -> Iterator[Step]:
+    if (norm := node.input(Input.INPUT_NORM)) is not None:
+        yield "Select", norm
     yield from _with(node, "Mul", Input.INPUT_SCALE)
     yield from _with(node, "Add", Input.INPUT_SHIFT)
     yield from _activation(node, "input_activation")
@@ -132,4 +138,6 @@ def _activation(node: Node, attribute: str) -> tuple[Step, ...]:
     if name == "Clip":
         low, high = np.array(node.attrs[f"{attribute}_params"], np.float32).tolist()
         return ("Max", _IT, low), ("Min", _IT, high)
+    if name == "Snake":
+        return tuple(_with(node, "Add", schema.ACTIVATION_VECTORS[attribute][0]))
     return _UNARY.get(name, ())

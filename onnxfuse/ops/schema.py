@@ -23,6 +23,7 @@ FUSED_GEMM = "FusedGemm"
 MOBILE_CONV = "MobileConv"
 POINTWISE = "Pointwise"
 LAYER_NORM = "LayerNorm"
+NORM_STATISTICS = "NormStatistics"
 POOL = "Pool"
 GLOBAL_POOL = "GlobalPool"
 CHANNEL_CONCAT = "ChannelConcat"
@@ -41,7 +42,8 @@ TUNABLE_OPS = (*WEIGHTED_OPS, MOBILE_CONV)
 class Input(IntEnum):
     """Input positions of the ops in EPILOGUE_OPS.
 
-    FusedGemm ends at SLOPE2. After that, Pointwise has only INPUT_GATE and DESTINATION.
+    FusedGemm ends at SLOPE2. After that, Pointwise has only INPUT_GATE, DESTINATION, INPUT_NORM,
+    FREQUENCY and FREQUENCY2.
     """
 
     X = 0
@@ -58,6 +60,16 @@ class Input(IntEnum):
     DESTINATION = 11
     SHORTCUT = 12
     SHORTCUT_W = 13
+    INPUT_NORM = 14
+    FREQUENCY = 15
+    FREQUENCY2 = 16
+    INPUT_SLOPE = 17
+    INPUT_FREQUENCY = 18
+    NORM_SCALE = 19
+    NORM_BIAS = 20
+    NORM_SAMPLE_SCALE = 21
+    NORM_SAMPLE_SHIFT = 22
+    OUTPUT_LIKE = 23
 
 
 # MobileConv's dense layers, with the position of each one's weights. Its bias comes next.
@@ -65,8 +77,24 @@ MOBILE_LAYERS = {"expand": 3, "squeeze": 5, "excite": 7}
 
 
 # The float32 vectors with one element per output channel, and per input channel.
-OUTPUT_VECTORS = (Input.B, Input.SCALE, Input.SHIFT, Input.SLOPE, Input.SLOPE2)
-INPUT_VECTORS = (Input.INPUT_SCALE, Input.INPUT_SHIFT)
+OUTPUT_VECTORS = (
+    *(Input.B, Input.SCALE, Input.SHIFT, Input.SLOPE, Input.SLOPE2),
+    *(Input.FREQUENCY, Input.FREQUENCY2),
+)
+INPUT_VECTORS = (Input.INPUT_SCALE, Input.INPUT_SHIFT, Input.INPUT_SLOPE, Input.INPUT_FREQUENCY)
+
+# Where the activation in each attribute finds its slope and, if it is Snake, its frequency.
+ACTIVATION_VECTORS = {
+    "activation": (Input.SLOPE, Input.FREQUENCY),
+    "activation2": (Input.SLOPE2, Input.FREQUENCY2),
+    "input_activation": (Input.INPUT_SLOPE, Input.INPUT_FREQUENCY),
+}
+
+# NormStatistics' inputs after X, and its settings. A convolution has them prefixed with `norm_`.
+NORM_INPUTS = ("scale", "bias", "sample_scale", "sample_shift")
+NORM_ATTRIBUTES = ("group_channels", "epsilon")
+# A convolution's attributes that change how its result is stored.
+STORE_ATTRIBUTES = ("kept_filters", "shuffle", "output_layout")
 
 # Each activation, with the names of its parameters in order.
 ACTIVATIONS: dict[str, tuple[str, ...]] = {
@@ -85,6 +113,7 @@ ACTIVATIONS: dict[str, tuple[str, ...]] = {
     "GeluTanh": (),
     "Mish": (),
     "Elu": ("alpha",),
+    "Snake": (),
 }
 
 
@@ -107,9 +136,16 @@ class OpSpec:
 
 
 _GEMM_INPUTS = ("X", "W", "B", "Z", "scale", "shift", "slope", "slope2")
+_POINTWISE_INPUTS_4 = ("input_norm", "frequency", "frequency2")
+_CONV_INPUTS_4 = (
+    *(*_POINTWISE_INPUTS_4, "input_slope", "input_frequency"),
+    *(f"norm_{name}" for name in NORM_INPUTS),
+    "output_like",
+)
 _CONV_INPUTS = (
     *_GEMM_INPUTS,
     *("input_scale", "input_shift", "input_gate", "destination", "shortcut", "shortcut_W"),
+    *_CONV_INPUTS_4,
 )
 _MOBILE_INPUTS = ("X", "W", "B", *(f"{name}_{part}" for name in MOBILE_LAYERS for part in "WB"))
 
@@ -120,12 +156,16 @@ POOL_WINDOW = ("kernel_shape", *_WINDOW, "auto_pad", "ceil_mode")
 _OUTPUT_RANGE = ("output_start", "output_channels")
 _INPUT_RANGE = ("input_start", "input_channels")
 _RANGES = (*_INPUT_RANGE, *_OUTPUT_RANGE)
+_CONV_4 = ("pad_mode", *STORE_ATTRIBUTES, *(f"norm_{name}" for name in NORM_ATTRIBUTES))
+_CONV_ADDED = dict.fromkeys((*_CONV_INPUTS_4, *_CONV_4), 4)
+_RESIDUAL_ACTIVATION = ("residual_activation", "residual_activation_params")
 _CONV = (
     *_WINDOW,
     *("group", "input_activation", "input_activation_params", "input_layout"),
     *("input_start", "residual_start", *_OUTPUT_RANGE, "shortcut_strides"),
     *(f"pool_{name}" for name in POOL_WINDOW),
     *_GEMM,
+    *_CONV_4,
 )
 _MOBILE_ACTIVATIONS = (
     f"{layer}activation{suffix}"
@@ -134,8 +174,10 @@ _MOBILE_ACTIVATIONS = (
 )
 
 SPECS = {
-    FUSED_CONV: OpSpec(_CONV_INPUTS, (*_CONV, "auto_pad")),
-    FUSED_CONV_TRANSPOSE: OpSpec(_CONV_INPUTS, (*_CONV, "output_padding")),
+    FUSED_CONV: OpSpec(_CONV_INPUTS, (*_CONV, "auto_pad"), ("Y", "norm"), added=_CONV_ADDED),
+    FUSED_CONV_TRANSPOSE: OpSpec(
+        _CONV_INPUTS, (*_CONV, "output_padding"), ("Y", "norm"), added=_CONV_ADDED
+    ),
     FUSED_GEMM: OpSpec(_GEMM_INPUTS, _GEMM),
     MOBILE_CONV: OpSpec(
         _MOBILE_INPUTS,
@@ -144,11 +186,17 @@ SPECS = {
         added={"input_start": 2},
     ),
     POINTWISE: OpSpec(
-        (*_GEMM_INPUTS, "", "", "input_gate", "destination"),
-        (*_EPILOGUE, *_RANGES, "residual_start"),
-        added=dict.fromkeys(("input_gate", "destination", *_RANGES, "residual_start"), 2),
+        (*_GEMM_INPUTS, "", "", "input_gate", "destination", "", "", *_POINTWISE_INPUTS_4),
+        (*_EPILOGUE, *_RANGES, "residual_start", *_RESIDUAL_ACTIVATION),
+        added={
+            **dict.fromkeys(("input_gate", "destination", *_RANGES, "residual_start"), 2),
+            **dict.fromkeys((*_POINTWISE_INPUTS_4, *_RESIDUAL_ACTIVATION), 4),
+        },
     ),
     LAYER_NORM: OpSpec(("X", "scale", "bias"), ("epsilon",), since=2),
+    NORM_STATISTICS: OpSpec(
+        ("X", *NORM_INPUTS), (*NORM_ATTRIBUTES, *_INPUT_RANGE), outputs=("norm",), since=4
+    ),
     POOL: OpSpec(
         ("X", "destination"),
         ("mode", *POOL_WINDOW, "count_include_pad", "count_overhang", *_RANGES),
@@ -160,7 +208,9 @@ SPECS = {
     CHANNEL_INSERT: OpSpec(("X", "destination"), _RANGES, added=dict.fromkeys(_INPUT_RANGE, 2)),
     CHANNEL_SPLIT: OpSpec(("X",), ("starts", "ends")),
     SPATIAL_RESIZE: OpSpec(
-        ("X", "sizes"), ("scales", "mode", "coordinate_transformation_mode", "nearest_mode")
+        ("X", "sizes"),
+        ("scales", "mode", "coordinate_transformation_mode", "nearest_mode", "layout"),
+        added={"layout": 4},
     ),
 }
 OPS = tuple(SPECS)
@@ -175,7 +225,9 @@ def revision_needed(op: str, attributes: Container[str], input_count: int) -> in
     """An older library refuses a position that it does not know, even an empty one."""
     spec = SPECS[op]
     present = (name for name in spec.attributes if name in attributes)
-    return spec.revision((*spec.inputs[:input_count], *present))
+    # An unused position came with the next one that is used.
+    last = next(filter(None, spec.inputs[max(input_count - 1, 0) :]), "")
+    return spec.revision((*spec.inputs[:input_count], last, *present))
 
 
 def destination_position(op: str) -> int:

@@ -1,0 +1,243 @@
+"""What a function body depends on, and the steps that bodies are written in."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxfuse.ops import schema
+from onnxfuse.ops.schema import Input
+
+FLOAT = onnx.TensorProto.FLOAT
+_Attribute = onnx.AttributeProto
+EXPAND_W = schema.MOBILE_LAYERS["expand"]
+_NEED_WIDTHS = {
+    *("input_start", "residual_start", "output_start"),
+    *("shuffle", "group_channels", "norm_group_channels"),
+}
+GEOMETRY = {
+    **dict.fromkeys(
+        ("kernel_shape", "strides", "dilations", "pads", "output_padding"), _Attribute.INTS
+    ),
+    **dict.fromkeys(("ceil_mode", "count_include_pad"), _Attribute.INT),
+    "auto_pad": _Attribute.STRING,
+    "group": _Attribute.INT,
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that a body depends on."""
+
+    op: str
+    #: The element type of each input, or 0 where it is absent.
+    input_types: tuple[int, ...]
+    output_type: int
+    #: The rank of X.
+    rank: int
+    attrs: Mapping[str, Any]
+    #: The shape of the input at `operand_position`.
+    operand_shape: tuple[Any, ...] = ()
+
+    @property
+    def type(self) -> int:
+        """T of docs/ops.md."""
+        return self.input_types[Input.W] if self.op in schema.CONV_OPS else self.output_type
+
+    @property
+    def pad_mode(self) -> str:
+        return str(self.attrs.get("pad_mode", "zeros"))
+
+    @property
+    def widths(self) -> tuple[int, int] | None:
+        """The channels read and written, if the body depends on them."""
+        if self.op == schema.CHANNEL_GATHER:
+            return self.operand_shape[-1], 0  # Its indices give the channels written.
+        if not self.attrs.keys() & _NEED_WIDTHS:
+            return None
+        if self.op not in schema.TUNABLE_OPS:
+            channels = self.attrs.get("input_channels", self.operand_shape[-1])
+            return channels, channels
+        if operand_position(self.op, self.input_types) == EXPAND_W:
+            return self.operand_shape[-1], self.operand_shape[0]
+        return self.operand_shape[-1] * self.attrs.get("group", 1), self.operand_shape[0]
+
+
+def operand_position(op: str, input_types: Sequence[int]) -> int:
+    """The input that shows how many channels a node reads: its first weights, or else X."""
+    if op == schema.MOBILE_CONV and any(input_types[EXPAND_W : EXPAND_W + 1]):
+        return EXPAND_W
+    return Input.W if op in schema.TUNABLE_OPS else Input.X
+
+
+class Body:
+    """Appends nodes to a function, in the spelling of the model's opset."""
+
+    def __init__(self, call: Call, opset: int) -> None:
+        self.call = call
+        self.attrs = call.attrs
+        self.opset = opset
+        self.nodes: list[onnx.NodeProto] = []
+
+    def op(self, op: str, *inputs: str, **attrs: Any) -> str:
+        result = f"t{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, inputs, [result], **attrs))
+        return result
+
+    def windowed(self, op: str, *inputs: str, **attrs: Any) -> str:
+        """An op that takes the calling node's geometry, except where `attrs` has its own."""
+        result = self.op(op, *inputs, **attrs)
+        self.nodes[-1].attribute.extend(
+            _Attribute(name=name, ref_attr_name=name, type=kind)
+            for name, kind in GEOMETRY.items()
+            if name in self.attrs and name not in attrs
+        )
+        return result
+
+    def floats(self, values: float | Sequence[float]) -> str:
+        return self.op("Constant", value=onnx.numpy_helper.from_array(np.array(values, np.float32)))
+
+    def ints(self, values: Sequence[int]) -> str:
+        if self.opset < 9:  # Constant held only floating-point types.
+            return self.op("Cast", self.floats(values), to=onnx.TensorProto.INT64)
+        return self.op("Constant", value=onnx.numpy_helper.from_array(np.array(values, np.int64)))
+
+    def slice(self, x: str, start: int, end: int, axis: int) -> str:
+        if self.opset < 10:
+            return self.op("Slice", x, starts=[start], ends=[end], axes=[axis])
+        return self.op("Slice", x, self.ints([start]), self.ints([end]), self.ints([axis]))
+
+    def reshape(self, x: str, shape: Sequence[int]) -> str:
+        return self.op("Reshape", x, self.ints(shape))
+
+    def with_axes(self, op: str, x: str, axes: Iterable[int], since: int) -> str:
+        """An op whose axes are an input from opset `since` on, and an attribute before."""
+        if self.opset < since:
+            return self.op(op, x, axes=list(axes))
+        return self.op(op, x, self.ints(list(axes)))
+
+    def mean(self, x: str, axis: int) -> str:
+        return self.with_axes("ReduceMean", x, [axis], since=18)
+
+    def has(self, index: int) -> bool:
+        return index < len(self.call.input_types) and bool(self.call.input_types[index])
+
+    def load(self, index: int) -> str:
+        x = f"i{index}"
+        if (widths := self.call.widths) and index in (Input.X, Input.Z):
+            name, width = ("input", widths[0]) if index == Input.X else ("residual", widths[1])
+            if (start := self.attrs.get(f"{name}_start")) is not None:
+                x = self.slice(x, start, start + width, self.call.rank - 1)
+        return self.op("Cast", x, to=FLOAT) if self.call.input_types[index] != FLOAT else x
+
+    def place(self, y: str, channels: int | None = None) -> str:
+        """Store y as the whole output, or as the range of it that the node names.
+
+        `channels` are those of y, where they are not the ones that the node computes.
+        """
+        if self.call.widths is None or "output_start" not in self.attrs:
+            return self.store(y)
+        start, total, last = (
+            self.attrs["output_start"],
+            self.attrs["output_channels"],
+            self.call.rank - 1,
+        )
+        end = start + (channels or self.call.widths[1])
+        if self.has(destination := schema.destination_position(self.call.op)):
+            before = [self.slice(f"i{destination}", 0, start, last)] if start else []
+            after = [self.slice(f"i{destination}", end, total, last)] if end < total else []
+            return self.op("Concat", *before, self.store(y), *after, axis=last)
+        return self.store(self.pad_channels(y, start, total - end))
+
+    def pad_channels(self, x: str, before: int, after: int) -> str:
+        others = [0] * (self.call.rank - 1)
+        return self.pad(x, [*others, before, *others, after])
+
+    def pad(self, x: str, pads: Sequence[int], mode: str | None = None) -> str:
+        if self.opset < 11:
+            return self.op("Pad", x, pads=pads, mode=mode)
+        return self.op("Pad", x, self.ints(pads), mode=mode)
+
+    def dense(self, x: str, weights: int) -> str:
+        if self.call.output_type != FLOAT and self.call.rank > 2:
+            # ONNX Runtime's MatmulTransposeFusion can crash on a Transpose, a Cast and a MatMul.
+            x = self.reshape(x, [0] * self.call.rank)
+        return self.op("MatMul", x, self.op("Transpose", self.load(weights), perm=[1, 0]))
+
+    def store(self, x: str) -> str:
+        narrow = self.call.output_type != FLOAT
+        return self.op("Cast", x, to=self.call.output_type) if narrow else x
+
+    def round(self, x: str) -> str:
+        if self.call.type == FLOAT:
+            return x
+        return self.op("Cast", self.op("Cast", x, to=self.call.type), to=FLOAT)
+
+    def apply(self, op: str, x: str, index: int) -> str:
+        """Combine x with an input, if the node has it."""
+        return self.op(op, x, self.load(index)) if self.has(index) else x
+
+    def channels_first(self, x: str) -> str:
+        last = self.call.rank - 1
+        return self.op("Transpose", x, perm=[0, last, *range(1, last)])
+
+    def channels_last(self, x: str) -> str:
+        return self.op("Transpose", x, perm=[0, *range(2, self.call.rank), 1])
+
+    def activate(self, x: str, attribute: str) -> str:
+        name = self.attrs.get(attribute, "Identity")
+        if name == "PRelu":
+            return self.op("PRelu", x, self.load(schema.ACTIVATION_VECTORS[attribute][0]))
+        if name == "Snake":
+            slope, frequency = schema.ACTIVATION_VECTORS[attribute]
+            wave = self.op("Sin", self.apply("Mul", x, frequency))
+            return self.op("Add", x, self.apply("Mul", self.op("Mul", wave, wave), slope))
+        values = self.attrs.get(f"{attribute}_params", ())
+        params = dict(zip(schema.ACTIVATIONS[name], values, strict=True))
+        if name in _SPELLED_ACTIVATIONS:
+            return _SPELLED_ACTIVATIONS[name](self, x, **params)
+        return self.op(name, x, **params)
+
+
+def clip(body: Body, x: str, **bounds: float) -> str:
+    if body.opset < 11:
+        return body.op("Clip", x, **bounds)
+    return body.op("Clip", x, body.floats(bounds["min"]), body.floats(bounds["max"]))
+
+
+def _gated_hard_sigmoid(body: Body, x: str, alpha: float = 1 / 6, beta: float = 0.5) -> str:
+    return body.op("Mul", x, body.op("HardSigmoid", x, alpha=alpha, beta=beta))
+
+
+def _half_x_times_one_plus(body: Body, x: str, gate: str) -> str:
+    half = body.op("Mul", x, body.floats(0.5))
+    return body.op("Mul", half, body.op("Add", gate, body.floats(1.0)))
+
+
+def _gelu(body: Body, x: str) -> str:
+    gate = body.op("Erf", body.op("Mul", x, body.floats(math.sqrt(0.5))))
+    return _half_x_times_one_plus(body, x, gate)
+
+
+def _gelu_tanh(body: Body, x: str) -> str:
+    cube = body.op("Mul", body.op("Mul", x, x), x)
+    inner = body.op("Add", x, body.op("Mul", cube, body.floats(0.044715)))
+    gate = body.op("Tanh", body.op("Mul", inner, body.floats(math.sqrt(2 / math.pi))))
+    return _half_x_times_one_plus(body, x, gate)
+
+
+# Activations that are not one op of the same name and attributes in every opset.
+_SPELLED_ACTIVATIONS: dict[str, Callable[..., str]] = {
+    "Identity": lambda body, x: x,
+    "Clip": clip,
+    "GatedHardSigmoid": _gated_hard_sigmoid,
+    "HardSwish": _gated_hard_sigmoid,
+    "Silu": lambda body, x: body.op("Mul", x, body.op("Sigmoid", x)),
+    "Gelu": _gelu,
+    "GeluTanh": _gelu_tanh,
+    "Mish": lambda body, x: body.op("Mul", x, body.op("Tanh", body.op("Softplus", x))),
+}
