@@ -20,15 +20,18 @@ from onnxfuse.passes import conditions
 from onnxfuse.passes.fuse.epilogues import fuse_epilogues
 from onnxfuse.passes.fuse.gates import fuse_gates
 from onnxfuse.passes.fuse.inputs import fuse_inputs
+from onnxfuse.passes.fuse.norm_casts import drop_norm_casts
 from onnxfuse.passes.fuse.pointwise import fuse_pointwise
 from onnxfuse.passes.fuse.simplify_joins import simplify_joins
 from onnxfuse.passes.fuse.simplify_moves import simplify_moves
 from onnxfuse.passes.layout.assign import assign_layout
+from onnxfuse.passes.layout.norms import gather_norms
 from onnxfuse.passes.lower.drop_casts import drop_casts
 from onnxfuse.passes.lower.gemms import lower_gemms
 from onnxfuse.passes.lower.norms import lower_norms
 from onnxfuse.passes.lower.regroup_sums import regroup_sums
 from onnxfuse.passes.lower.respell_activations import respell_activations
+from onnxfuse.passes.lower.sample_affines import fold_sample_affines
 from onnxfuse.passes.phase import Phase
 from onnxfuse.passes.prepare.fold_pads import fold_pads
 from onnxfuse.passes.prepare.normalize import normalize
@@ -36,6 +39,7 @@ from onnxfuse.passes.prepare.raise_opset import obstacle, raise_opset
 from onnxfuse.passes.prepare.unroll_sums import unroll_sums
 from onnxfuse.passes.target.blocks import fuse_blocks
 from onnxfuse.passes.target.gather_shuffles import gather_shuffles
+from onnxfuse.passes.target.norm_blocks import fuse_norms
 from onnxfuse.passes.target.pad_channels import pad_channels
 from onnxfuse.passes.target.precision import convert, convert_to_target
 from onnxfuse.passes.target.share_channels import share_channels
@@ -54,7 +58,7 @@ PHASES = (
         conditions.fits_specification,
     ),
     # Everything after this sees the channel axis last, for convs and Gemms alike.
-    Phase("layout", (assign_layout,), conditions.convs_are_ours),
+    Phase("layout", (gather_norms, assign_layout), conditions.convs_are_ours),
     Phase(
         "lower",
         (
@@ -64,6 +68,8 @@ PHASES = (
             # After lower_gemms has extended the regions.
             lower_norms,
             regroup_sums,
+            # After regroup_sums has made `x * (scale + 1)` of `x + x * scale`.
+            fold_sample_affines,
             respell_activations,
         ),
         conditions.epilogues_are_empty,
@@ -74,6 +80,7 @@ PHASES = (
             # A chain is cheapest in its producer's epilogue, so that has the first pick.
             fuse_epilogues,
             fuse_pointwise,
+            drop_norm_casts,
             # Takes whole Pointwise nodes, and needs the entry Transposes as they are.
             fuse_inputs,
             # The gates that no conv took.
@@ -95,7 +102,16 @@ PHASES = (
         ),
         conditions.types_are_final,
     ),
-    Phase("blocks", (fuse_blocks, share_channels), conditions.types_are_final),
+    Phase(
+        "blocks",
+        (
+            fuse_blocks,
+            # A conv may take a norm beside its shortcut, but a block takes no conv with a norm.
+            fuse_norms,
+            share_channels,
+        ),
+        conditions.types_are_final,
+    ),
     # Last, since a barrier hides its tensor from our passes too.
     Phase("shield", (shield_from_rewrites,), is_shielded),
 )

@@ -43,6 +43,8 @@ class Report:
     #: Nodes that fp16 or bf16 conversion left in their own type on purpose.
     kept_wide: list[Leftover] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: Group and instance norms that are still standard ops.
+    unfused_norms: list[Leftover] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -53,6 +55,7 @@ class Report:
             "blocks": dict(self.blocks.most_common()),
             "ops": dict(self.ops.most_common()),
             "unfused_convs": [asdict(item) for item in self.unfused_convs],
+            "unfused_norms": [asdict(item) for item in self.unfused_norms],
             "shortened_chains": [asdict(item) for item in self.shortened_chains],
             "transposes": [asdict(item) for item in self.transposes],
             "kept_wide": [asdict(item) for item in self.kept_wide],
@@ -70,6 +73,7 @@ class Report:
             lines.append("Ops: " + ", ".join(f"{n} {op}" for op, n in self.ops.most_common()))
         for title, items in (
             ("Convolutions left unfused", self.unfused_convs),
+            ("Norms left unfused", self.unfused_norms),
             ("Chains cut short", self.shortened_chains),
             ("Transposes left", self.transposes),
             ("Not narrowed", self.kept_wide),

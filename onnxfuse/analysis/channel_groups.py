@@ -6,8 +6,10 @@ ChannelSplit makes one group a range of another, and the groups so linked form a
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
+from onnxfuse.analysis.features import NORM_DATA
 from onnxfuse.ir.graph import FLOAT_TYPES, Graph, Node, Tensor
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
@@ -28,6 +30,12 @@ class Group:
     is_fixed: bool
     #: Each linked group, with the number that it gives to this one's channel 0.
     links: list[tuple[Group, int]] = field(default_factory=list)
+
+    @property
+    def unit(self) -> int:
+        """The runs of channels that have to stay whole, because a norm takes them together."""
+        readers = (node for tensor in self.tensors for node in tensor.readers)
+        return math.lcm(*(node.attrs.get("group_channels", 1) for node in readers if node.kind))
 
 
 def channel_families(graph: Graph) -> list[list[Group]]:
@@ -92,16 +100,19 @@ def _sides(node: Node) -> list[_Side]:
         return [[tensor] for tensor in (*node.inputs, *node.outputs)]
     if node.kind == schema.CHANNEL_GATHER:
         return [[node.inputs[0]], [node.outputs[0]]]
+    if node.kind == schema.NORM_STATISTICS:
+        return [[*filter(None, map(node.input, NORM_DATA)), node.outputs[0]]]
     if node.kind not in schema.EPILOGUE_OPS:
         return []
-    reads = [t for t in (node.inputs[Input.X], node.input(Input.INPUT_GATE)) if t is not None]
+    reads = list(filter(None, map(node.input, (Input.X, Input.INPUT_GATE, Input.INPUT_NORM))))
     y, z = node.outputs[0], node.input(Input.Z)
     writes: _Side = [y] if z is None or (z.shape and z.shape[-1] == 1) else [y, z]
     is_last = "input_layout" not in node.attrs
-    if node.kind == schema.POINTWISE or (is_depthwise(node) and is_last):
+    stores_filters = not node.attrs.keys() & schema.STORE_ATTRIBUTES
+    if node.kind == schema.POINTWISE or (is_depthwise(node) and is_last and stores_filters):
         return [reads + writes]
     if node.attrs.get("group", 1) == 1:
-        return [reads, writes] if is_last else [writes]
+        return [reads] * is_last + [writes] * stores_filters
     return []
 
 

@@ -1,5 +1,7 @@
 """Which nodes can read and write a range of a wider tensor's channels, and how they are told to."""
 
+import math
+
 from onnxfuse.analysis.numerics import numpy_type
 from onnxfuse.ir.graph import Node, Tensor
 from onnxfuse.ops import schema
@@ -8,9 +10,10 @@ from onnxfuse.ops.schema import Input
 VECTOR_BYTES = 16
 _MAX_SEARCHED_NODES = 256
 # Ops with no weights to show how wide their range is.
-_UNWEIGHTED = (schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT)
+_UNWEIGHTED = (schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT, schema.NORM_STATISTICS)
 _READERS = (*schema.CONV_OPS, schema.MOBILE_CONV, *_UNWEIGHTED)
 _WRITERS = (*schema.CONV_OPS, schema.POINTWISE, schema.POOL)
+_WHOLE_OUTPUT = {"output_start", "pool_kernel_shape", "output_layout", "output_float"}
 _START_OF = {Input.X: "input_start", Input.Z: "residual_start"}
 # ONNX Runtime may cut these ops off from an input, as when the caller fixes a size. The same goes
 # for an unknown op, whose kind is empty, and for one with subgraphs.
@@ -34,10 +37,20 @@ def _result_width(node: Node) -> int:
     return int((node.inputs[Input.W].shape or (0,))[0])
 
 
+def _stored_width(node: Node) -> int:
+    kept: int = node.attrs.get("kept_filters", _result_width(node))
+    return kept // math.prod(map(int, node.attrs.get("shuffle", ())))
+
+
 def can_read_range(node: Node, tensor: Tensor) -> bool:
-    if node.kind not in _READERS or tensor.dtype != node.outputs[0].dtype:
+    if node.kind not in _READERS:
         return False
     places = {index for index, given in enumerate(node.inputs) if given is tensor}
+    if node.kind == schema.NORM_STATISTICS:
+        return places == {Input.X}
+    typed = node.inputs[Input.W] if node.kind in schema.CONV_OPS else node.outputs[0]
+    if tensor.dtype != typed.dtype:
+        return False
     if Input.X in places and "input_layout" in node.attrs:
         return False
     is_whole = "residual_start" in node.attrs or _result_width(node) == width(tensor)
@@ -69,8 +82,8 @@ def can_write_range(part: Tensor, concats: set[Node] | None) -> bool:
     return (
         node is not None
         and node.kind in _WRITERS
-        and not node.attrs.keys() & {"output_start", "pool_kernel_shape"}
-        and _result_width(node) == width(part)
+        and not node.attrs.keys() & _WHOLE_OUTPUT
+        and _stored_width(node) == width(part)
         and may_be_range(part, concats)
     )
 

@@ -3,6 +3,10 @@
 from onnxfuse.ir.graph import Constant, Node
 from onnxfuse.ops import schema
 
+# Positions among NormStatistics' inputs, and all those that have the type of its X.
+SAMPLE_SCALE, SAMPLE_SHIFT = 3, 4
+NORM_DATA = (0, SAMPLE_SCALE, SAMPLE_SHIFT)
+
 
 def features(node: Node) -> set[str]:
     """The names of the inputs and attributes that the node has.

@@ -211,6 +211,7 @@ def _leftovers(
     if not left:
         return ()
     report = optimize(original, precision=precision).report
-    reasons = {item.node: item.reason for item in (*report.unfused_convs, *report.transposes)}
+    leftovers = (*report.unfused_convs, *report.unfused_norms, *report.transposes)
+    reasons = {item.node: item.reason for item in leftovers}
     labels = ((node.name or node.output[0], node.op_type) for node in left)
     return tuple(Leftover(label, reasons.get(label, f"a {op_type}")) for label, op_type in labels)

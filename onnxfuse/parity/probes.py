@@ -21,6 +21,7 @@ from onnxfuse.files.protos import (
     subgraphs,
 )
 from onnxfuse.harness.arrays import Feeds
+from onnxfuse.parity.spelled_ops import spell_for_the_cpu
 
 NARROW_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 FLOAT_SUFFIX = "/onnxfuse/float"
@@ -88,7 +89,7 @@ def as_reference(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def widened(model: onnx.ModelProto, *, casts_round: bool = False) -> onnx.ModelProto:
-    """The model with float32 in place of float16 and bfloat16.
+    """The model with float32 in place of float16 and bfloat16, in ops that the CPU runs.
 
     With `casts_round`, a Cast to one of those still rounds and overflows as that type does.
     """
@@ -105,7 +106,7 @@ def widened(model: onnx.ModelProto, *, casts_round: bool = False) -> onnx.ModelP
         if attribute.i in NARROW_TYPES:
             attribute.i = TensorProto.FLOAT
     for graph in all_graphs(model)[::-1]:
-        set_nodes(graph, _cast_weights(graph, _cast_results(graph.node)))
+        set_nodes(graph, _cast_weights(graph, _cast_results(spell_for_the_cpu(graph))))
     for function in model.functions:
         del function.value_info[:]
         set_nodes(function, list(_cast_results(function.node)))

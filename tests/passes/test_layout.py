@@ -120,7 +120,6 @@ def test_a_shuffle_of_pixels_is_no_gather():
     ("body", "reason"),
     [
         ("b = LRN<size=3>(a)", "it has no channels-last form"),
-        ("b = InstanceNormalization(a, gamma, beta)", "it has no channels-last form"),
         ("b = Softmax<axis=2>(a)", "it does not run along the innermost axis"),
         ('b = Resize<mode="cubic">(a, , scales)', "no channels-last form of this resize"),
         (

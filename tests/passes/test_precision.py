@@ -93,7 +93,7 @@ def test_resize_scales_stay_float32(opset):
         ("p = Pow(c, two) s = ReduceSum(p, axes) r = Sqrt(s) n = Div(c, r)", "ReduceSum"),
         ("p = Mul(c, c) s = ReduceMean(p, axes) r = Sqrt(s) n = Div(c, r)", "Mul"),
         ("r = ReduceL2(c, axes) n = Div(c, r)", "ReduceL2"),
-        ("n = InstanceNormalization(c, gamma, beta)", "InstanceNormalization"),
+        ("n = LpNormalization<axis=1>(c)", "LpNormalization"),
     ],
 )
 def test_sums_of_squares_stay_float32(body, op):

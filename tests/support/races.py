@@ -4,6 +4,7 @@ A run shows only the one order that ONNX Runtime happens to pick.
 """
 
 import functools
+import math
 
 import onnx
 
@@ -11,7 +12,7 @@ from onnxfuse.files.protos import all_nodes
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
 
-_UNWEIGHTED = (schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT)
+_UNWEIGHTED = (schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT, schema.NORM_STATISTICS)
 # ONNX Runtime may replace these by constants, and then they order nothing.
 _FOLDABLE = ("Shape", "Size")
 
@@ -73,7 +74,9 @@ class _Memory:
 
     def written(self, node):
         start = _integers(node)["output_start"]
-        return set(range(start, start + self.widths(node)[1]))
+        factors = [factor for a in node.attribute if a.name == "shuffle" for factor in a.ints]
+        kept = _integers(node).get("kept_filters", self.widths(node)[1])
+        return set(range(start, start + kept // math.prod(factors)))
 
     @functools.cached_property
     def needs(self):

@@ -6,10 +6,15 @@ from onnxfuse.ir.graph import Graph, Node, Tensor
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
 
+_ON_X = {"W", "B", "activation", "activation_params", "slope", "frequency"}
+_ON_Z = {"residual_activation", "residual_activation_params"}
+_ON_RESULT = {"activation2", "activation2_params", "slope2", "frequency2", "scale", "shift"}
+_TAKES_GATE = {"X", "Z", "residual", *_ON_X, *_ON_Z, *_ON_RESULT}
+
 
 def fuse_gates(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.kind != schema.POINTWISE:
+        if node.kind != schema.POINTWISE or not features(node) <= _TAKES_GATE:
             continue
         x, z = node.inputs[Input.X], node.input(Input.Z)
         if multiply := _gating(x):
@@ -31,8 +36,8 @@ def _gating(product: Tensor) -> Node | None:
 
 
 def _is_plain(node: Node) -> bool:
-    """Whether X meets Z as it is."""
-    return not features(node) & {"W", "B", "activation"}
+    """Whether X and Z meet as they are."""
+    return not features(node) & (_ON_X | _ON_Z)
 
 
 def _commutes(node: Node, z: Tensor) -> bool:

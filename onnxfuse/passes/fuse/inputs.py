@@ -2,31 +2,26 @@
 
 from onnxfuse.analysis.chains import fits_input_gate
 from onnxfuse.analysis.convs import regroups_input
-from onnxfuse.analysis.features import features
+from onnxfuse.analysis.prologues import prologue_of, take_prologue
 from onnxfuse.analysis.views import channels_last
 from onnxfuse.ir.graph import FLOAT, Graph, Node
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
 
-# What a Pointwise node may have for a conv to do its work.
-_PROLOGUE = {"X", "W", "B", "Z", "residual", "activation", "activation_params"}
-
 
 def fuse_inputs(graph: Graph) -> None:
     convs = [node for node in graph.nodes if node.kind in schema.CONV_OPS]
     for conv in convs:
-        before = conv.inputs[Input.X].producer
-        if before is not None and before.kind == schema.POINTWISE and _can_absorb(conv, before):
-            _absorb(graph, conv, before)
+        before = prologue_of(conv, {"W", "B", "Z", "residual"})
+        if before is not None and _gate_fits(conv, before):
+            take_prologue(graph, conv, before)
     for conv in convs:
         _read_channels_first(conv)
         _read_float32(conv)
     graph.tidy()
 
 
-def _can_absorb(conv: Node, pointwise: Node) -> bool:
-    if pointwise.outputs[0].sole_reader is not conv or not features(pointwise) <= _PROLOGUE:
-        return False
+def _gate_fits(conv: Node, pointwise: Node) -> bool:
     gate = pointwise.input(Input.Z)
     if gate is None:
         return True
@@ -38,24 +33,6 @@ def _can_absorb(conv: Node, pointwise: Node) -> bool:
     is_gate = fits_input_gate(gate, pointwise.inputs[Input.X])
     is_gate &= pointwise.attrs["residual"] == "Mul" and shape[-1] == weight[-1]
     return per_pixel and is_gate
-
-
-def _absorb(graph: Graph, conv: Node, pointwise: Node) -> None:
-    for source, target in (
-        (Input.X, Input.X),
-        (Input.W, Input.INPUT_SCALE),
-        (Input.B, Input.INPUT_SHIFT),
-        (Input.Z, Input.INPUT_GATE),
-    ):
-        if (tensor := pointwise.input(source)) is not None:
-            conv.set_input(target, tensor)
-    for name in ("activation", "activation_params"):
-        if name in pointwise.attrs:
-            conv.attrs[f"input_{name}"] = pointwise.attrs[name]
-    steps = ("Gate" if step == "Mul" else step for step in pointwise.pattern)
-    conv.pattern = (*steps, *conv.pattern)
-    conv.keep_fp32 |= pointwise.keep_fp32
-    graph.remove(pointwise)
 
 
 def _read_channels_first(conv: Node) -> None:

@@ -1,13 +1,14 @@
 """Replace convs by their channels-last form, and carry that layout as far as it pays.
 
-One sweep in graph order. A conv starts a region. Each later node that reads a permuted tensor
-either has a rule that lets it do so, or gets the original tensor back through a Transpose.
+One sweep in graph order. A conv or a norm starts a region. Each later node that reads a permuted
+tensor either has a rule that lets it do so, or gets the original tensor back through a Transpose.
 """
 
 from onnxfuse.analysis.convs import FUSED_OP, QUANTIZED_CONVS
 from onnxfuse.analysis.views import Layout
 from onnxfuse.ir.graph import Graph, Node, Tensor
 from onnxfuse.passes.layout.fences import breaks_if_permuted, fence, pending_orders
+from onnxfuse.passes.layout.norms import GATHERED_NORM
 from onnxfuse.passes.layout.rules import RULES, SINKS
 from onnxfuse.passes.layout.sums import steady_sums
 from onnxfuse.report import Leftover
@@ -17,7 +18,8 @@ def assign_layout(graph: Graph) -> None:
     layout = Layout(graph, _wanted(graph))
     for node in list(graph.nodes):
         is_conv = not node.domain and node.op in (*FUSED_OP, *QUANTIZED_CONVS)
-        if is_conv or node.kind == "Transpose" or any(t in layout.views for t in node.inputs):
+        is_start = is_conv or node.kind in ("Transpose", GATHERED_NORM)
+        if is_start or any(t in layout.views for t in node.inputs):
             _visit(layout, node, is_conv)
     for tensor in graph.outputs:
         layout.restore(tensor, f"{tensor.name!r} is a graph output")

@@ -24,7 +24,7 @@ from onnxfuse.analysis.views import (
 from onnxfuse.ir.graph import FLOAT, INT64, Constant, Node, Shape, Tensor
 from onnxfuse.ir.reshaping import add_with_axes
 from onnxfuse.ops import schema
-from onnxfuse.passes.layout import reshapes, resizes, sums
+from onnxfuse.passes.layout import norms, reshapes, resizes, sums
 from onnxfuse.report import Refusal
 
 Rule = Callable[[Layout, Node], Refusal | None]
@@ -85,6 +85,8 @@ def _transpose(layout: Layout, node: Node) -> Refusal | None:
         view.stored.in_region |= order == channels_last(rank)
         return None
     layout.graph.redirect(y, view.stored)
+    if y.original and not (view.stored.original or view.stored.origin):
+        view.stored.origin = schema.TensorOrigin(y.name)
     if y in layout.wanted:
         layout.wanted.add(view.stored)
     if y.is_output:
@@ -367,6 +369,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("Expand", "Tile"), _repeat),
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), reshapes.reshape),
     **dict.fromkeys(("Resize", "Upsample"), resizes.resize),
+    norms.GATHERED_NORM: norms.place_norm,
     "BatchNormalization": _batch_norm,
     "Concat": _concat,
     "DepthToSpace": reshapes.depth_to_space,
@@ -377,4 +380,4 @@ RULES: dict[str, Rule] = {
     "Transpose": _transpose,
 }
 # Ops that gain from a permuted input, so that it is worth carrying the layout to them.
-SINKS = frozenset((*FUSED_OP, *_POOL_MODES, *_GLOBAL_MODES, "Transpose"))
+SINKS = frozenset((*FUSED_OP, *_POOL_MODES, *_GLOBAL_MODES, norms.GATHERED_NORM, "Transpose"))

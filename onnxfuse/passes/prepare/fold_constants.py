@@ -88,7 +88,7 @@ def _weight_expressions(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in reversed(graph.nodes):
         operands = node.inputs if node in found else []
-        if node.kind in ("Conv", "ConvTranspose"):
+        if node.kind in ("Conv", "ConvTranspose") or node.op == "NhwcConv":
             operands = node.inputs[1:]
         found.update(t.producer for t in operands if t.producer and t.producer.kind in FOLDABLE)
     return found

@@ -18,6 +18,7 @@ from onnxfuse.passes.target import block_kernels
 _GEOMETRY = ("strides", "dilations", "pads", "auto_pad", "group")
 _ACTIVATION = ("activation", "activation_params")
 _SIMPLE = {"X", "W", "B", *_GEOMETRY, *_ACTIVATION}
+_WITHOUT_POOL = {"Z", "pad_mode", *schema.STORE_ATTRIBUTES}
 # A shortcut continues the conv's own sum, so no activation may come before the addition.
 _WITH_SHORTCUT = {
     *("X", "W", "B", "Z", "scale", "shift", "slope2"),
@@ -63,7 +64,7 @@ def _take_pool(graph: Graph, conv: Node) -> None:
     pool = conv.outputs[0].sole_reader
     if pool is None or pool.kind != schema.POOL or pool.attrs["mode"] != "max":
         return
-    if "Z" in features(conv) or not block_kernels.takes_pool(conv, pool):
+    if features(conv) & _WITHOUT_POOL or not block_kernels.takes_pool(conv, pool):
         return
     conv.attrs |= _prefixed("pool_", pool.attrs, schema.POOL_WINDOW)
     pooled = pool.outputs[0]

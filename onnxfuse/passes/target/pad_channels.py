@@ -10,7 +10,7 @@ channel's weights between the copies. Zero weights would not do: zero times infi
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -62,6 +62,10 @@ class _Padding:
             reached = start + -start % self.multiple
             holes += [(start, reached)] if start < reached else []
         return holes
+
+    def keeps_whole(self, unit: int) -> bool:
+        """Whether each run of `unit` channels is, after padding, such a run or a copy of one."""
+        return not any(edge % unit for edge in (*self.cuts, *chain(*self.holes())))
 
     def positions(self) -> Array:
         """Where each real channel lies after padding."""
@@ -129,15 +133,20 @@ def _plan(family: list[Group]) -> dict[Group, _Padding]:
     for size, growth in () if is_flat else _BOUNDARIES:
         paddings = padded_to(size)
         if all(
-            not group.is_fixed and padding.width <= growth * padding.real
+            _may_take(group, padding) and padding.width <= growth * padding.real
             for group, padding in paddings.items()
         ):
             return paddings
     vectors = padded_to(VECTOR_BYTES)
     for group, padding in vectors.items():
-        if group.is_fixed or padding.width > _MAX_GROWTH * padding.real + padding.multiple:
+        limit = _MAX_GROWTH * padding.real + padding.multiple
+        if not _may_take(group, padding) or padding.width > limit:
             return {}
     return vectors
+
+
+def _may_take(group: Group, padding: _Padding) -> bool:
+    return not group.is_fixed and padding.keeps_whole(group.unit)
 
 
 def _cuts(family: list[Group]) -> dict[Group, set[int]]:
@@ -159,6 +168,9 @@ def _pad_node(graph: Graph, node: Node, read: _Padding | None, written: _Padding
     """Adjust a node's constants and attributes to its first input's and first output's padding."""
     if node.kind in schema.EPILOGUE_OPS:
         _pad_weights(graph, node, read, written)
+    elif node.kind == schema.NORM_STATISTICS and read:
+        for index in (1, 2):
+            _pad(graph, node, index, lambda c: read.repeat(c.array, 0))
     elif node.kind == schema.CHANNEL_SPLIT and read:
         for name in ("starts", "ends"):
             node.attrs[name] = [read.offset(cut) for cut in node.attrs[name]]

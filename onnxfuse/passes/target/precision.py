@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxfuse.analysis.convs import regroups_input
 from onnxfuse.analysis.extremes import needing_float32
+from onnxfuse.analysis.features import NORM_DATA
 from onnxfuse.analysis.numerics import in_range, numpy_type, type_name
 from onnxfuse.ir.graph import (
     BFLOAT16,
@@ -114,6 +115,8 @@ class _Converter:
                 tensor = self._cast(tensor, self.was[tensor])
             if tensor is not node.inputs[index]:
                 node.inputs[index] = tensor
+        if node.kind == schema.NORM_STATISTICS:
+            return  # A norm is float32 at any precision.
         if converts:
             for index in range(len(node.outputs)):
                 self._retype(node, index, self.dtype, emulated)
@@ -155,6 +158,8 @@ class _Converter:
         present = [index for index, tensor in enumerate(node.inputs) if tensor.name]
         if node.op == schema.CHANNEL_CONCAT:
             return present
+        if node.op == schema.NORM_STATISTICS:
+            return [index for index in present if index in NORM_DATA]
         if node.domain == schema.DOMAIN:
             typed = [Input.X, Input.Z, Input.INPUT_GATE]
             typed += [Input.W] if node.op in schema.WEIGHTED_OPS else []
@@ -168,6 +173,8 @@ class _Converter:
         return tensor.dtype == self.dtype or tensor in self.castable
 
     def _converts(self, node: Node, data: list[Tensor]) -> bool:
+        if node.op == schema.NORM_STATISTICS:
+            return self._is_ready(data[0]) and self._objection(node, data) is None
         if node.outputs[0].dtype == self.dtype or not (self._has_kernel(node) or self.emulate):
             return False
         variables = [tensor for tensor in data if isinstance(tensor, Variable)]
@@ -192,8 +199,7 @@ class _Converter:
             return None
         if node.keep_fp32:
             return _KEPT
-        # A norm's scale and bias stay float32, but they set the size of its result.
-        for tensor in node.inputs if node.op == schema.LAYER_NORM else data:
+        for tensor in (*data, *_norm_scale(node)):
             if isinstance(tensor, Constant) and not in_range(
                 tensor.array, self.dtype, is_addend=_is_addend(node, tensor)
             ):
@@ -222,6 +228,8 @@ class _Converter:
         """Whether a node kept its type only for want of a kernel, or for its inner sums."""
         if not data or node.keep_fp32 or node in self.objections:
             return False
+        if _norm_scale(node) and node.op == schema.POINTWISE:
+            return self._objection(node, data) is None
         lacks_kernel = self._is_safe(node) and not self._has_kernel(node)
         variables = [tensor for tensor in data if isinstance(tensor, Variable)]
         fits = node.op in _BOUNDED or (lacks_kernel and self._objection(node, data) is None)
@@ -259,6 +267,16 @@ class _Converter:
             exact = self.graph.variable(f"{output.name}_unrounded", FLOAT, output.shape)
             node.outputs[index] = exact
             self.graph.add("Cast", [exact], [converted], {"to": dtype})
+
+
+def _norm_scale(node: Node) -> list[Tensor]:
+    """The vectors of a norm stay float32, but they set the size of its result."""
+    if node.op == schema.LAYER_NORM:
+        return node.inputs[1:]
+    norm = node.input(Input.INPUT_NORM) if node.op == schema.POINTWISE else None
+    if norm is None or norm.producer is None or node.input(Input.Z) is not None:
+        return []
+    return norm.producer.inputs[1:2]
 
 
 def _is_addend(node: Node, constant: Constant) -> bool:
