@@ -51,6 +51,7 @@ template <class T, int kRun, int kPixels, bool kShared> struct Strip {
 
 template <class T, int kRun, int kPixels, bool kShared>
 __global__ __launch_bounds__(kThreads, 2) void conv(const __grid_constant__ Params p) {
+  if constexpr (!kHasType<T>) return absent();
   extern __shared__ __align__(16) float slab[];
   release_next_kernel();
   const int slab_filters = p.runs.value() * kRun, taps = p.taps.value();

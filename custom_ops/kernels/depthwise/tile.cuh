@@ -75,7 +75,7 @@ __device__ __forceinline__ void multiply(InputAt input_at, const uint32_t (&weig
       const auto read = [&](auto& to) {
         load_matrices(from, to);
         if constexpr (kRelu)
-          for (uint32_t& word : to) word = max_of_pairs<T>(word, 0);
+          for (uint32_t& word : to) word = relu_of_pair<T>(word);
       };
       if (s + 1 < kSize)
         read(two_taps);

@@ -34,6 +34,14 @@ __device__ __forceinline__ void copy_or_clear(void* to, const void* from, bool e
         "l"(from), "r"(int(exists)));
 }
 
+// The same for 4 bytes, from Ampere on.
+__device__ __forceinline__ void copy_or_clear_word(void* to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      "cp.async.ca.shared.global.L2::128B [%0], [%1], 4, absent; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(int(exists)));
+}
+
 // Ends a group of copies.
 __device__ __forceinline__ void commit_copies() {
   if constexpr (!kTuring) asm volatile("cp.async.commit_group;");

@@ -37,9 +37,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
 }  // namespace
 
 void add_variant(KernelTable& table, const Variant& variant) {
-  table.add({"sm80_" + name_of(variant),
-             {Ability::kAsyncCopy, Ability::kMma},
-             {{{features_of(variant)}}}},
+  table.add({"sm80_" + name_of(variant), mma_for(variant.type), {{{features_of(variant)}}}},
             variant, KernelFunctions{schedule, estimate, run});
 }
 

@@ -15,19 +15,18 @@ __device__ __forceinline__ int offset_of(int sample, int row, int column, int wi
 template <int kHeight>
 __device__ __forceinline__ void fetch(const Params& p, int3 origin, int channel, char* stage) {
   const int top = origin.y + kHeight - 1 - p.pad_top;
-#pragma unroll 1
-  for (int i = opaque(threadIdx.x) / 4; i < p.box_width << p.sample_shift; i += kThreads / 4) {
-    int own = i;
+  const int columns = p.box_width << p.sample_shift;
+  copy_columns<kStepRows, 3>(opaque(threadIdx.x) / 4, columns, kThreads / 4, [&](int own) {
     const int column = p.box_columns.peel(own);
     const int x = origin.x - p.pad_left + column, sample = origin.z + own;
     const bool inside = unsigned(x) < p.width && sample < p.batch && channel < p.channels;
     const int64_t pixel = (int64_t{sample} * p.height + top) * p.width + x;
     const char* from = static_cast<const char*>(p.input) + 2 * (pixel * p.input_pitch + channel);
-#pragma unroll
-    for (int row = 0; row < kStepRows; ++row)
-      copy_or_clear(stage + offset_of(own, row, column, p.box_width),
-                    from + row * p.input_row_bytes, inside && unsigned(top + row) < p.height);
-  }
+    return [=, &p](int row) {
+      return Copy{stage + offset_of(own, row, column, p.box_width), from + row * p.input_row_bytes,
+                  inside && unsigned(top + row) < p.height};
+    };
+  });
 }
 
 __device__ __forceinline__ void store(const Params& p, int3 origin, int channel,
@@ -52,6 +51,7 @@ __device__ __forceinline__ void store(const Params& p, int3 origin, int channel,
 template <class T, int kHeight, int kSpans>
 __global__ __launch_bounds__(kThreads, teams_of(kHeight)) void depthwise_band(
     const __grid_constant__ Params p) {
+  if constexpr (!kMultiplies<T>) return absent();
   extern __shared__ __align__(128) char memory[];
   int run = blockIdx.x;
   const int slab_channel = p.slabs.peel(run) * kChannels, warp = threadIdx.x / 32;

@@ -1,5 +1,5 @@
-// The banded depthwise kernel (../band.hpp) on cp.async. A block is one team, which loads its next
-// step while it computes this one.
+// The banded depthwise kernel (../band.hpp) for every GPU. A block is one team, which with cp.async
+// loads its next step while it computes this one.
 #pragma once
 
 #include "kernels/depthwise/band.hpp"

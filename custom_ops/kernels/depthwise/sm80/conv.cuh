@@ -1,6 +1,6 @@
 // Depthwise and small-group convolution on tensor cores, for square 2-D filters in 16-bit types.
 //
-// cp.async brings a tile with its margin, and each warp takes eight channels. The results take the
+// A block copies a tile with its margin, and each warp takes eight channels. The results take the
 // place of the inputs, so that they leave in whole lines and need no shared memory of their own.
 #pragma once
 
@@ -16,10 +16,13 @@ __device__ __forceinline__ int offset_in_line(const Params& p, int pixel, int ch
 }
 
 template <class T, Form kForm, int kSize, int kStride, int kRows>
-__global__ __launch_bounds__(256, threads_per_sm(kForm, kSize) /
+__global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
                                       256) void conv(const __grid_constant__ Params p) {
+  if constexpr (!kMultiplies<T>) return absent();
   extern __shared__ __align__(128) char memory[];
   constexpr bool kWide = kForm == Form::kWide, kRelu = kForm == Form::kRectified;
+  constexpr bool kHolds = kTuring && holds_next_tile(kForm, kSize);
+  constexpr int kHeight = reach(kRows, kSize, kStride);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int step = kStride == 1 ? p.dilation.value() : 1;
   int first_tile = blockIdx.x;
@@ -36,12 +39,19 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize) /
     const Origin origin(p, tile, kRows);
     return kStride == 1 ? origin.dilated(p, kRows) : origin;
   };
+  const auto columns = [&](int tile, int stage_offset) {
+    return tile_columns<kStride>(p, origin_of(tile), step, slab_input, slab_end, p.line_bytes,
+                                 [&p, stage_offset](bool second, int x, int chunk) {
+                                   return memory + stage_offset +
+                                          offset_in_line(p, second * p.box_width + x, chunk);
+                                 });
+  };
+  HeldTile<kHeight, kStride> held;
   const auto fetch = [&](int tile, int stage_offset) {
-    fetch_tile<kSize, kStride, kRows>(p, origin_of(tile), step, slab_input, slab_end, p.line_bytes,
-                                      [&](bool second, int x, int chunk) {
-                                        return memory + stage_offset +
-                                               offset_in_line(p, second * p.box_width + x, chunk);
-                                      });
+    if constexpr (kHolds)
+      held.start(p, columns(tile, 0));
+    else
+      fetch_tile<kHeight>(p, columns(tile, stage_offset));
   };
   // The first pixel that an output column reads, within a line.
   const auto corner = [&](int column) {
@@ -71,8 +81,12 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize) /
   for (int tile = first_tile; tile < end_tile; tile += p.tile_step) {
     // Past this barrier the last tile's results have left, and their stage is free.
     finish_copies();
-    if (const int next = tile + (p.stages - 1) * p.tile_step;
-        next != first_tile && next < end_tile) {
+    if constexpr (kHolds) {
+      held.land(p, columns(tile, 0));
+      if (tile + p.tile_step < end_tile) fetch(tile + p.tile_step, 0);
+      __syncthreads();
+    } else if (const int next = tile + (p.stages - 1) * p.tile_step;
+               next != first_tile && next < end_tile) {
       fetch(next, other_stage - stage_offset);
       if (p.stages == 1) finish_copies();
     }
@@ -90,7 +104,6 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize) /
       } else {
         multiply<T, kSize, kStride, kRows, kRelu>(input_at, weights, sums);
         const auto pixel_at = [&](int pixel) {
-          constexpr int kHeight = reach(kRows, kSize, kStride);
           const int row =
               p.stacked ? pixel / reach(8, kSize, kStride) : pixel / reach(16, kSize, kStride);
           const int x = pixel + (row / kHeight - row) * p.box_width;
@@ -132,17 +145,25 @@ void add_filter(KernelTable& table) {
    ...);
 }
 
+// The build's budget leaves most of the short tiles to float16.
 template <class T> void add_filters(KernelTable& table) {
   using enum Form;
   add_filter<T, kPlain, 3, 1, 7, 2>(table);
-  add_filter<T, kPlain, 3, 2, 4, 2>(table);
-  add_filter<T, kPlain, 5, 1, 7, 2>(table);
-  add_filter<T, kPlain, 5, 2, 4, 2>(table);
-  add_filter<T, kPlain, 7, 1, 7, 2>(table);
+  add_filter<T, kPlain, 3, 2, 4>(table);
+  add_filter<T, kPlain, 5, 1, 7>(table);
+  add_filter<T, kPlain, 5, 2, 4>(table);
+  add_filter<T, kPlain, 7, 1, 7>(table);
   add_filter<T, kPlain, 7, 2, 4>(table);
-  add_filter<T, kWide, 3, 1, 7, 2>(table);
+  add_filter<T, kWide, 3, 1, 7>(table);
   add_filter<T, kWide, 3, 2, 4>(table);
   add_filter<T, kRectified, 3, 1, 7>(table);
+  if constexpr (std::is_same_v<T, __half>) {
+    add_filter<T, kPlain, 3, 2, 2>(table);
+    add_filter<T, kPlain, 5, 1, 2>(table);
+    add_filter<T, kPlain, 5, 2, 2>(table);
+    add_filter<T, kPlain, 7, 1, 2>(table);
+    add_filter<T, kWide, 3, 1, 2>(table);
+  }
 }
 
 }  // namespace onnxfuse::sm80_depthwise

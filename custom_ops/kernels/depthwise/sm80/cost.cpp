@@ -94,8 +94,9 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double teams =
       1.0 * ceil_div(plan.blocks, price.device.multiprocessors) * plan.threads / kTeamThreads;
   const double warp = warp_clocks(variant, plan, block, price);
+  const bool holds = price.family == Family::kSm75 && holds_next_tile(variant.form, variant.size);
   const double chain = price[kLoneWarp] * warp + price[kTileLatency] +
-                       price[expands ? kExpandedLatency : kLoadLatency] * (p.stages == 1);
+                       price[expands ? kExpandedLatency : kLoadLatency] * (p.stages == 1 && !holds);
   const double copied = 16.0 * p.tiles * p.slabs.value() * p.box_pixels * p.source.chunks.value();
   const double traffic =
       price[kMemory] + price[kNarrowSlabs] * (p.slabs.value() > 1) * kLineBytes / p.row_bytes;

@@ -69,6 +69,7 @@ template <class T, int kRun, int kUnits> class Rows {
 // kRun elements of the second layer's weights move at once.
 template <class T, int kRun>
 __global__ __launch_bounds__(kThreads, 1) void excite(const __grid_constant__ Params p) {
+  if constexpr (!kMultiplies<T>) return absent();
   extern __shared__ __align__(16) char memory[];
   T *const means = reinterpret_cast<T*>(memory), *const hidden = means + p.hidden_offset / 2;
   float* const parts = reinterpret_cast<float*>(memory + p.parts_offset);

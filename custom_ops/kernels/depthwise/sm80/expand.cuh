@@ -1,6 +1,6 @@
 // A 1x1 convolution and the depthwise one that it feeds, with the wide tensor kept on the chip.
 //
-// cp.async brings a tile of the narrow input, which all teams of a block read. Each expands it to
+// A block copies a tile of the narrow input, which all its teams read. Each expands it to
 // 32 channels, margin included, as one plane of 16-byte pixels for each of its warps. The results
 // take the planes' place. With one stage, the next tile arrives while the warps filter their
 // planes.
@@ -15,15 +15,13 @@ namespace onnxfuse::sm80_depthwise {
 __device__ __forceinline__ void fetch_expansion(const Params& p, char* memory, int slab_channel) {
   const Expand& e = p.expand;
   const int channels = blockDim.x / 4;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < channels * p.source.chunks.value(); i += blockDim.x) {
-    int row = i;
+  copy_each<4>(threadIdx.x, channels * p.source.chunks.value(), blockDim.x, [&](int row) {
     const int chunk = p.source.chunks.peel(row);
     const int filter = slab_channel + (row & ~30) + (row & 6) * 4 + (row & 24) / 4;
-    copy_or_clear(memory + e.weights_offset + row * e.pitch + chunk * 16,
-                  static_cast<const uint16_t*>(e.weights) + filter * p.source.channels + chunk * 8,
-                  filter < p.out.filters && chunk * 8 < p.source.channels);
-  }
+    return Copy{memory + e.weights_offset + row * e.pitch + chunk * 16,
+                static_cast<const uint16_t*>(e.weights) + filter * p.source.channels + chunk * 8,
+                filter < p.out.filters && chunk * 8 < p.source.channels};
+  });
   if (const int first = threadIdx.x * 4; first < channels) {
     float* const to = reinterpret_cast<float*>(memory + e.bias_offset) + first;
     if (e.bias)
@@ -77,6 +75,7 @@ __device__ __forceinline__ void expand_passes(const Expand& e, const char* input
 template <class T, int kSize, int kStride, int kRows, bool kStacked>
 __global__ __launch_bounds__(kMostTeams* kTeamThreads,
                              1) void expand_conv(const __grid_constant__ Params p) {
+  if constexpr (!kMultiplies<T>) return absent();
   constexpr int kWidth = reach(kStacked ? 8 : 16, kSize, kStride);
   constexpr int kHeight = reach(kRows, kSize, kStride), kPixels = (kWidth * kHeight) << kStacked;
   constexpr int kPasses = ceil_div(kPixels, kPassPixels), kPlaneBytes = plane_bytes(kPixels);
@@ -97,8 +96,8 @@ __global__ __launch_bounds__(kMostTeams* kTeamThreads,
       const int pixel = second * kWidth * kHeight + place_of<kWidth, kSplit>(x);
       return memory + stage_offset + pixel * e.pitch + chunk * 16;
     };
-    fetch_tile<kSize, kStride, kRows>(p, Origin(p, tile, kRows), 1, 0, p.source.channels,
-                                      kWidth * e.pitch, top_of);
+    fetch_tile<kHeight>(p, tile_columns<kStride>(p, Origin(p, tile, kRows), 1, 0, p.source.channels,
+                                                 kWidth * e.pitch, top_of));
   };
 
   release_next_kernel();
@@ -171,12 +170,16 @@ void add_expansion(KernelTable& table) {
 }
 
 template <class T> void add_expansions(KernelTable& table) {
-  add_expansion<T, 3, 1, false, 7, 2>(table);
+  add_expansion<T, 3, 1, false, 7>(table);
   add_expansion<T, 3, 1, true, 7>(table);
-  add_expansion<T, 3, 2, false, 2>(table);
   add_expansion<T, 3, 2, true, 4>(table);
-  add_expansion<T, 5, 1, false, 7, 2>(table);
+  add_expansion<T, 5, 1, false, 7>(table);
   add_expansion<T, 5, 2, false, 2>(table);
+  if constexpr (std::is_same_v<T, __half>) {
+    add_expansion<T, 3, 1, false, 2>(table);
+    add_expansion<T, 3, 2, false, 2>(table);
+    add_expansion<T, 5, 1, false, 2>(table);
+  }
 }
 
 }  // namespace onnxfuse::sm80_depthwise

@@ -50,20 +50,23 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   p.source.row_step = step * p.borders.width * p.source.pitch;
   p.output_row_step = step * problem.axes[2].output * problem.output_pitch();
   plan.threads = 2 * p.row_bytes;
+  const bool turing = family_of(device) == Family::kSm75;
   // Returns the threads that a multiprocessor then holds.
   const auto with_stages = [&](int stages) {
     p.stages = stages;
     plan.shared_bytes = expands ? plan_expansion(first, p) : plan_plain(variant, p);
-    const int resident = std::min({threads_per_sm(variant.form, variant.size) / plan.threads,
-                                   device.blocks_that_fit(plan.shared_bytes), kMostResidentBlocks});
+    const int resident =
+        std::min({threads_per_sm(variant.form, variant.size, turing) / plan.threads,
+                  device.blocks_that_fit(plan.shared_bytes), kMostResidentBlocks});
     plan.blocks = share_out(p, device.multiprocessors * resident);
     return resident * plan.threads;
   };
   // One stage serves where every tile has a resident block of its own. A second is worth less than
-  // the blocks that it displaces, unless enough of them remain.
+  // the blocks that it displaces, unless enough of them remain, and nothing without cp.async.
   const int threads = with_stages(1);
   if (threads == 0) return {};
-  if (p.tile_step < p.tiles && with_stages(2) < std::min(threads, kEnoughThreads)) with_stages(1);
+  if (!turing && p.tile_step < p.tiles && with_stages(2) < std::min(threads, kEnoughThreads))
+    with_stages(1);
   if (!has_gate(block)) return plan;
   plan.gate = sm80_excite::schedule(block, p.tiles_per_sample(), device);
   if (!plan.gate) return {};
@@ -91,15 +94,13 @@ void add_variants(KernelTable& table, const Instance& instance) {
   const Features epilogue = is_general(instance.rows) ? kGeneralEpilogue : kCommonEpilogue;
   for (const int channels :
        instance.form == Form::kExpanded ? std::vector{32, 64, 96, 128} : std::vector{16, 32, 64})
-    table.add({"sm80_" + name_of(instance, channels),
-               {Ability::kAsyncCopy, Ability::kMma},
+    table.add({"sm80_" + name_of(instance, channels), mma_for(instance.type),
                patterns_of(instance, epilogue)},
               Variant{instance, channels}, KernelFunctions{schedule, estimate, run});
 }
 
 void add_kernels(KernelTable& table) {
-  for (auto add : {add_f16, add_bf16, add_expand_f16, add_expand_bf16, sm80_band::add_kernels})
-    add(table);
+  for (auto add : {add_f16, add_bf16, sm80_band::add_kernels}) add(table);
 }
 
 }  // namespace onnxfuse::sm80_depthwise

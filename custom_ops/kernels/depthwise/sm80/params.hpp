@@ -49,15 +49,17 @@ struct Instance : Shape {
 // Only short tiles have the general epilogue, which would make tall ones spill their registers.
 constexpr bool is_general(int rows) { return rows <= 2; }
 
+// On Turing, which has one stage. Larger filters leave no registers for it.
+constexpr bool holds_next_tile(Form form, int size) { return size == 3 && form != Form::kExpanded; }
+
 // What registers allow.
-constexpr int threads_per_sm(Form form, int size) {
-  return size == 3 && form != Form::kExpanded ? 768 : 512;
+constexpr int threads_per_sm(Form form, int size, bool turing) {
+  return size == 3 && form != Form::kExpanded && !turing ? 768 : 512;
 }
 
 // Adds every variant of one compiled kernel to the table.
 void add_variants(KernelTable& table, const Instance& instance);
 
 void add_f16(KernelTable& table), add_bf16(KernelTable& table);
-void add_expand_f16(KernelTable& table), add_expand_bf16(KernelTable& table);
 
 }  // namespace onnxfuse::sm80_depthwise

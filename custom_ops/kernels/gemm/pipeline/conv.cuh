@@ -1,4 +1,5 @@
-// Pipelined implicit-GEMM convolution for Ampere and later: cp.async -> ldmatrix -> mma.sync.
+// Pipelined implicit-GEMM convolution for every GPU: cp.async, or loads through registers, ->
+// ldmatrix -> mma.sync.
 //
 // A block makes one tile. kernels/gemm/pipeline/schedule.hpp has the choices made at launch.
 #pragma once
@@ -50,15 +51,10 @@ template <class S> __device__ __forceinline__ void join_teams(typename S::Sums& 
   }
 }
 
-// The threads on a multiprocessor, which set the registers of each.
 template <class S, Feed kFeed>
-constexpr int kMostThreads = S::kSums > 64                                                   ? 256
-                             : S::kSums > 32 || (S::kSums == 32 && kFeed == Feed::kPrologue) ? 384
-                                                                                             : 512;
-
-template <class S, Feed kFeed>
-__global__ __launch_bounds__(kMostThreads<S, kFeed>,
+__global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
                              1) void conv(const __grid_constant__ Params p) {
+  if constexpr (!kMultiplies<typename S::Element>) return absent();
   using Sums = typename S::Sums;
   using Feeder = std::tuple_element_t<
       int(kFeed), std::tuple<GatherFeed<S>, HaloFeed<S>, PointwiseFeed<S>, PrologueFeed<S>>>;
@@ -107,7 +103,7 @@ __global__ __launch_bounds__(kMostThreads<S, kFeed>,
 
 template <class T, Feed kFeed, int... kSizes> void add_tile(KernelTable& table) {
   using S = Shape<T, kSizes...>;
-  add_variants(table, {kDataTypeOf<T>, kFeed, kSizes..., kMostThreads<S, kFeed>, conv<S, kFeed>});
+  add_variants(table, {kDataTypeOf<T>, kFeed, kSizes..., conv<S, kFeed>});
 }
 
 // The sizes are a stage's rows, columns and bytes in a row, then a warp's rows and columns. Tiles

@@ -30,6 +30,10 @@ const Term kWarpStep = model("warp_step", 115);
 const Term kWarpSeek = model("warp_seek", 184);
 const Term kWarpHalo = model("warp_halo", 107);
 const Term kCopyLatency = model("copy_latency", 800);
+// On Turing: a multiprocessor's clocks for each byte that passes through registers, and a warp's
+// for the second barrier of a single stage.
+const Term kStagedByte = model("staged_byte", 0.006);
+const Term kSingleStage = model("single_stage", 60);
 // The clocks before and after a block's steps.
 const Term kBlockLatency = model("block_latency", 1260);
 const Term kWindowLatency = model("window_latency", 738);
@@ -46,6 +50,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
                 const Pricing& price) {
   const Params& p = plan.params;
   const bool halo = variant.feed == Feed::kHalo, gathers = variant.feed == Feed::kGather;
+  const bool staged = price.family == Family::kSm75;
   const bool window = halo || gathers;
   const double area = variant.rows * variant.columns, bytes = variant.row_bytes;
   const double warp_area = variant.warp_rows * variant.warp_columns, warps = area / warp_area;
@@ -59,14 +64,17 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
       std::max(area * bytes * price[kProduct], tensor_clocks(area, bytes, price)) +
       warps * (transformed * price[kTransformedByte] + price[kStep] + seeks * price[kSeek]);
   const double step =
-      overlapped(issued, (read + copied) * price[kReadByte], copied * price[kCopiedByte]);
+      overlapped(issued, (read + copied) * price[kReadByte] + staged * copied * price[kStagedByte],
+                 copied * price[kCopiedByte]);
   const double work = variant.teams * (p.steps * step + warps * window * price[kWindowStart]) +
                       area * price[kStoredSum];
 
   const double warp_step = warp_area * bytes * price[kWarpProduct] +
                            copied / warps * price[kWarpCopy] + transformed * price[kWarpTransform] +
-                           price[kWarpStep] + seeks * price[kWarpSeek] + halo * price[kWarpHalo];
-  const double latency = p.steps * overlapped(warp_step, price[kCopyLatency] / p.stages);
+                           price[kWarpStep] + seeks * price[kWarpSeek] + halo * price[kWarpHalo] +
+                           (p.stages == 1) * price[kSingleStage];
+  const double latency =
+      p.steps * overlapped(warp_step, price[kCopyLatency] / (staged ? 1 : p.stages));
   const double ends = price[kBlockLatency] + window * price[kWindowLatency] +
                       (variant.teams > 1) * price[kTeamLatency] + warp_area * price[kWarpSum] +
                       (variant.teams - 1) * area * price[kJoinedSum];

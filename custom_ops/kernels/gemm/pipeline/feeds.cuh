@@ -1,14 +1,38 @@
 // The ways in which operands reach shared memory. A feed's fetch() starts the copies of its next
 // step, and its next_rows() says where ldmatrix finds the input of the next step to be multiplied.
+// On Turing the copies wait in registers, and land() stores those of the last fetch().
 #pragma once
 
 #include "kernels/gemm/pipeline/tile.cuh"
 
 namespace onnxfuse::sm80_gemm {
 
-// Each thread copies the same unit of a few filters in every step.
-template <class S> struct WeightCopier {
-  static constexpr int kCopies = S::kColumns * S::kUnits / S::kThreads;
+// Each thread copies the same unit of a few of a slot's kFilled rows.
+template <class S, int kFilled> struct RowCopies {
+  static constexpr int kCopies = kFilled * S::kUnits / S::kThreads;
+  CopyBatch<kCopies> batch;
+  uint32_t slot;
+
+  __device__ __forceinline__ char* target(int i) const {
+    return shared_at(slot + S::template target<kFilled>(i));
+  }
+
+  template <class Exists>
+  __device__ __forceinline__ void start(uint32_t to, const uint4* from,
+                                        const int (&offsets)[kCopies], Exists exists) {
+    slot = to;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) batch.start(i, {target(i), from + offsets[i], exists(i)});
+  }
+
+  __device__ __forceinline__ void land() const {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) batch.land(i, target(i));
+  }
+};
+
+template <class S> struct WeightCopier : RowCopies<S, S::kColumns> {
+  using RowCopies<S, S::kColumns>::kCopies;
   static constexpr int kSlotBytes = S::kColumns * S::kRowBytes;
   int offsets[kCopies];  // negative past the last filter
 
@@ -22,28 +46,30 @@ template <class S> struct WeightCopier {
     }
   }
 
-  __device__ __forceinline__ void copy(uint32_t slot, const uint4* from, bool exists) const {
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i)
-      copy_or_clear(shared_at(slot + S::template target<S::kColumns>(i)), from + offsets[i],
-                    exists && offsets[i] >= 0);
+  __device__ __forceinline__ void copy(uint32_t slot, const uint4* from, bool exists) {
+    this->start(slot, from, offsets, [&](int i) { return exists && offsets[i] >= 0; });
   }
 };
 
 // A ring that has one slot of inputs for each step.
 template <class S> struct InputRing {
-  static constexpr int kCopies = S::kRows * S::kUnits / S::kThreads;
+  static constexpr int kCopies = RowCopies<S, S::kRows>::kCopies;
   const Params& p;
   const uint32_t ring;
   uint32_t write_slot = 0, read_slot = 0, rows = 0;
+  RowCopies<S, S::kRows> inputs;
+  WeightCopier<S> weights;
+
+  __device__ __forceinline__ InputRing(const Params& p, uint32_t ring) : p(p), ring(ring) {}
+
+  // Whether land() writes where the current step is read from.
+  __device__ __forceinline__ bool lands_in_place() const { return p.stages == 1; }
+  __device__ __forceinline__ void land() const { inputs.land(), weights.land(); }
 
   template <class Exists>
   __device__ __forceinline__ void copy(const uint4* from, const int (&offsets)[kCopies],
                                        Exists exists) {
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i)
-      copy_or_clear(shared_at(ring + write_slot + S::template target<S::kRows>(i)),
-                    from + offsets[i], exists(i));
+    inputs.start(ring + write_slot, from, offsets, exists);
     write_slot = next_slot(write_slot, p.input_slot_bytes, p.input_ring_bytes);
   }
 
@@ -61,19 +87,18 @@ template <class S> struct InputRing {
 // keeps an offset and a mask of taps for each of its rows, and does arithmetic only at a new tap.
 template <class S> struct GatherFeed : InputRing<S> {
   using Ring = InputRing<S>;
-  using Ring::p, Ring::kCopies;
+  using Ring::p, Ring::kCopies, Ring::weights;
   static constexpr uint32_t kNoTap = 1u << kMaskBits;
   static_assert(S::kRows / S::kWarps <= 32);
 
   const Place& place;
-  WeightCopier<S> weights;
   int offsets[kCopies];
   uint32_t masks[kCopies], tap_bits;
   const uint4 *input, *filters;
   int unit, tap_end;  // positions in the sum
 
   __device__ __forceinline__ GatherFeed(const Params& p, const Place& place, uint32_t ring)
-      : Ring{p, ring}, place(place) {
+      : Ring(p, ring), place(place) {
     const Source& source = p.sources[0];
     int row = own_row();
     uint32_t pixel = 0, mask = 0, pitch = 1, bit = 0;
@@ -161,15 +186,14 @@ template <class S> struct GatherFeed : InputRing<S> {
 
 template <class S> struct PointwiseFeed : InputRing<S> {
   using Ring = InputRing<S>;
-  using Ring::p, Ring::kCopies;
+  using Ring::p, Ring::kCopies, Ring::weights;
 
   const Place& place;
-  WeightCopier<S> weights;
   int offsets[kCopies];  // negative past the last pixel
   int unit;
 
   __device__ __forceinline__ PointwiseFeed(const Params& p, const Place& place, uint32_t ring)
-      : Ring{p, ring}, place(place), unit(S::first_unit(p.sources[0])) {
+      : Ring(p, ring), place(place), unit(S::first_unit(p.sources[0])) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const int row = place.first_row + ((S::warp() * kCopies + i) * 32 + S::lane()) / S::kUnits;
@@ -190,7 +214,9 @@ template <class S> struct PointwiseFeed : InputRing<S> {
 
 // For stride 1 and an output of the input's size. A tap is then a fixed number of pixels further on
 // for every output, and a lane whose tap lies in the padding points ldmatrix at zeros instead.
+// Turing has one slot for the input, and holds the next copy in registers.
 template <class S> struct HaloFeed {
+  static constexpr int kHeld = held_halo_units(S::kSums), kPassBytes = S::kThreads * kUnitBytes;
   const Params& p;
   const Place& place;
   const uint32_t ring;
@@ -200,6 +226,7 @@ template <class S> struct HaloFeed {
   const uint4* filters;
   bool has_channel;
   uint32_t write_slot = 0;
+  CopyBatch<kHeld> batch;
   // What is multiplied.
   uint32_t masks[S::kTilesM], rows[S::kTilesM], read_slot = 0, shift = 0;
   int tap, column = 0, taps_read = 0;
@@ -248,13 +275,38 @@ template <class S> struct HaloFeed {
                 width.pad;
     const uint4* from = static_cast<const uint4*>(source.input) + (place.group * units + channel);
     const unsigned pixels = has_channel ? p.rows : 0;
-    const uint32_t slot = ring + write_slot, end = slot + p.copy_rows * S::kRowBytes;
+    if constexpr (kTuring) {
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i, pixel += kRowsAtOnce)
+        batch.start(i,
+                    {nullptr, from + pixel * source.pitch, holds(i) && unsigned(pixel) < pixels});
+    } else {
+      const uint32_t slot = ring + write_slot, end = slot + p.copy_rows * S::kRowBytes;
 #pragma unroll 2
-    for (uint32_t to = slot + threadIdx.x * kUnitBytes; to < end;
-         to += S::kThreads * kUnitBytes, pixel += kRowsAtOnce)
-      copy_or_clear(shared_at(S::swizzled(to)), from + pixel * source.pitch,
-                    unsigned(pixel) < pixels);
-    write_slot = next_slot(write_slot, p.input_slot_bytes, p.input_ring_bytes);
+      for (uint32_t to = slot + threadIdx.x * kUnitBytes; to < end;
+           to += kPassBytes, pixel += kRowsAtOnce)
+        copy_or_clear(shared_at(S::swizzled(to)), from + pixel * source.pitch,
+                      unsigned(pixel) < pixels);
+      write_slot = next_slot(write_slot, p.input_slot_bytes, p.input_ring_bytes);
+    }
+  }
+
+  __device__ __forceinline__ bool holds(int i) const {
+    const int first = i * S::kThreads / S::kUnits;
+    return first < S::kRows || first + threadIdx.x / S::kUnits < p.copy_rows;
+  }
+  __device__ __forceinline__ bool holds_input() const { return taps_left == p.copy_taps - 1; }
+  __device__ __forceinline__ bool lands_in_place() const { return p.stages == 1 || holds_input(); }
+
+  __device__ __forceinline__ void land() const {
+    weights.land();
+    if (!holds_input()) return;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int rest = i * kPassBytes % 1024;  // the swizzle's period
+      const uint32_t first = S::swizzled(ring + threadIdx.x * kUnitBytes + rest);
+      if (holds(i)) batch.land(i, shared_at(first) + (i * kPassBytes - rest));
+    }
   }
 
   __device__ __forceinline__ void next_rows() {
@@ -287,29 +339,44 @@ template <class S> struct PrologueFeed : PointwiseFeed<S> {
   using Base = PointwiseFeed<S>;
   using Base::Base, Base::p;
   static constexpr int kSideOffset = S::kRows * S::kRowBytes;
+  static constexpr int kSideCopies = ceil_div(kSideRows * S::kUnits, S::kThreads);
   uint32_t side;
+  CopyBatch<kSideCopies> batch;
+
+  __device__ __forceinline__ const float* vector_of(unsigned i) const {
+    return i < 2 * S::kUnits ? p.input_scale : p.input_shift;
+  }
+  __device__ __forceinline__ bool is_copied(unsigned i) const {
+    return p.input_gate ? i < kSideRows * S::kUnits : i < 4 * S::kUnits && vector_of(i);
+  }
 
   __device__ __forceinline__ void fetch(int step, uint32_t weight_slot) {
     const int first = this->unit - S::unit(), units = p.sources[0].units.value();
 #pragma unroll
-    for (int base = 0; base < kSideRows * S::kUnits; base += S::kThreads) {
-      const unsigned i = base + threadIdx.x;
+    for (int j = 0; j < kSideCopies; ++j) {
+      const unsigned i = j * S::kThreads + threadIdx.x;
       char* const to = shared_at(this->ring + this->write_slot + kSideOffset + i * kUnitBytes);
-      if (p.input_gate) {
-        const int sample = p.area.divide(this->place.first_row) + i / S::kUnits;
-        if (i < kSideRows * S::kUnits)
-          copy_or_clear(to, static_cast<const uint4*>(p.input_gate) + (sample * units + this->unit),
-                        sample < p.batch && this->unit < units);
-      } else if (i < 4 * S::kUnits) {
-        const float* vector = i < 2 * S::kUnits ? p.input_scale : p.input_shift;
-        const int at = 2 * first + i % (2 * S::kUnits);
-        if (vector)
-          copy_or_clear(to, vector + 4 * at, at < 2 * units);
-        else if (const float absent = i < 2 * S::kUnits; step < p.stages)
-          *reinterpret_cast<float4*>(to) = {absent, absent, absent, absent};
-      }
+      const int sample = p.area.divide(this->place.first_row) + i / S::kUnits;
+      const int at = 2 * first + i % (2 * S::kUnits);
+      const Copy copy =
+          p.input_gate
+              ? Copy{to, static_cast<const uint4*>(p.input_gate) + (sample * units + this->unit),
+                     sample < p.batch && this->unit < units}
+              : Copy{to, vector_of(i) + 4 * at, at < 2 * units};
+      if (kTuring || is_copied(i)) batch.start(j, {to, copy.from, copy.exists && is_copied(i)});
+      if (const float neutral = i < 2 * S::kUnits;
+          step < p.stages && i < 4 * S::kUnits && !is_copied(i))
+        *reinterpret_cast<float4*>(to) = {neutral, neutral, neutral, neutral};
     }
     Base::fetch(step, weight_slot);
+  }
+
+  __device__ __forceinline__ void land() const {
+#pragma unroll
+    for (int j = 0; j < kSideCopies; ++j)
+      if (const unsigned i = j * S::kThreads + threadIdx.x; is_copied(i))
+        batch.land(j, shared_at(this->inputs.slot + kSideOffset + i * kUnitBytes));
+    Base::land();
   }
 
   __device__ __forceinline__ void next_rows() {

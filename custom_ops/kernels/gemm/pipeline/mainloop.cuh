@@ -1,4 +1,5 @@
 // One team's products: a ring of stages in shared memory, and two sets of operands in registers.
+// Turing's ring has one or two stages, and the step after the next waits in registers.
 #pragma once
 
 #include "kernels/gemm/pipeline/feeds.cuh"
@@ -83,10 +84,16 @@ template <class S, class Feeder> struct Mainloop {
 
   __device__ __forceinline__ void fill() const {
 #pragma unroll 1
-    for (int step = 0; step < p.stages; ++step) {
+    for (int step = 0; step < (kTuring ? 1 : p.stages); ++step) {
       if (step < p.steps) feed.fetch(step, ring + step * kSlotBytes);
       commit_copies();
     }
+  }
+
+  // Turing's way: stores a step, and starts to load the next, which has a whole step to arrive.
+  __device__ __forceinline__ void restage(int step, uint32_t next_weights) const {
+    feed.land();
+    if (step + 1 < p.steps) feed.fetch(step + 1, next_weights);
   }
 
   // A step's last product comes after the barrier. Its operands are in registers by then, so it
@@ -123,6 +130,7 @@ template <class S, class Feeder> struct Mainloop {
       }
     };
 
+    if constexpr (kTuring) restage(0, ring + next_slot(0, kSlotBytes, p.weight_ring_bytes));
     await_stage<1>(p.stages);
     S::synchronize();
     feed.next_rows();
@@ -134,11 +142,15 @@ template <class S, class Feeder> struct Mainloop {
       const uint32_t freed = ring + slot;
       slot = next_slot(slot, kSlotBytes, p.weight_ring_bytes);
       feed.next_rows();
+      if (kTuring && step + 1 < p.steps) {
+        if (feed.lands_in_place()) S::synchronize();
+        restage(step + 1, freed);
+      }
       await_stage<2>(p.stages);
       S::synchronize();
       read(0);  // after the last step, of a stale stage and for nothing
       issue(S::kProducts - 1);
-      if (step + p.stages < p.steps) feed.fetch(step + p.stages, freed);
+      if (!kTuring && step + p.stages < p.steps) feed.fetch(step + p.stages, freed);
       commit_copies();
     }
   }

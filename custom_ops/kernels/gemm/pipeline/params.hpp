@@ -26,6 +26,18 @@ ONNXFUSE_PORTABLE constexpr bool has_general_epilogue(Feed feed, int thread_sums
   return feed == Feed::kGather && thread_sums <= 64;
 }
 
+// The threads on a multiprocessor, which set the registers of each. Turing needs more registers,
+// for its copies.
+constexpr int most_threads(Feed feed, int thread_sums, bool turing) {
+  if (thread_sums > (turing ? 48 : 64)) return 256;
+  return turing || thread_sums > 32 || (thread_sums == 32 && feed == Feed::kPrologue) ? 384 : 512;
+}
+
+// The units of a halo that each of Turing's threads has registers for.
+constexpr int held_halo_units(int thread_sums) {
+  return thread_sums > 96 ? 9 : thread_sums > 48 ? 8 : 10;
+}
+
 // When a residual of the output's shape is read.
 enum class ResidualRead {
   kNever,
@@ -74,16 +86,15 @@ struct Instance {
   Feed feed;
   int rows, columns, row_bytes;  // of a stage
   int warp_rows, warp_columns;
-  int most_threads;  // that the registers allow on a multiprocessor
   void (*function)(Params);
 
   int threads() const { return rows / warp_rows * (columns / warp_columns) * 32; }
+  int thread_sums() const { return warp_rows * warp_columns / 32; }
 };
 
 // Adds every variant of one compiled kernel to the table.
 void add_variants(KernelTable& table, const Instance& instance);
 
 void add_f16(KernelTable&), add_bf16(KernelTable&), add_tf32(KernelTable&);
-void add_pointwise_f16(KernelTable&);
 
 }  // namespace onnxfuse::sm80_gemm

@@ -1,14 +1,17 @@
 #include "kernels/gemm/pipeline/schedule.hpp"
 
 #include <algorithm>
+#include <span>
 
 #include "core/error.hpp"
+#include "core/family.hpp"
 
 namespace onnxfuse::sm80_gemm {
 namespace {
 
 constexpr int kStageCounts[] = {6, 4, 3, 2};  // those that await_stage() knows
-constexpr int kMostBlocks = 16;               // on a multiprocessor
+constexpr int kTuringStageCounts[] = {2, 1};
+constexpr int kMostBlocks = 16;  // on a multiprocessor
 
 // Threads hold 32-bit offsets in units, which also reach into the padding, and masks of taps.
 bool can_gather(const ConvProblem& problem) {
@@ -57,13 +60,18 @@ Source source_of(const Variant& variant, const ConvProblem& problem) {
 }
 
 // A copy serves `tap_rows` rows of taps. Refuses one that saves nothing, or leaves teams idle.
-bool plan_halo(const Variant& variant, const ConvProblem& problem, int64_t tap_rows, Params& p) {
+bool plan_halo(const Variant& variant, const ConvProblem& problem, int64_t tap_rows, bool turing,
+               Params& p) {
   const auto& [depth, height, width] = problem.axes;
   const int64_t row = variant.rows + (width.kernel - 1) * width.dilation;
   const int64_t rows = row + (tap_rows - 1) * height.dilation * width.input;
   const int chunks = ceil_div(p.sources[0].units.value() * kUnitBytes, variant.row_bytes);
   const int copies = int(chunks * height.kernel / tap_rows);
-  if (rows > std::min<int64_t>(row * tap_rows, 4096) || tap_rows * width.kernel == 1) return false;
+  const int held =
+      held_halo_units(variant.thread_sums()) * variant.threads() * kUnitBytes / variant.row_bytes;
+  if (rows > std::min<int64_t>(row * tap_rows, turing ? held : 4096) ||
+      tap_rows * width.kernel == 1)
+    return false;
   p.copy_rows = int(rows), p.copy_taps = int(tap_rows * width.kernel);
   for (int i = 0; i < height.kernel; ++i) p.first_taps |= 1u << i * width.kernel;
   p.chunk_copies = Divisor(height.kernel / tap_rows);
@@ -73,16 +81,17 @@ bool plan_halo(const Variant& variant, const ConvProblem& problem, int64_t tap_r
 
 // A team has a ring of inputs and then one of weights, neither longer than it can use. The teams'
 // sums and a late residual take the rings' place afterwards.
-void lay_out(const Variant& variant, int stages, Schedule& plan) {
+void lay_out(const Variant& variant, int stages, bool turing, Schedule& plan) {
   Params& p = plan.params;
   const bool halo = variant.feed == Feed::kHalo;
   const int slots = std::min(stages, p.steps), area = variant.rows * variant.columns;
   const int rows = variant.rows + (variant.feed == Feed::kPrologue ? kSideRows : 0);
   p.stages = stages;
   p.input_slot_bytes = round_up((halo ? p.copy_rows : rows) * variant.row_bytes, 128);
-  p.input_ring_bytes =
-      p.input_slot_bytes *
-      (halo ? std::min(1 + ceil_div(stages - 1, p.copy_taps), p.team_copies) : slots);
+  const auto halos = [&] {
+    return turing ? 1 : std::min(1 + ceil_div(stages - 1, p.copy_taps), p.team_copies);
+  };
+  p.input_ring_bytes = p.input_slot_bytes * (halo ? halos() : slots);
   p.weight_ring_bytes = slots * variant.columns * variant.row_bytes;
   p.team_bytes = p.input_ring_bytes + p.weight_ring_bytes;
   p.zeros_offset = variant.teams * p.team_bytes;
@@ -98,17 +107,20 @@ void lay_out(const Variant& variant, int stages, Schedule& plan) {
 // an early residual and more stages.
 std::optional<Schedule> best_layout(const Variant& variant, const ConvProblem& problem,
                                     const Device& device, Schedule plan) {
+  const bool turing = family_of(device) == Family::kSm75;
+  const int threads = most_threads(variant.feed, variant.thread_sums(), turing);
   const int wanted = std::min({ceil_div(plan.blocks, device.multiprocessors), kMostBlocks,
-                               variant.most_threads / (variant.threads() * variant.teams)});
+                               threads / (variant.threads() * variant.teams)});
+  if (wanted == 0) return {};
   const ResidualRead first_read = plan.params.residual_read;
   std::optional<Schedule> best;
   for (const int64_t tap_rows : {problem.axes[1].kernel, int64_t{1}}) {
-    if (variant.feed == Feed::kHalo && !plan_halo(variant, problem, tap_rows, plan.params))
+    if (variant.feed == Feed::kHalo && !plan_halo(variant, problem, tap_rows, turing, plan.params))
       continue;
     for (const ResidualRead read : {first_read, ResidualRead::kLate}) {
       plan.params.residual_read = read;
-      for (const int stages : kStageCounts) {
-        lay_out(variant, stages, plan);
+      for (const int stages : turing ? std::span<const int>(kTuringStageCounts) : kStageCounts) {
+        lay_out(variant, stages, turing, plan);
         plan.resident = std::min(wanted, device.blocks_that_fit(plan.shared_bytes));
         if (plan.resident == wanted) return plan;
         if (plan.resident > (best ? best->resident : 0)) best = plan;
@@ -141,8 +153,9 @@ std::string Variant::name() const {
 std::vector<Variant> variants_of(const Instance& instance) {
   std::vector<Variant> variants;
   const int stage_bytes = (instance.rows + instance.columns) * instance.row_bytes;
+  const int threads = most_threads(instance.feed, instance.thread_sums(), false);
   for (const int teams : {1, 2, 4, 8})
-    if (teams * instance.threads() <= instance.most_threads && 2 * teams * stage_bytes <= 96 << 10)
+    if (teams * instance.threads() <= threads && 2 * teams * stage_bytes <= 96 << 10)
       variants.push_back({instance, teams});
   return variants;
 }

@@ -1,34 +1,70 @@
-// Implicit-GEMM convolution for Ampere and later, on CuTe's sm_80 atoms: cp.async -> mma.sync.
+// The general implicit-GEMM convolution, on mma.sync or, for true float32, on the FMA units.
 //
 // Threads gather the operands themselves, so it takes any geometry, channel count and alignment,
 // and transposed convolutions.
 #pragma once
-
-#include <cute/arch/copy_sm80.hpp>
 
 #include "kernels/device/launch.cuh"
 #include "kernels/gemm/sm80/tile.cuh"
 
 namespace onnxfuse::sm80 {
 
+inline constexpr int kStages = stages_on(kTuring);
+
+// A thread's copies of kUnit bytes of a few of a stage's kRows rows. What cp.async cannot move
+// waits in registers for land(). `target(row)` is in shared memory, and `source(row)` is null for
+// zeros.
+template <int kUnit, int kRows, int kThreads> struct Column {
+  using Unit =
+      std::conditional_t<kUnit == 16, uint4, std::conditional_t<kUnit == 4, uint32_t, uint16_t>>;
+  static constexpr bool kHeld = kTuring || kUnit == 2;
+  static constexpr int kRowsAtOnce = kThreads * kUnit / kRowBytes, kCount = kRows / kRowsAtOnce;
+  static_assert(kRows % kRowsAtOnce == 0);
+  Unit held[kCount];
+
+  static __device__ __forceinline__ int row(int i) {
+    return threadIdx.x / (kRowBytes / kUnit) + i * kRowsAtOnce;
+  }
+
+  template <class Source, class Target>
+  __device__ __forceinline__ void start(Source source, Target target) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const void* from = source(row(i));
+      if constexpr (kUnit == 16 && kHeld)
+        held[i] = load_or_zeros(from, from);
+      else if constexpr (kHeld)
+        held[i] = from ? *static_cast<const Unit*>(from) : 0;
+      else if constexpr (kUnit == 16)
+        copy_or_clear(target(row(i)), from, from);
+      else
+        copy_or_clear_word(target(row(i)), from, from);
+    }
+  }
+
+  template <class Target> __device__ __forceinline__ void land(Target target) const {
+#pragma unroll
+    for (int i = 0; i < kCount && kHeld; ++i) *reinterpret_cast<Unit*>(target(row(i))) = held[i];
+  }
+};
+
 template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kExact> struct Tile {
   using Sums = Accumulator<T, kTilesM, kColumns>;
   static constexpr int kThreads = 32 * kWarpsM * kWarpsN;
   static constexpr int kHeight = 16 * kTilesM * kWarpsM, kWidth = kColumns * kWarpsN;
   static constexpr int kStageBytes = (kHeight + kWidth) * kRowBytes;
-  static constexpr int kSharedBytes =
-      kStages * kStageBytes + kHeight * (sizeof(int4) + sizeof(int));
 
   const Params& p;
   char* memory;
   int phase[3], group, first_filter, end_filter;
 
   // Per row: the depth, height and width of its first tap, and its sample's first pixel.
-  __device__ __forceinline__ int4* origins() const {
-    return reinterpret_cast<int4*>(memory + kStages * kStageBytes);
-  }
+  __device__ __forceinline__ int4* origins() const { return reinterpret_cast<int4*>(memory); }
   __device__ __forceinline__ int* pixels() const {
     return reinterpret_cast<int*>(origins() + kHeight);
+  }
+  __device__ __forceinline__ char* stage_of(int step) const {
+    return memory + kHeight * kTableRowBytes + unsigned(step) % kStages * kStageBytes;
   }
 
   __device__ __forceinline__ Tile(const Params& params, char* shared) : p(params), memory(shared) {
@@ -57,43 +93,24 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
     }
   }
 
-  // Fills `rows` rows of one column of a stage; `source(row)` is null for zeros.
-  template <int kUnit, int kRows, class Source, class Target>
-  __device__ __forceinline__ void copy_column(Source source, Target target) const {
-    constexpr int kRowsAtOnce = kThreads * kUnit / kRowBytes;
-    constexpr int kCount = ceil_div(kRows, kRowsAtOnce), kAtOnce = kCount < 16 ? kCount : 16;
-    const int first = threadIdx.x / (kRowBytes / kUnit);
-    if (kRows < kRowsAtOnce && first >= kRows) return;
-#pragma unroll 1
-    for (int base = first; base < kRows; base += kAtOnce * kRowsAtOnce) {
-      T values[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const T* from = source(base + i * kRowsAtOnce);
-        if constexpr (kUnit == 2)
-          values[i] = from ? *from : T(0.f);
-        else
-          copy_async<kUnit>(target(base + i * kRowsAtOnce), from);
-      }
-      if constexpr (kUnit == 2) {
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i)
-          *reinterpret_cast<T*>(target(base + i * kRowsAtOnce)) = values[i];
-      }
-    }
+  // The copies of one step, of kUnit bytes each.
+  template <int kUnit> struct Loads {
+    Column<kUnit, kHeight, kThreads> inputs;
+    Column<kUnit, kWidth, kThreads> weights;
+  };
+
+  __device__ __forceinline__ auto input_targets(int step, int byte) const {
+    return [=, stage = stage_of(step)](int row) { return stage + tile_offset(row, byte); };
+  }
+  __device__ __forceinline__ auto weight_targets(int step, int byte) const {
+    return [=, stage = stage_of(step)](int row) {
+      return stage +
+             tile_offset(kHeight + row / kColumns * kColumns + Sums::column_of(row % kColumns),
+                         byte);
+    };
   }
 
-  template <int kUnit> __device__ __forceinline__ void copy_async(char* to, const T* from) const {
-    using Unit = std::conditional_t<kUnit == 16, uint4, uint32_t>;
-    using Atom = std::conditional_t<kUnit == 16, cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Unit>,
-                                    cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<Unit>>;
-    Atom::copy(*static_cast<const Unit*>(from ? from : p.weights), *reinterpret_cast<Unit*>(to),
-               from);
-  }
-
-  // Each load moves kUnit bytes.
-  template <int kUnit> __device__ __forceinline__ void load(int step) const {
-    char* stage = memory + step % kStages * kStageBytes;
+  template <int kUnit> __device__ __forceinline__ void load(int step, Loads<kUnit>& loads) const {
     const int byte = threadIdx.x * kUnit % kRowBytes;
     int rest = step * int(kRowBytes / sizeof(T)) + byte / int(sizeof(T));
     bool exists = rest < p.length;
@@ -108,7 +125,7 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
       tap += position * taps_inside, taps_inside *= axis.kernel;
     }
     const T* inputs = static_cast<const T*>(p.input) + group * p.group_channels.value() + channel;
-    copy_column<kUnit, kHeight>(
+    loads.inputs.start(
         [&](int row) {
           const int4 origin = origins()[row];
           const unsigned d = origin.x + shift[0], h = origin.y + shift[1], w = origin.z + shift[2];
@@ -117,33 +134,46 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
           const unsigned pixel = origin.w + (d * p.axes[1].input + h) * p.axes[2].input + w;
           return inside ? inputs + uint64_t(pixel) * p.channels : nullptr;
         },
-        [&](int row) { return stage + tile_offset(row, byte); });
+        input_targets(step, byte));
     const T* weights = static_cast<const T*>(p.weights) + tap * p.group_channels.value() + channel;
-    copy_column<kUnit, kWidth>(
+    loads.weights.start(
         [&](int row) {
           const int filter = first_filter + row;
           return exists && filter < end_filter ? weights + filter * p.filter_elements : nullptr;
         },
-        [&](int row) {
-          return stage +
-                 tile_offset(kHeight + row / kColumns * kColumns + Sums::column_of(row % kColumns),
-                             byte);
-        });
+        weight_targets(step, byte));
   }
 
-  __device__ __forceinline__ void multiply(int step, int row, int column, Sums& accumulator) const {
-    multiply_stage<kExact>(memory + step % kStages * kStageBytes, row, kHeight + column,
-                           accumulator);
+  // Adds up the whole sum. The warp's part of the tile starts at `row` and `column`.
+  template <int kUnit>
+  __device__ __forceinline__ void multiply(int row, int column, Sums& accumulator) const {
+    const int steps = ceil_div(p.length, int(kRowBytes / sizeof(T))),
+              byte = threadIdx.x * kUnit % kRowBytes;
+#pragma unroll 1
+    for (int step = 1 - kStages; step < steps; ++step) {
+      if (step >= 0) {
+        await_copies<kStages - 2>();
+        __syncthreads();
+      }
+      const int next = step + kStages - 1;
+      Loads<kUnit> loads;
+      if (next < steps) load(next, loads);
+      commit_copies();
+      if (step >= 0) multiply_stage<kExact>(stage_of(step), row, kHeight + column, accumulator);
+      if (next < steps) {
+        loads.inputs.land(input_targets(next, byte));
+        loads.weights.land(weight_targets(next, byte));
+      }
+    }
   }
 
   // An output that is not aligned goes through shared memory, so that a warp writes along a row.
   __device__ __forceinline__ void store(int row, int column, Sums& accumulator) const {
     constexpr int kRows = 16 * kTilesM;
-    static_assert(kHeight * kWidth * sizeof(T) <= kStages * kStageBytes);
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < 2 * kTilesM; ++i) accumulator.pixels[i] = pixels()[row + i * 8 + lane / 4];
-    auto* const staging = reinterpret_cast<T(*)[kColumns]>(memory) + threadIdx.x / 32 * kRows;
+    auto* const staging = reinterpret_cast<T(*)[kColumns]>(stage_of(0)) + threadIdx.x / 32 * kRows;
     if (!p.aligned_output) __syncthreads();
     accumulator.template store<16>(p.out, nullptr, p.aligned_output ? nullptr : staging);
     if (p.aligned_output) return;
@@ -164,6 +194,7 @@ template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kEx
 template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kVectors, bool kExact>
 __global__ __launch_bounds__(32 * kWarpsM * kWarpsN,
                              kVectors ? 2 : 3) void conv(const __grid_constant__ Params p) {
+  if constexpr (!kExact && !kMultiplies<T>) return absent();
   extern __shared__ __align__(1024) char memory[];
   release_next_kernel();
   const Tile<T, kTilesM, kColumns, kWarpsM, kWarpsN, kExact> tile(p, memory);
@@ -174,33 +205,20 @@ __global__ __launch_bounds__(32 * kWarpsM * kWarpsN,
   Accumulator<T, kTilesM, kColumns> accumulator;
   accumulator.start(tile.first_filter + column, tile.end_filter, p.out.bias, p.aligned_output);
 
-  const int steps = ceil_div(p.length, int(kRowBytes / sizeof(T)));
-#pragma unroll 1
-  for (int step = 1 - kStages; step < steps; ++step) {
-    if (step >= 0) {
-      __pipeline_wait_prior(kStages - 2);
-      __syncthreads();
-    }
-    if (const int next = step + kStages - 1; next < steps) {
-      if constexpr (kVectors)
-        tile.template load<16>(next);
-      else if (sizeof(T) == 4 || p.paired_loads)
-        tile.template load<4>(next);
-      else
-        tile.template load<sizeof(T)>(next);
-    }
-    __pipeline_commit();
-    if (step >= 0) tile.multiply(step, row, column, accumulator);
-  }
+  if constexpr (kVectors)
+    tile.template multiply<16>(row, column, accumulator);
+  else if (sizeof(T) == 4 || p.paired_loads)
+    tile.template multiply<4>(row, column, accumulator);
+  else
+    tile.template multiply<sizeof(T)>(row, column, accumulator);
   tile.store(row, column, accumulator);
 }
 
 template <class T, int kTilesM, int kColumns, int kWarpsM, int kWarpsN, bool kVectors, bool kExact>
 void add_tile(KernelTable& table) {
   using Shape = Tile<T, kTilesM, kColumns, kWarpsM, kWarpsN, kExact>;
-  add_variant(table,
-              {kDataTypeOf<T>, Shape::kHeight, Shape::kWidth, Shape::kThreads, Shape::kSharedBytes,
-               kVectors, kExact, conv<T, kTilesM, kColumns, kWarpsM, kWarpsN, kVectors, kExact>});
+  add_variant(table, {kDataTypeOf<T>, Shape::kHeight, Shape::kWidth, Shape::kThreads, kVectors,
+                      kExact, conv<T, kTilesM, kColumns, kWarpsM, kWarpsN, kVectors, kExact>});
 }
 
 template <class T, bool kExact = false> void add_tiles(KernelTable& table) {

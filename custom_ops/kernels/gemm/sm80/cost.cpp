@@ -1,4 +1,4 @@
-// The cost model of the Ampere implicit-GEMM kernel. See plan/cost.hpp.
+// The cost model of the general implicit-GEMM kernel. See plan/cost.hpp.
 #include <algorithm>
 
 #include "kernels/gemm/sm80/params.hpp"
@@ -53,7 +53,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
       steps * by_loads(kVectorLatency, kPairedLatency, kScalarLatency) + price[kBlockLatency];
   const double rounds = ceil_div<int64_t>(plan.blocks, price.device.multiprocessors);
   const int resident =
-      std::clamp(price.device.blocks_that_fit(variant.shared_bytes), 1, kMostResident);
+      std::clamp(price.device.blocks_that_fit(plan.shared_bytes), 1, kMostResident);
   const double clocks =
       overlapped(rounds * (steps * step + epilogue), std::ceil(rounds / resident) * latency);
   return price[kStart] + exposed_start(price) +

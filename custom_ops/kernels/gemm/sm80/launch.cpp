@@ -1,5 +1,8 @@
-// The host side of the Ampere implicit-GEMM kernel.
+// The host side of the general implicit-GEMM kernel.
 #include "kernels/device/launch.hpp"
+
+#include <algorithm>
+
 #include "core/error.hpp"
 #include "kernels/epilogue/features.hpp"
 #include "kernels/gemm/sm80/params.hpp"
@@ -49,11 +52,17 @@ int64_t blocks(const Variant& variant, const Params& p) {
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
   const ConvProblem& problem = block.layer();
-  if (!accepts(variant, problem) || variant.shared_bytes > device.shared_bytes_per_block) return {};
+  if (!accepts(variant, problem)) return {};
   const Params p = geometry(variant, problem);
   const int64_t count = blocks(variant, p);
-  if (count > INT32_MAX) return {};
-  return Schedule{p, int(count)};
+  // An output that is not aligned passes through the stages' memory.
+  const int stages = stages_on(family_of(device) == Family::kSm75);
+  const int bytes =
+      variant.rows * kTableRowBytes +
+      std::max(stages * (variant.rows + variant.columns) * kRowBytes,
+               p.aligned_output ? 0 : variant.rows * variant.columns * size_of(variant.type));
+  if (count > INT32_MAX || bytes > device.shared_bytes_per_block) return {};
+  return Schedule{p, int(count), bytes};
 }
 
 void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
@@ -61,7 +70,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   Params& p = plan.params;
   p.out = OutputStage(problem, buffers);
   p.input = buffers.get(Operand::kX), p.weights = buffers.get(Operand::kW);
-  launch(variant.function, {dim3(plan.blocks), dim3(variant.threads), variant.shared_bytes},
+  launch(variant.function, {dim3(plan.blocks), dim3(variant.threads), plan.shared_bytes},
          queue.device, queue.stream, p);
 }
 
@@ -73,8 +82,8 @@ void add_variant(KernelTable& table, const Variant& variant) {
       kPlanarWindow | kGeneralEpilogue |
       Features{on_tensor_cores(variant.type), kTransposed, kGroups, kDepth, kVariableWeights};
   features.add(kFloat32, variant.exact), features.add(kUnaligned, !variant.vectors);
-  Abilities needs = Ability::kAsyncCopy;
-  needs.add(Ability::kMma, !variant.exact);
+  Abilities needs;
+  needs.add(mma_for(variant.type), !variant.exact);
   const char* type = variant.exact ? name_of(variant.type) : tensor_core_name_of(variant.type);
   table.add({join_text("sm80_", type, "_", variant.rows, "x", variant.columns,
                        variant.vectors ? "" : "_unaligned"),

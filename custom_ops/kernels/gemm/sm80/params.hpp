@@ -1,4 +1,4 @@
-// The parameters and variants of the Ampere implicit-GEMM kernel.
+// The parameters and variants of the general implicit-GEMM kernel.
 #pragma once
 
 #include "core/data_type.hpp"
@@ -9,7 +9,12 @@
 namespace onnxfuse::sm80 {
 
 inline constexpr int kRowBytes = 64;  // of the sum, per stage
-inline constexpr int kStages = 4;
+
+// Turing loads one stage to registers while it multiplies another.
+constexpr int stages_on(bool turing) { return turing ? 2 : 4; }
+
+// Shared memory starts with each row's origin and output pixel, and the stages follow.
+inline constexpr int kTableRowBytes = 5 * sizeof(int);
 
 struct Params {
   OutputStage out;
@@ -24,7 +29,7 @@ struct Params {
 
 struct Variant {
   DataType type;
-  int rows, columns, threads, shared_bytes;
+  int rows, columns, threads;
   bool vectors;  // loads 16 bytes at a time
   bool exact;    // true float32
   void (*function)(Params);
@@ -32,7 +37,7 @@ struct Variant {
 
 struct Schedule {
   Params params;  // without buffers
-  int blocks;
+  int blocks, shared_bytes;
 };
 
 void add_variant(KernelTable& table, const Variant& variant);

@@ -19,17 +19,21 @@ void add_filter(KernelTable& table) {
                     stem::WarpProducts<T, kColumns, kHeld>, kBlocks, (kHeight > 3 ? 1 : 2)>(table);
 }
 
+// Two blocks of 32 filters are nearly as fast as one of 64, so the build's budget leaves most of
+// those to float16.
 template <class T> void add_filters(KernelTable& table) {
   add_filter<T, 3, 1, 32>(table);
-  add_filter<T, 3, 1, 64>(table);
   add_filter<T, 3, 2, 32>(table);
-  add_filter<T, 3, 2, 64>(table);
   add_filter<T, 6, 2, 32>(table);
   add_filter<T, 7, 1, 32>(table);
   add_filter<T, 7, 2, 32>(table);
-  add_filter<T, 7, 2, 64>(table);
-  add_filter<T, 7, 2, 32, true>(table);
   add_filter<T, 7, 2, 64, true>(table);
+  if constexpr (std::is_same_v<T, __half>) {
+    add_filter<T, 3, 1, 64>(table);
+    add_filter<T, 3, 2, 64>(table);
+    add_filter<T, 7, 2, 64>(table);
+    add_filter<T, 7, 2, 32, true>(table);
+  }
 }
 
 }  // namespace
