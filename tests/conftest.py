@@ -8,6 +8,7 @@ import pytest
 import onnxfuse
 from onnxfuse.runtime import environment
 from sample_models.generate import BUILDERS
+from tests.support.families import skip_bf16_on_turing
 
 
 def pytest_addoption(parser):
@@ -26,6 +27,8 @@ def pytest_runtest_setup(item):
         return
     obstacle = environment.inspect().obstacle
     if obstacle is None:
+        if "bf16" in item.name:
+            skip_bf16_on_turing()
         return
     if item.config.getoption("--require-gpu"):
         pytest.fail(f"--require-gpu, but {obstacle.problem}", pytrace=False)

@@ -9,6 +9,7 @@ import onnxfuse
 from onnxfuse.runtime import native
 from tests.support import attention_graphs, channel_graphs
 from tests.support.block_graphs import MODELS, SIZES, random_joins
+from tests.support.families import hold_to, skip_bf16_on_turing
 from tests.support.graphs import TOLERANCE, assert_close, feeds, run
 
 pytestmark = pytest.mark.gpu
@@ -51,10 +52,12 @@ def run_on_gpu(model, inputs):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32", "fp32"])
-@pytest.mark.parametrize("family", ["", "sm80", "sm86"])
+@pytest.mark.parametrize("family", ["", "sm75", "sm80", "sm86"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_block_has_parity(name, family, precision, monkeypatch):
-    monkeypatch.setenv("ONNXFUSE_FAMILY", family)
+    hold_to(family, monkeypatch)
+    if precision == "bf16":
+        skip_bf16_on_turing()
     model = MODELS[name]()
     fused = onnxfuse.optimize(model, precision=precision).model
     result = onnxfuse.verify(model, fused, inputs=feeds(model, SIZES), device="cuda", layers=True)

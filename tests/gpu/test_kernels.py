@@ -19,6 +19,7 @@ from tests.support.conv_cases import (
     rounded,
 )
 from tests.support.conv_shapes import AWKWARD, BLOCKS, STEM, random_case
+from tests.support.families import skip_bf16_on_turing
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +54,8 @@ def launch(case, kernel, inputs, output, gate=None):
 
 def outputs(case, operands):
     """Yields each candidate's name, output and gate. These start out poisoned, and have guards."""
+    if case.type == "bf16":
+        skip_bf16_on_turing()
     dtype = np.dtype(TYPES[case.type])
     shapes = [
         (*case.stored_shape[:-1], case.filters + case.output_gap),

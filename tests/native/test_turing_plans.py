@@ -1,0 +1,36 @@
+"""What the planner offers Turing, which needs no GPU."""
+
+import pytest
+
+from onnxfuse.errors import OnnxfuseError
+from onnxfuse.runtime import native
+from tests.support.conv_cases import Case
+from tests.support.conv_shapes import AWKWARD, BLOCKS
+
+
+@pytest.fixture(autouse=True)
+def turing(monkeypatch):
+    monkeypatch.setenv("ONNXFUSE_FAMILY", "sm75")
+
+
+def names(case):
+    return [kernel.name for kernel in native.kernels(case.text)]
+
+
+def test_every_portable_float16_kernel_is_offered_in_some_form():
+    def form(name):  # how many teams fit depends on the registers
+        return name.partition("_split")[0]
+
+    offered = {form(name) for case in [*AWKWARD, *BLOCKS] for name in names(case.but(type="f16"))}
+    table = {form(kernel.name) for kernel in native.kernels()}
+    assert {name for name in table if "_f16" in name and "sm90" not in name} - offered == set()
+
+
+def test_allowing_tf32_changes_nothing():
+    for case in AWKWARD:
+        assert names(case.but(type="tf32")) == names(case.but(type="f32")), case.text
+
+
+def test_bf16_is_refused_with_the_remedy():
+    with pytest.raises(OnnxfuseError, match=r"bfloat16 needs .* 8\.0 .*--precision fp16"):
+        names(Case(1, (8, 8), 16, 16, type="bf16"))
