@@ -77,6 +77,13 @@ def _run_inference(node: Node, version: int) -> dict[str, onnx.TypeProto]:
             raise ValueError(f"the type of {tensor.name!r} is unknown")
         if isinstance(tensor, Constant) and is_short(tensor):
             data[f"i{index}"] = tensor_proto(tensor)
+    is_complete = len(types) == len(node.inputs) == 3 and len(node.outputs) == 1
+    if (
+        node.op == "GroupNormalization"
+        and is_complete
+        and isinstance(node.attrs.get("num_groups"), int)
+    ):
+        return {"o0": types["i0"]}  # ONNX rejects its first version, which ONNX Runtime runs.
     opsets = [onnx.helper.make_opsetid("", version)]
     proto = positional_proto(node)
     return onnx.shape_inference.infer_node_outputs(definition, proto, types, data, None, opsets)
