@@ -166,7 +166,10 @@ def test_the_tables_choose_well_on_architectures_that_they_were_not_fitted_to(so
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--family", "sm70"], "--family takes sm75, sm80, sm90, not sm70"), ([], "is no file of times")],
+    [
+        (["--family", "sm70"], "--family takes sm75, sm80, sm90, not sm70"),
+        ([], "is no file of times"),
+    ],
 )
 def test_the_command_names_a_bad_argument(tmp_path, arguments, message):
     command = [sys.executable, "-m", "benchmarks.costs", layers.PATH, "--only", "fit", *arguments]
