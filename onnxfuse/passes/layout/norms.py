@@ -6,9 +6,9 @@ node, which exists only within this phase, and that node then has a layout rule 
 
 import numpy as np
 
-from onnxfuse.analysis.channel_axes import channel_axes
-from onnxfuse.analysis.norm_trace import NORM_OPS, REDUCTIONS
-from onnxfuse.analysis.norms import Norm, match_norm
+from onnxfuse.analysis.norms.axes import channel_axes
+from onnxfuse.analysis.norms.match import Norm, match_norm
+from onnxfuse.analysis.norms.trace import NORM_OPS, REDUCTIONS
 from onnxfuse.analysis.views import Layout, channels_last, is_feature_map, unchanged
 from onnxfuse.ir.graph import FLOAT, Constant, Graph, Node, Tensor
 from onnxfuse.ops import schema

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfuse.analysis.activations import clamp_bounds, scalar
-from onnxfuse.analysis.channel_axes import RESHAPES
-from onnxfuse.analysis.moments import Polynomial, X
+from onnxfuse.analysis.norms.axes import RESHAPES
+from onnxfuse.analysis.norms.moments import Polynomial, X
 from onnxfuse.ir.graph import FLOAT_TYPES, Array, Constant, Node, Shape, Tensor
 from onnxfuse.ir.shapes import volume
 from onnxfuse.report import Refusal

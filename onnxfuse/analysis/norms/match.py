@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxfuse.analysis.channel_axes import RESHAPES
-from onnxfuse.analysis.norm_trace import Trace, reduced_axes
+from onnxfuse.analysis.norms.axes import RESHAPES
+from onnxfuse.analysis.norms.trace import Trace, reduced_axes
 from onnxfuse.analysis.numerics import in_range
 from onnxfuse.analysis.views import is_feature_map
 from onnxfuse.ir.graph import FLOAT, Array, Node, Tensor

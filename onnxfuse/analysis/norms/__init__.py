@@ -1,0 +1,1 @@
+"""Recognise group and instance norms."""
