@@ -69,8 +69,10 @@ ONNXFUSE_EXPORT const char* OnnxfuseKernels(const char* problem) {
     const Block block = parse(problem);
     const Device& device = current_or_nominal_device();
     return kernel_list(rank_candidates(block, device), [&](const Candidate& candidate) {
-      const bool prepares = ConvPlan(block, device, candidate.kernel).prepares_input();
-      return candidate_fields(candidate) + (prepares ? ", \"prepares_input\": true" : "");
+      const ConvPlan plan(block, device, candidate.kernel);
+      return join_text(candidate_fields(candidate),
+                       plan.prepares_input() ? R"(, "prepares_input": true)" : "",
+                       plan.finishes_output() ? R"(, "finishes_output": true)" : "");
     });
   });
 }

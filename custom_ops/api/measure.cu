@@ -34,14 +34,17 @@ __global__ void expect(ConvProblem problem, ConvBuffers buffers, float* expected
 
 // One of a problem's outputs, and what its samples must be.
 struct Result {
+  ConvProblem layer;
   void* data;
   size_t bytes;
   DataType type;
-  int64_t count, filters, gap;
+  int64_t count;
   float* expected;
 
-  template <class T> __device__ float at(int64_t index) const {
-    return float(static_cast<const T*>(data)[index + (gap ? index / filters * gap : 0)]);
+  // The element of the result at `index`, or `absent` if its filter is dropped.
+  template <class T> __device__ float at(int64_t index, float absent = 0) const {
+    const int64_t position = stored_position(layer, index);
+    return position < 0 ? absent : float(static_cast<const T*>(data)[position]);
   }
 };
 
@@ -55,7 +58,8 @@ template <class T> __global__ void compare(Result result, float tolerance, int* 
   for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < result.count; i += kBlocks * kThreads) {
     if (isnan(result.at<T>(i))) *wrong = 1;
     if (i >= kSamples) continue;
-    const float actual = result.at<T>(sampled(i, result.count)), expected = result.expected[i];
+    const float expected = result.expected[i],
+                actual = result.at<T>(sampled(i, result.count), expected);
     if (!(actual == expected || fabsf(actual - expected) <= tolerance * (1 + fabsf(expected))))
       *wrong = 1;
   }
@@ -99,10 +103,10 @@ class Trial {
     check_cuda(cudaMemsetAsync(wrong_, 0, sizeof(int), stream), "clearing a flag");
     runner_.run(block_, plan);
     // One rounding of the output, and of an input that has been through an activation. Separate
-    // layers also round what lies between them.
+    // layers also round what lies between them, as may the pass for a Snake.
     const float tolerance =
         (block_.layer().types.weights == DataType::kBFloat16 ? 0x1p-6f : 0x1p-9f) *
-        (block_.size() > 1 ? 4 : 1);
+        (block_.size() > 1 || block_.layer().epilogue.has_snake() ? 4 : 1);
     for (const Result& result : results_)
       with_type(result.type, [&](auto value) {
         compare<decltype(value)><<<kBlocks, kThreads, 0, stream>>>(result, tolerance, wrong_);
@@ -161,6 +165,12 @@ class Trial {
     using enum Operand;
     const ConvProblem& p = step.layer;
     if (step.wiring.stored) step.buffers[kY] = add_result(p);
+    if (step.wiring.kind == StepKind::kNorm) {
+      for (const Operand operand : {kScale, kB})
+        step.buffers[operand] = random(DataType::kFloat32, p.channels, 1);
+      for (const Operand operand : {kSampleScale, kSampleShift})
+        step.buffers[operand] = random(p.types.input, p.batch * p.channels, 1);
+    }
     if (step.wiring.kind != StepKind::kConv) return;
     // It keeps the sums near 1.
     const float weight_scale =
@@ -177,8 +187,8 @@ class Trial {
 
   void* add_result(const ConvProblem& p) {
     const size_t bytes = extent_of(p, Operand::kY).bytes();
-    results_.push_back({memory_.allocate(bytes), bytes, p.types.output,
-                        p.output_pixels() * p.filters, p.filters, p.output_gap,
+    results_.push_back({p, memory_.allocate(bytes), bytes, p.types.output,
+                        p.output_pixels() * p.filters,
                         static_cast<float*>(memory_.allocate(kSamples * sizeof(float)))});
     return results_.back().data;
   }

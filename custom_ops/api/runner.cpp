@@ -11,9 +11,16 @@ void Runner::run_apart(const Block& block, bool separately) {
   for (const Block& part : take_apart(block, [&](size_t bytes) { return scratch(bytes); })) {
     if (part.main().wiring.kind == StepKind::kConv)
       run_planned(part, planner_.plan(part, device_), separately);
+    else if (part.makes_norm())
+      run_statistics(statistics_of(part.main()));
     else
       with_pool(part.main(), [&](const auto& pool) { run_on_gpu(pool, device_, stream_); });
   }
+}
+
+void Runner::run_statistics(NormStatistics norm) {
+  norm.workspace = scratch(workspace_bytes(norm, device_));
+  run_on_gpu(norm, device_, stream_);
 }
 
 void* Runner::scratch(size_t bytes) {

@@ -41,6 +41,7 @@ class Runner {
  private:
   void run_planned(const Block& block, const ConvPlan& plan, bool separately);
   void run_apart(const Block& block, bool separately);
+  void run_statistics(NormStatistics norm);
   void* scratch(size_t bytes);
 
   const Device& device_;

@@ -24,6 +24,7 @@ enum class ActivationKind : int {
   kGeluTanh,
   kMish,
   kElu,
+  kSnake,
 };
 
 struct ActivationInfo {
@@ -36,6 +37,7 @@ inline constexpr ActivationInfo kActivations[] = {
     {"Identity", 0}, {"Relu", 0}, {"LeakyRelu", 1},   {"PRelu", 0},     {"Clip", 2},
     {"Sigmoid", 0},  {"Tanh", 0}, {"HardSigmoid", 2}, {"HardSwish", 0}, {"GatedHardSigmoid", 2},
     {"Silu", 0},     {"Gelu", 0}, {"GeluTanh", 0},    {"Mish", 0},      {"Elu", 1},
+    {"Snake", 0},
 };
 
 struct Activation {
@@ -47,6 +49,9 @@ struct Activation {
     return kind == ActivationKind::kIdentity || kind == ActivationKind::kRelu ||
            kind == ActivationKind::kClip;
   }
+  // Snake has a frequency for each channel. It and PRelu have a slope for each.
+  ONNXFUSE_PORTABLE bool is_snake() const { return kind == ActivationKind::kSnake; }
+  ONNXFUSE_PORTABLE bool has_slope() const { return kind == ActivationKind::kPRelu || is_snake(); }
 };
 
 // The bounds of an activation that is_clamp().
@@ -64,7 +69,7 @@ struct Clamp {
 
 // Unlike fmaxf and fminf, these return NaN when either operand is NaN.
 ONNXFUSE_PORTABLE float max_keeping_nan(float a, float b) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 #else
@@ -73,7 +78,7 @@ ONNXFUSE_PORTABLE float max_keeping_nan(float a, float b) {
 }
 
 ONNXFUSE_PORTABLE float min_keeping_nan(float a, float b) {
-#ifdef __CUDA_ARCH__
+#if __CUDA_ARCH__ >= 800
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 #else
@@ -141,6 +146,17 @@ ONNXFUSE_PORTABLE float tanh_softplus(float x) {
   return n * reciprocal(n + 2);
 }
 
+// The hardware's sine is accurate only near 0, so whole periods come off first, in two parts.
+ONNXFUSE_PORTABLE float sine_squared(float x) {
+#ifdef __CUDA_ARCH__
+  const float periods = rintf(x * 0.3183098862f);
+  const float sine = __sinf(fmaf(periods, 8.742277657e-8f, fmaf(periods, -3.141592741f, x)));
+#else
+  const float sine = std::sin(x);
+#endif
+  return sine * sine;
+}
+
 template <int N, class Function> ONNXFUSE_PORTABLE void map(float (&values)[N], Function function) {
   ONNXFUSE_UNROLL
   for (int i = 0; i < N; ++i) values[i] = function(values[i]);
@@ -148,7 +164,12 @@ template <int N, class Function> ONNXFUSE_PORTABLE void map(float (&values)[N], 
 
 }  // namespace detail
 
-// Applies the activation to N values behind one branch. `slope(i)` is read only for PRelu.
+ONNXFUSE_PORTABLE float snake(float x, float slope, float frequency) {
+  return x + slope * detail::sine_squared(frequency * x);
+}
+
+// Applies any activation but Snake to N values behind one branch. `slope(i)` is read only for
+// PRelu.
 template <int N, class Slope>
 ONNXFUSE_PORTABLE void activate(const Activation& activation, float (&values)[N], Slope slope) {
   using namespace detail;
@@ -196,6 +217,13 @@ ONNXFUSE_PORTABLE float activate(const Activation& activation, float value, floa
   float values[1] = {value};
   activate(activation, values, [=](int) { return slope; });
   return values[0];
+}
+
+// Any activation.
+ONNXFUSE_PORTABLE float activate(const Activation& activation, float value, float slope,
+                                 float frequency) {
+  return activation.is_snake() ? snake(value, slope, frequency)
+                               : activate(activation, value, slope);
 }
 
 }  // namespace onnxfuse

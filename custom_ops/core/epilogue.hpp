@@ -22,6 +22,7 @@ struct Epilogue {
   bool affine = false;  // a scale, a shift or both
   bool operator==(const Epilogue&) const = default;
 
+  bool has_snake() const { return first.is_snake() || second.is_snake(); }
   // One of those that most networks use, and that the kernels have straight code for.
   bool is_common() const {
     using enum ActivationKind;

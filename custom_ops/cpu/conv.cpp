@@ -45,11 +45,11 @@ void add_window(const ConvProblem& problem, const float* sample, const float* we
   const auto& [depth, height, width] = problem.axes;
   const int64_t tap_size = problem.group_channels() * problem.filters;
   for (int64_t t = 0; t < depth.kernel; ++t) {
-    const int64_t d = source_position(depth, problem.transposed, at[0], t);
+    const int64_t d = source_position(depth, problem.transposed, at[0], t, problem.pad_mode);
     for (int64_t r = 0; r < height.kernel; ++r) {
-      const int64_t h = source_position(height, problem.transposed, at[1], r);
+      const int64_t h = source_position(height, problem.transposed, at[1], r, problem.pad_mode);
       for (int64_t s = 0; s < width.kernel; ++s, weights += tap_size) {
-        const int64_t w = source_position(width, problem.transposed, at[2], s);
+        const int64_t w = source_position(width, problem.transposed, at[2], s, problem.pad_mode);
         if (d < 0 || h < 0 || w < 0) continue;
         const int64_t source = (d * height.input + h) * width.input + w;
         add_tap(problem, sample + source * problem.channels, weights, sums);
@@ -58,11 +58,18 @@ void add_window(const ConvProblem& problem, const float* sample, const float* we
   }
 }
 
+template <class T>
+void store(const ConvProblem& problem, const ConvBuffers& buffers, int64_t index, float value) {
+  const bool in_order = problem.store == Store{} && !problem.output_gap;
+  if (const int64_t at = in_order ? index : stored_position(problem, index); at >= 0)
+    store_element<T>(problem, buffers, at, value);
+}
+
 template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& buffers) {
   const auto& [depth, height, width] = problem.axes;
   const std::vector<float> weights = transpose_weights<T>(problem, buffers);
   std::vector<float> prepared(problem.input_area() * problem.channels), sums(problem.filters);
-  int64_t stored = 0;
+  int64_t index = 0;
   for (int64_t sample = 0; sample < problem.batch; ++sample) {
     prepare_sample<T>(problem, buffers, sample, prepared.data());
     for (int64_t pixel = 0; pixel < problem.output_area(); ++pixel) {
@@ -71,9 +78,8 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
       std::ranges::fill(sums, 0.f);
       add_window(problem, prepared.data(), weights.data(), at, sums.data());
       for (int64_t filter = 0; filter < problem.filters; ++filter)
-        store_element<T>(problem, buffers, stored++,
-                         finish_element<T>(problem, buffers, sample, at, filter, sums[filter]));
-      stored += problem.output_gap;
+        store<T>(problem, buffers, index++,
+                 finish_element<T>(problem, buffers, sample, at, filter, sums[filter]));
     }
   }
 }
@@ -83,6 +89,17 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
 const char* run_on_cpu(const ConvProblem& problem, const ConvBuffers& buffers) {
   with_type(problem.types.weights, [&]<class T>(T) { convolve<T>(problem, buffers); });
   return "cpu_conv";
+}
+
+const char* run_on_cpu(const ResultStore& step) {
+  const ConvProblem& problem = step.problem;
+  ConvBuffers buffers;
+  buffers[Operand::kY] = step.output;
+  with_type(problem.types.weights, [&]<class T>(T) {
+    for (int64_t index = 0; index < problem.output_pixels() * problem.filters; ++index)
+      store<T>(problem, buffers, index, float(static_cast<const T*>(step.result)[index]));
+  });
+  return "cpu_store";
 }
 
 }  // namespace onnxfuse

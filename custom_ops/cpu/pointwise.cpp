@@ -6,10 +6,11 @@ namespace {
 // Adding -0 changes no value, not even the sign of a zero.
 float finish(const Pointwise& step, int64_t channel, float x, float z) {
   x = x * step.multiplier.at(channel, 1) + step.bias.at(channel, -0.f);
-  x = activate(step.epilogue.first, x, step.slope.at(channel, 0));
+  x = activate(step.epilogue.first, x, step.slope.at(channel, 0), step.frequency.at(channel, 0));
+  z = activate(step.residual_activation, z);
   if (step.epilogue.residual == Residual::kAdd) x += z;
   if (step.epilogue.residual == Residual::kMul) x *= z;
-  x = activate(step.epilogue.second, x, step.slope2.at(channel, 0));
+  x = activate(step.epilogue.second, x, step.slope2.at(channel, 0), step.frequency2.at(channel, 0));
   return x * step.scale.at(channel, 1) + step.shift.at(channel, -0.f);
 }
 
@@ -27,10 +28,14 @@ template <class T> void run(const Pointwise& step) {
       z_at += rest % sizes[axis] * z_strides[axis];
     }
     const int64_t gate_at = pixel / area * step.gate_pitch();
+    const float* norm = step.norm ? step.norm + pixel / area * step.norm_pitch() : nullptr;
     T* y = static_cast<T*>(step.output) + pixel * step.output_pitch();
     for (int64_t c = 0; c < sizes[4]; ++c, x_at += x_strides[4], z_at += z_strides[4]) {
-      const float factor = gate ? float(gate[gate_at + c * x_strides[4]]) : 1;
-      y[c] = T(finish(step, c, float(x[x_at]) * factor, z ? float(z[z_at]) : 0));
+      const int64_t source = c * x_strides[4];
+      float value = float(x[x_at]);
+      if (norm) value = std::fma(value, norm[source], norm[step.input_shape.channels() + source]);
+      if (gate) value *= float(gate[gate_at + source]);
+      y[c] = T(finish(step, c, value, z ? float(z[z_at]) : 0));
     }
   }
 }

@@ -25,8 +25,11 @@ const char* run_on_gpu(const ChannelCopy&, const Device&, cudaStream_t) { refuse
 const char* run_on_gpu(const ChannelGather&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const GlobalPool&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const LayerNorm&, const Device&, cudaStream_t) { refuse(); }
+size_t workspace_bytes(const NormStatistics&, const Device&) { refuse(); }
+const char* run_on_gpu(const NormStatistics&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Pointwise&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Pool&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Resize&, const Device&, cudaStream_t) { refuse(); }
+const char* run_on_gpu(const ResultStore&, const Device&, cudaStream_t) { refuse(); }
 
 }  // namespace onnxfuse

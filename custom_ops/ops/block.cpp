@@ -69,7 +69,8 @@ double Block::bytes() const {
       total += std::min<double>(p.input_pixels(), pixels * p.taps()) * p.channels *
                size_of(p.types.input);
     if (wiring.kind == StepKind::kConv) total += extent_of(p, Operand::kW).bytes();
-    total += (wiring.stored + reads_residual) * pixels * p.filters * size_of(p.types.output);
+    total += reads_residual * pixels * p.filters * size_of(p.types.weights);
+    total += wiring.stored * pixels * (p.filters - p.store.dropped) * size_of(p.types.output);
   }
   return total;
 }
@@ -129,7 +130,39 @@ void add_gate(Block& block, int64_t hidden, const Activation& first, const Activ
   block.steps.push_back({"excite", {.input = 1}, dense_like(main, hidden, main.filters, second)});
 }
 
+void add_norm(Block& block, int64_t group_channels, const NormSettings& settings) {
+  const ConvProblem& main = block.layer();
+  // Its output is a pixel for each sample, with the scales and the shifts as channels.
+  Step step{"norm", {StepKind::kNorm, 1}, dense_like(main, main.filters, 2 * main.filters)};
+  ConvProblem& layer = step.layer;
+  layer.types.output = DataType::kFloat32;
+  layer.groups = main.filters / group_channels, layer.input_gap = main.output_gap;
+  for (int i = 0; i < 3; ++i) layer.axes[i].input = layer.axes[i].kernel = main.axes[i].output;
+  layer.norm = settings;
+  block.steps.push_back(std::move(step));
+}
+
+void add_norm(Block& block, const NormStatistics& norm) {
+  using enum Operand;
+  const auto is_shared = [&](const SampleValues& given) {
+    return given.values && !given.pitch && norm.batch > 1;
+  };
+  add_norm(block, norm.group_channels,
+           {norm.epsilon, is_shared(norm.sample_scale), is_shared(norm.sample_shift)});
+  ConvBuffers& buffers = block.steps.back().buffers;
+  buffers[kScale] = norm.scale, buffers[kB] = norm.bias, buffers[kY] = norm.output;
+  buffers[kSampleScale] = norm.sample_scale.values;
+  buffers[kSampleShift] = norm.sample_shift.values;
+}
+
 std::vector<Block> take_apart(Block block, const std::function<void*(size_t)>& scratch) {
+  if (block.makes_norm()) {
+    cut_after(block, block.size() - 2, block.main().buffers.output());
+    Block norm(block.steps.back().layer, block.steps.back().buffers);
+    norm.steps[0].wiring.kind = StepKind::kNorm;
+    block.steps.pop_back();
+    return {std::move(block), std::move(norm)};
+  }
   const int alone = block.main_index() > 0 ? 1 : block.size();
   std::vector<Block> parts;
   parts.reserve(alone + 1);
@@ -153,6 +186,24 @@ Pool max_pool_of(const Step& step) {
   });
   pool.input = step.buffers.get(Operand::kX), pool.output = step.buffers.output();
   return pool;
+}
+
+NormStatistics statistics_of(const Step& step) {
+  using enum Operand;
+  const auto& [name, wiring, p, buffers] = step;
+  return {.type = p.types.input,
+          .batch = p.batch,
+          .area = p.input_area(),
+          .channels = p.channels,
+          .group_channels = p.group_channels(),
+          .epsilon = p.norm.epsilon,
+          .input = buffers.get(kX),
+          .input_gap = p.input_gap,
+          .scale = buffers.get<float>(kScale),
+          .bias = buffers.get<float>(kB),
+          .sample_scale = {buffers.get(kSampleScale), p.norm.shared_scale ? 0 : p.channels},
+          .sample_shift = {buffers.get(kSampleShift), p.norm.shared_shift ? 0 : p.channels},
+          .output = buffers.output<float>()};
 }
 
 GlobalPool mean_of(const Step& step) {

@@ -8,11 +8,12 @@
 #include <vector>
 
 #include "ops/conv_buffers.hpp"
+#include "ops/norm_statistics.hpp"
 #include "ops/pool.hpp"
 
 namespace onnxfuse {
 
-enum class StepKind { kConv, kMaxPool, kMean };
+enum class StepKind { kConv, kMaxPool, kMean, kNorm };
 
 // A step's place in its list.
 struct Wiring {
@@ -26,7 +27,7 @@ struct Wiring {
 struct Step {
   std::string name;  // empty for the main step
   Wiring wiring;
-  ConvProblem layer;  // a pool has only the types, the sizes and the window
+  ConvProblem layer;  // of any other kind: the types, the sizes, the window and `norm`
   ConvBuffers buffers;
 
   // Addresses do not count: they change from run to run, and no plan depends on them.
@@ -48,6 +49,8 @@ struct Block {
   int main_index() const;
   const Step& main() const { return steps[main_index()]; }
   const ConvProblem& layer() const { return main().layer; }
+
+  bool makes_norm() const { return steps.back().wiring.kind == StepKind::kNorm; }
 
   // The address of an operand of the step with this name. An X that an earlier step makes stands
   // for that step's X, and a Y that is not stored for the next step's Y. Throws InvalidArgument.
@@ -72,19 +75,27 @@ void add_shortcut(Block& block, int64_t channels, const Axis (&axes)[3]);
 void add_max_pool(Block& block, const Axis (&axes)[3]);
 // "mean", "squeeze" and "excite": a second result, the first one's mean through two dense layers.
 void add_gate(Block& block, int64_t hidden, const Activation& first, const Activation& second);
+// "norm": a second result, the norm of the first, which must be stored plainly. It is the last
+// step.
+void add_norm(Block& block, int64_t group_channels, const NormSettings& settings);
+// The same with its operands: the inverse of statistics_of().
+void add_norm(Block& block, const NormStatistics& norm);
 
 // A 1x1 convolution on 1x1 maps, with the weights' type and the guarantees of another layer.
 ConvProblem dense_like(const ConvProblem& other, int64_t channels, int64_t filters,
                        const Activation& activation = {});
 
-// The parts, in order. A step ahead of the main one comes off alone, since a kernel may still take
-// the rest whole. `scratch` gives aligned memory for the results that pass between the parts.
+// The parts, in order. A norm, or else a step ahead of the main one, comes off alone, since a
+// kernel may still take the rest whole. `scratch` gives aligned memory for the results that pass
+// between the parts.
 std::vector<Block> take_apart(Block block, const std::function<void*(size_t)>& scratch);
 
 Pool max_pool_of(const Step& step);
 GlobalPool mean_of(const Step& step);
+// Without a workspace. Its input is null while the step before it is in the same block.
+NormStatistics statistics_of(const Step& step);
 
-// Calls `function` with the op of a step that is no convolution.
+// Calls `function` with the op of a step that is a max pool or a mean.
 template <class Function> auto with_pool(const Step& step, Function function) {
   return step.wiring.kind == StepKind::kMean ? function(mean_of(step))
                                              : function(max_pool_of(step));

@@ -5,6 +5,7 @@
 #include <iterator>
 #include <map>
 #include <optional>
+#include <utility>
 
 #include "core/error.hpp"
 
@@ -16,7 +17,7 @@ constexpr std::string_view kThen = " then ";
 // What one run of fields holds. A count of 0, or plain axes, leaves its step out.
 struct Fields : ConvProblem {
   std::optional<DataType> output_type;  // where it is not the weights'
-  int64_t expand = 0, shortcut = 0, squeeze = 0;
+  int64_t expand = 0, shortcut = 0, squeeze = 0, norm_group_channels = 0;
   Axis shortcut_axes[3], pool[3];
   Activation expand_activation, squeeze_activation, excite_activation;
 };
@@ -61,9 +62,19 @@ template <class Problem, class Visit> void for_each_field(Problem& problem, Visi
   visit("squeeze", problem.squeeze);
   visit("squeeze_activation", problem.squeeze_activation);
   visit("excite_activation", problem.excite_activation);
+  visit("input_norm", problem.prologue.norm);
+  visit("pad_mode", problem.pad_mode);
+  visit("dropped", problem.store.dropped);
+  visit("shuffle", problem.store.shuffle);
+  visit("channels_first_output", problem.store.channels_first);
+  visit("norm", problem.norm_group_channels);
+  visit("norm_epsilon", problem.norm.epsilon);
+  visit("norm_shared_scale", problem.norm.shared_scale);
+  visit("norm_shared_shift", problem.norm.shared_shift);
 }
 
 constexpr std::string_view kResiduals[] = {"None", "Add", "Mul"};
+constexpr std::string_view kPadModes[] = {"zeros", "reflect", "edge"};
 
 template <class Number> std::string written(Number value) {
   char text[32];
@@ -73,6 +84,11 @@ template <class Number> std::string written(Number value) {
 std::string written(DataType type) { return name_of(type); }
 std::string written(std::optional<DataType> type) { return type ? name_of(*type) : ""; }
 std::string written(Residual residual) { return std::string(kResiduals[int(residual)]); }
+std::string written(PadMode mode) { return std::string(kPadModes[int(mode)]); }
+
+std::string written(const int64_t (&factors)[3]) {
+  return written(factors[0]) + ':' + written(factors[1]) + ':' + written(factors[2]);
+}
 
 std::string written(const Axis& axis) {
   std::string text = written(axis.input);
@@ -121,6 +137,14 @@ void read(std::string_view& text, std::optional<DataType>& type) { read(text, ty
 
 void read(std::string_view& text, Residual& residual) {
   read_enum(text, residual, std::size(kResiduals), [](Residual r) { return written(r); });
+}
+
+void read(std::string_view& text, PadMode& mode) {
+  read_enum(text, mode, std::size(kPadModes), [](PadMode m) { return written(m); });
+}
+
+void read(std::string_view& text, int64_t (&factors)[3]) {
+  for (int64_t& factor : factors) read(text, factor);
 }
 
 void read(std::string_view& text, Axis& axis) {
@@ -184,18 +208,51 @@ void check_steps(const Fields& problem) {
   }
 }
 
+void check_input(const ConvProblem& problem) {
+  require(!problem.prologue.norm || !problem.prologue.affine,
+          "a norm takes the place of the input's scale and shift");
+  require(problem.prologue.activation.kind != ActivationKind::kPRelu,
+          "the input's activation cannot be PRelu");
+  if (problem.pad_mode != PadMode::kReflect) return;
+  require(!problem.transposed, "a transposed convolution cannot reflect its input");
+  for (int i = 0; i < 3; ++i)
+    require(std::max(problem.margins(i).before, problem.margins(i).after) < problem.axes[i].input,
+            "the axis ", written(problem.axes[i]), " is too short to reflect");
+}
+
+void check_output(const Fields& problem) {
+  const Store& store = problem.store;
+  require(store.dropped >= 0 && store.dropped < problem.filters, "cannot drop ", store.dropped,
+          " of ", problem.filters, " filters");
+  require(std::ranges::min(store.shuffle) > 0 && std::ranges::max(store.shuffle) < 1 << 20 &&
+              (problem.filters - store.dropped) % store.phases() == 0,
+          "the shuffle ", written(store.shuffle), " does not divide the stored filters");
+  require(!store.channels_first || !problem.output_gap,
+          "a range of channels cannot be channels-first");
+  const bool has_reader = std::ranges::count(problem.pool, Axis{}) < 3 || problem.squeeze;
+  const int64_t group = problem.norm_group_channels;
+  require(store == Store{} || !(has_reader || group),
+          "a pool, a gate or a norm needs a result that is stored as it is");
+  require(!group || (group > 0 && problem.filters % group == 0 && !has_reader),
+          "a norm's groups must divide the filters, and it cannot go with a pool or a gate");
+  require(std::isfinite(problem.norm.epsilon) && problem.norm.epsilon >= 0 &&
+              (group || problem.norm == NormSettings{}),
+          "a norm's settings need a norm, and an epsilon that is finite and not negative");
+  for (const Activation& activation :
+       {problem.expand_activation, problem.squeeze_activation, problem.excite_activation})
+    require(!activation.is_snake(), "only the main step's activations can be Snake");
+}
+
 // What a step takes from an earlier one must be that one's result as it is.
 void check_links(const Block& block) {
   for (const Step& step : block.steps) {
     const ConvProblem &reader = step.layer, &maker = (&step - step.wiring.input)->layer;
-    require(!step.wiring.residual ||
-                (&step - step.wiring.residual)->layer.types.output == reader.types.output,
-            "a shortcut needs an output of the weights' type");
     if (!step.wiring.input) continue;
     require(maker.types.output == reader.types.input && !reader.channels_first_input,
             "a step needs a channels-last input of the type that the step before it makes");
-    require(maker.batch == reader.batch && maker.filters == reader.channels && !maker.output_gap &&
-                !reader.input_gap &&
+    require(maker.batch == reader.batch && maker.filters == reader.channels &&
+                maker.store == Store{} &&
+                (step.wiring.kind == StepKind::kNorm || !(maker.output_gap || reader.input_gap)) &&
                 std::ranges::equal(maker.axes, reader.axes, {}, &Axis::output, &Axis::input),
             "a step's input does not have the shape that the step before it makes");
   }
@@ -236,12 +293,16 @@ Block read_fields(std::string_view text) {
   fields.types.output = fields.output_type.value_or(fields.types.weights);
   check_sizes(fields);
   check_steps(fields);
+  check_input(fields);
+  check_output(fields);
+  const NormSettings settings = std::exchange(fields.norm, {});
   Block block(fields);
   if (fields.shortcut) add_shortcut(block, fields.shortcut, fields.shortcut_axes);
   if (fields.expand) add_expansion(block, fields.expand, fields.expand_activation);
   add_max_pool(block, fields.pool);
   if (fields.squeeze)
     add_gate(block, fields.squeeze, fields.squeeze_activation, fields.excite_activation);
+  if (fields.norm_group_channels) add_norm(block, fields.norm_group_channels, settings);
   return block;
 }
 
@@ -251,8 +312,10 @@ std::string to_text(const Block& block) {
   std::string ahead;
   Fields fields = fields_of(block.layer());
   for (const auto& [name, wiring, layer, buffers] : block.steps) {
-    fields.aligned &= layer.aligned;
-    if (name == "expand") {
+    fields.aligned &= layer.aligned || name == "norm";  // whose operands are read one by one
+    if (name == "norm") {
+      fields.norm_group_channels = layer.group_channels(), fields.norm = layer.norm;
+    } else if (name == "expand") {
       fields.expand = layer.channels, fields.expand_activation = layer.epilogue.first;
       fields.input_gap = layer.input_gap;
     } else if (name == "shortcut") {

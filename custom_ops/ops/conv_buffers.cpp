@@ -15,22 +15,34 @@ Extent extent_of(const ConvProblem& p, Operand operand) {
     case kB:
       return floats(p.biased, p.filters);
     case kZ:
-      return {p.types.output,
+      return {p.types.weights,
               (p.epilogue.residual != Residual::kNone) * p.output_pixels() * p.residual_pitch()};
     case kScale:
     case kShift:
       return floats(p.epilogue.affine, p.filters);
     case kSlope:
-      return floats(p.epilogue.first.kind == ActivationKind::kPRelu, p.filters);
+      return floats(p.epilogue.first.has_slope(), p.filters);
     case kSlope2:
-      return floats(p.epilogue.second.kind == ActivationKind::kPRelu, p.filters);
+      return floats(p.epilogue.second.has_slope(), p.filters);
     case kInputScale:
     case kInputShift:
       return floats(p.prologue.affine, p.channels);
     case kInputGate:
       return {p.types.weights, p.prologue.gate * p.batch * p.channels};
+    case kInputNorm:
+      return floats(p.prologue.norm, p.batch * 2 * p.channels);
+    case kFrequency:
+      return floats(p.epilogue.first.is_snake(), p.filters);
+    case kFrequency2:
+      return floats(p.epilogue.second.is_snake(), p.filters);
+    case kInputSlope:
+    case kInputFrequency:
+      return floats(p.prologue.activation.is_snake(), p.channels);
+    case kSampleScale:
+    case kSampleShift:
+      return {p.types.weights, 0};
     case kY:
-      return {p.types.output, p.output_pixels() * p.output_pitch()};
+      return {p.types.output, p.output_pixels() * p.store.phases() * p.stored_pitch()};
   }
   __builtin_unreachable();
 }
@@ -41,6 +53,28 @@ bool all_aligned(const ConvProblem& problem, const ConvBuffers& buffers) {
                    size_of(problem.types.weights);
   for (const void* address : buffers.addresses) bits |= reinterpret_cast<uintptr_t>(address);
   return bits % 16 == 0;
+}
+
+ConvProblem with_prepared_input(ConvProblem problem) {
+  problem.types.input = problem.types.weights;
+  problem.channels_first_input = false;
+  problem.prologue = {};
+  problem.input_gap = 0;
+  for (int i = 0; i < 3 && problem.pad_mode != PadMode::kZeros; ++i) {
+    const auto [before, after] = problem.margins(i);
+    Axis& axis = problem.axes[i];
+    axis.input += before + after;
+    axis.pad += problem.transposed ? before * axis.stride : -before;
+  }
+  problem.pad_mode = PadMode::kZeros;
+  return problem;
+}
+
+double ResultStore::bytes() const {
+  const auto& [input, weights, stored] = problem.types;
+  const int64_t kept = problem.filters - problem.store.dropped;
+  return double(problem.output_pixels()) *
+         (problem.filters * size_of(weights) + kept * size_of(stored));
 }
 
 }  // namespace onnxfuse

@@ -4,6 +4,7 @@
 #include <iterator>
 #include <string_view>
 
+#include "core/device.hpp"
 #include "ops/conv.hpp"
 
 namespace onnxfuse {
@@ -20,13 +21,36 @@ enum class Operand {
   kInputScale,
   kInputShift,
   kInputGate,
+  kInputNorm,  // float32 [batch, 2, channels]: the scales, then the shifts
+  kFrequency,
+  kFrequency2,
+  kInputSlope,
+  kInputFrequency,
+  kSampleScale,  // these two only in a step that makes a norm
+  kSampleShift,
   kY
 };
 
 // Indexed by Operand, as docs/ops.md has them.
-inline constexpr std::string_view kOperandNames[] = {
-    "X",     "W",      "B",           "Z",           "scale",      "shift",
-    "slope", "slope2", "input_scale", "input_shift", "input_gate", "Y"};
+inline constexpr std::string_view kOperandNames[] = {"X",
+                                                     "W",
+                                                     "B",
+                                                     "Z",
+                                                     "scale",
+                                                     "shift",
+                                                     "slope",
+                                                     "slope2",
+                                                     "input_scale",
+                                                     "input_shift",
+                                                     "input_gate",
+                                                     "input_norm",
+                                                     "frequency",
+                                                     "frequency2",
+                                                     "input_slope",
+                                                     "input_frequency",
+                                                     "sample_scale",
+                                                     "sample_shift",
+                                                     "Y"};
 inline constexpr int kOperands = int(Operand::kY) + 1;
 static_assert(std::size(kOperandNames) == kOperands);
 
@@ -55,5 +79,22 @@ Extent extent_of(const ConvProblem& problem, Operand operand);
 
 // What ConvProblem::aligned must be.
 bool all_aligned(const ConvProblem& problem, const ConvBuffers& buffers);
+
+// What remains of a problem once its input is dense, channels-last, of the weights' type and past
+// the prologue. If it pads_with_input(), that input also holds the margins of each axis.
+ConvProblem with_prepared_input(ConvProblem problem);
+
+// A problem's store as a step of its own. Of the problem, only the batch, the filters, the output's
+// sizes and gap, the store, and the weights' and the output's types count.
+struct ResultStore {
+  ConvProblem problem;
+  const void* result = nullptr;  // dense, with every filter, and of the weights' type
+  void* output = nullptr;
+
+  double bytes() const;
+};
+
+const char* run_on_cpu(const ResultStore& step);
+const char* run_on_gpu(const ResultStore& step, const Device& device, cudaStream_t stream);
 
 }  // namespace onnxfuse

@@ -40,7 +40,7 @@ Features features_of(const ConvProblem& problem) {
   using enum Feature;
   const auto& [types, channels_first, transposed, allow_tf32, constant_weights, aligned, batch,
                channels, filters, groups, axes, prologue, biased, epilogue, broadcast, input_gap,
-               residual_gap, output_gap] = problem;
+               residual_gap, output_gap, pad_mode, store, norm] = problem;
 
   const auto& [input_type, weight_type, output_type] = types;
   for (const DataType type : {input_type, output_type})
@@ -50,23 +50,28 @@ Features features_of(const ConvProblem& problem) {
   used.add(kFloatInput, input_type != weight_type);
   used.add(kFloatOutput, output_type != weight_type);
 
-  const auto& [input_affine, input_gate, input_activation] = prologue;
+  const auto& [input_affine, input_gate, input_activation, input_norm] = prologue;
   used.add(kChannelsFirst, channels_first);
   used.add(kInputRange, input_gap != 0);
   used.add(kInputAffine, input_affine);
   used.add(kInputActivation, input_activation.kind != ActivationKind::kIdentity);
   used.add(kInputGate, input_gate);
+  used.add(kInputNorm, input_norm);
+  used.add(kInputSnake, input_activation.is_snake());
 
   used.add(kTransposed, transposed);
   used.add(kGroups, groups > 1);
   used.add(kDepth, axes[0] != Axis{});
+  const bool pads_with_input = problem.pads_with_input();
+  used.add(pad_mode == PadMode::kEdge ? kEdgePadding : kReflectPadding, pads_with_input);
   for (const auto& [input, output, kernel, stride, dilation, pad] : axes) {
     const double last =
         (transposed ? input - 1.0 : output - 1.0) * stride + (kernel - 1.0) * dilation;
     used.add(kWindow, kernel > 1);
     used.add(kStride, stride > 1);
     used.add(kDilation, dilation > 1);
-    used.add(kZeroPadding, pad > 0 || (transposed ? last + 1 != output : last >= input));
+    if (transposed || !pads_with_input)
+      used.add(kZeroPadding, pad > 0 || (transposed ? last + 1 != output : last >= input));
   }
 
   const auto& [first, second, residual, affine] = epilogue;
@@ -78,7 +83,13 @@ Features features_of(const ConvProblem& problem) {
   used.add(kResidualRange, joins && residual_gap);
   used.add(kActivation2, second.kind != ActivationKind::kIdentity);
   used.add(kUncommonEpilogue, !epilogue.is_common());
+  used.add(kSnake, epilogue.has_snake());
+
+  const auto& [dropped, shuffle, channels_first_output] = store;
   used.add(kOutputRange, output_gap != 0);
+  used.add(kDroppedFilters, dropped != 0);
+  used.add(kShuffle, store.phases() > 1);
+  used.add(kChannelsFirstOutput, channels_first_output);
 
   used.add(kVariableWeights, !constant_weights);
   used.add(kUnaligned, !aligned);

@@ -22,6 +22,8 @@ enum class Feature {
   kInputAffine,
   kInputActivation,
   kInputGate,
+  kInputNorm,
+  kInputSnake,  // besides kInputActivation
   kTransposed,
   kGroups,
   kDepth,   // a third spatial axis
@@ -29,6 +31,8 @@ enum class Feature {
   kStride,
   kDilation,
   kZeroPadding,
+  kReflectPadding,
+  kEdgePadding,
   kBias,
   kActivation,
   kResidual,
@@ -36,7 +40,11 @@ enum class Feature {
   kResidualRange,
   kActivation2,
   kUncommonEpilogue,  // see Epilogue::is_common
+  kSnake,             // in the epilogue, which makes that an uncommon one
   kOutputRange,
+  kDroppedFilters,
+  kShuffle,
+  kChannelsFirstOutput,
   kVariableWeights,
   kUnaligned,
   kHuge,  // a count of pixels, taps or positions does not fit in 32 bits
@@ -55,6 +63,8 @@ inline constexpr std::string_view kFeatureNames[] = {"f16",
                                                      "input_affine",
                                                      "input_activation",
                                                      "input_gate",
+                                                     "input_norm",
+                                                     "input_snake",
                                                      "transposed",
                                                      "groups",
                                                      "depth",
@@ -62,6 +72,8 @@ inline constexpr std::string_view kFeatureNames[] = {"f16",
                                                      "stride",
                                                      "dilation",
                                                      "zero_padding",
+                                                     "reflect_padding",
+                                                     "edge_padding",
                                                      "bias",
                                                      "activation",
                                                      "residual",
@@ -69,7 +81,11 @@ inline constexpr std::string_view kFeatureNames[] = {"f16",
                                                      "residual_range",
                                                      "activation2",
                                                      "uncommon_epilogue",
+                                                     "snake",
                                                      "output_range",
+                                                     "dropped_filters",
+                                                     "shuffle",
+                                                     "channels_first_output",
                                                      "variable_weights",
                                                      "unaligned",
                                                      "huge"};
@@ -87,6 +103,10 @@ inline constexpr Features kEveryType = {Feature::kFloat16, Feature::kBFloat16, F
 inline constexpr Features kPlanarWindow = {Feature::kWindow, Feature::kStride, Feature::kDilation,
                                            Feature::kZeroPadding};
 inline constexpr Features kUserInput = {Feature::kFloatInput, Feature::kChannelsFirst};
+inline constexpr Features kEveryPadding = {Feature::kZeroPadding, Feature::kReflectPadding,
+                                           Feature::kEdgePadding};
+inline constexpr Features kEveryStore = {Feature::kFloatOutput, Feature::kDroppedFilters,
+                                         Feature::kShuffle, Feature::kChannelsFirstOutput};
 inline constexpr Features kPrologue = {Feature::kInputAffine, Feature::kInputActivation,
                                        Feature::kInputGate};
 

@@ -5,16 +5,16 @@
 
 namespace onnxfuse {
 
-// The input position that `tap` reads for output position `at`, or -1 where it reads padding.
+// The input position that `tap` reads for output position `at`, or -1 where it reads a zero.
 ONNXFUSE_PORTABLE int64_t source_position(const Axis& axis, bool transposed, int64_t at,
-                                          int64_t tap) {
+                                          int64_t tap, PadMode mode = PadMode::kZeros) {
   int64_t position = at * axis.stride + tap * axis.dilation - axis.pad;
   if (transposed) {
     position = at + axis.pad - tap * axis.dilation;
-    if (position < 0 || position % axis.stride != 0) return -1;
+    if (position % axis.stride != 0) return -1;
     position /= axis.stride;
   }
-  return position >= 0 && position < axis.input ? position : -1;
+  return padded_position(mode, position, axis.input);
 }
 
 // An element of a tensor whose `type` is float32, or else the weights' type T.
@@ -36,7 +36,15 @@ ONNXFUSE_PORTABLE float prepared_input(const ConvProblem& problem, const ConvBuf
   if (!problem.prologue.any()) return x;
   if (const float* scale = buffers.get<float>(Operand::kInputScale)) x *= scale[channel];
   if (const float* shift = buffers.get<float>(Operand::kInputShift)) x += shift[channel];
-  x = activate(problem.prologue.activation, x);
+  if (const float* norm = buffers.get<float>(Operand::kInputNorm)) {
+    norm += sample * 2 * problem.channels + channel;
+    x = fmaf(x, norm[0], norm[problem.channels]);
+  }
+  if (problem.prologue.activation.is_snake())
+    x = snake(x, buffers.get<float>(Operand::kInputSlope)[channel],
+              buffers.get<float>(Operand::kInputFrequency)[channel]);
+  else
+    x = activate(problem.prologue.activation, x);
   if (const T* gate = buffers.get<T>(Operand::kInputGate))
     x *= float(gate[sample * problem.channels + channel]);
   return float(T(x));
@@ -63,13 +71,13 @@ ONNXFUSE_PORTABLE float convolve_sum(const ConvProblem& problem, const ConvBuffe
   float sum = 0;
   ONNXFUSE_ROLLED
   for (int64_t t = 0; t < depth.kernel; ++t) {
-    const int64_t d = source_position(depth, problem.transposed, at[0], t);
+    const int64_t d = source_position(depth, problem.transposed, at[0], t, problem.pad_mode);
     ONNXFUSE_ROLLED
     for (int64_t r = 0; r < height.kernel; ++r) {
-      const int64_t h = source_position(height, problem.transposed, at[1], r);
+      const int64_t h = source_position(height, problem.transposed, at[1], r, problem.pad_mode);
       ONNXFUSE_ROLLED
       for (int64_t s = 0; s < width.kernel; ++s, weights += channels) {
-        const int64_t w = source_position(width, problem.transposed, at[2], s);
+        const int64_t w = source_position(width, problem.transposed, at[2], s, problem.pad_mode);
         if (d < 0 || h < 0 || w < 0) continue;
         const int64_t source = (d * height.input + h) * width.input + w;
         ONNXFUSE_ROLLED
@@ -91,15 +99,14 @@ ONNXFUSE_PORTABLE float finish_element(const ConvProblem& problem, const ConvBuf
     return buffers.get(vector) ? buffers.get<float>(vector)[filter] : absent;
   };
   const Epilogue& epilogue = problem.epilogue;
-  const void* residual = buffers.get(Operand::kZ);
-  const float z = residual ? element_at<T>(residual, problem.types.output,
-                                           residual_index(problem, sample, at, filter))
-                           : 0;
+  const T* residual = buffers.get<T>(Operand::kZ);
+  const float z = residual ? float(residual[residual_index(problem, sample, at, filter)]) : 0;
   // Adding -0 changes no value, not even the sign of a zero.
-  sum = activate(epilogue.first, sum + own(Operand::kB, -0.f), own(Operand::kSlope, 0));
+  sum = activate(epilogue.first, sum + own(Operand::kB, -0.f), own(Operand::kSlope, 0),
+                 own(Operand::kFrequency, 0));
   if (epilogue.residual == Residual::kAdd) sum += z;
   if (epilogue.residual == Residual::kMul) sum *= z;
-  sum = activate(epilogue.second, sum, own(Operand::kSlope2, 0));
+  sum = activate(epilogue.second, sum, own(Operand::kSlope2, 0), own(Operand::kFrequency2, 0));
   if (buffers.get(Operand::kScale)) sum *= own(Operand::kScale, 1);
   if (buffers.get(Operand::kShift)) sum += own(Operand::kShift, 0);
   return sum;
@@ -116,6 +123,24 @@ ONNXFUSE_PORTABLE float output_element(const ConvProblem& problem, const ConvBuf
                          pixel / width.output % height.output, pixel % width.output};
   const float sum = convolve_sum<T>(problem, buffers, sample, at, filter);
   return finish_element<T>(problem, buffers, sample, at, filter, sum);
+}
+
+// Where the element of the result at flat position `index` lies in the output, gaps included, or -1
+// if its filter is dropped.
+ONNXFUSE_PORTABLE int64_t stored_position(const ConvProblem& problem, int64_t index) {
+  const Store& store = problem.store;
+  const int64_t channels = problem.stored_channels(), filter = index % problem.filters;
+  if (filter >= problem.filters - store.dropped) return -1;
+  int64_t rest = index / problem.filters, phase = filter / channels, pixel = 0, area = 1;
+  ONNXFUSE_ROLLED
+  for (int i = 2; i >= 0; --i) {
+    const int64_t size = problem.axes[i].output, factor = store.shuffle[i];
+    pixel += (rest % size * factor + phase % factor) * area;
+    rest /= size, phase /= factor, area *= size * factor;
+  }
+  const int64_t sample = rest, channel = filter % channels;
+  return store.channels_first ? (sample * channels + channel) * area + pixel
+                              : (sample * area + pixel) * problem.stored_pitch() + channel;
 }
 
 // Rounds and stores the output element that lies `at` elements on, gaps included.

@@ -1,5 +1,5 @@
-// y = second(first(x * gate * multiplier + bias) (+ or *) z) * scale + shift, with x and z
-// broadcast.
+// y = second(first(norm(x) * gate * multiplier + bias) (+ or *) residual_activation(z)) * scale +
+// shift, with x and z broadcast.
 //
 // Like every step in this folder, it has a non-empty output, and a run returns its kernel's name.
 #pragma once
@@ -33,8 +33,13 @@ struct Pointwise {
   const void* gate = nullptr;
   // Other channels between one pixel's and the next's.
   int64_t input_gap = 0, residual_gap = 0, output_gap = 0;
+  // Null, or [samples, 2, channels] of the input: the scales, then the shifts.
+  const float* norm = nullptr;
+  ChannelValues frequency, frequency2;  // of a Snake as the first and the second activation
+  Activation residual_activation;       // one without a slope
 
   int64_t gate_pitch() const { return input_shape[0] == 1 ? 0 : input_shape.channels(); }
+  int64_t norm_pitch() const { return 2 * gate_pitch(); }
   int64_t output_pitch() const { return output_shape.channels() + output_gap; }
 };
 

@@ -32,23 +32,35 @@ Names prefixed(const std::string& prefix, Names names) {
   const Parameter x = tensor("X"), y = tensor("Y"), destination = optional("destination");
   const Inputs tail = {floats("B"),     optional("Z"),   floats("scale"),
                        floats("shift"), floats("slope"), floats("slope2")};
+  const Inputs norm_and_snake = {floats("input_norm"), floats("frequency"), floats("frequency2")};
   const Inputs conv_inputs =
       Inputs{{"X", Holds::kTOrFloat}, tensor("W")} + tail +
       Inputs{floats("input_scale"), floats("input_shift"), optional("input_gate"),
-             destination,           optional("shortcut"),  optional("shortcut_W")};
+             destination,           optional("shortcut"),  optional("shortcut_W")} +
+      norm_and_snake +
+      Inputs{floats("input_slope"),
+             floats("input_frequency"),
+             floats("norm_scale"),
+             floats("norm_bias"),
+             optional("norm_sample_scale"),
+             optional("norm_sample_shift"),
+             {"output_like", Holds::kOutput, Arity::kOptional}};
+  const Inputs conv_outputs = {{"Y", Holds::kOutput}, floats("norm")};
 
   const Names epilogue = activation("activation") + activation("activation2") + Names{"residual"};
   const Names planning = {"math", "tuning"}, window = {"strides", "dilations", "pads"};
   const Names pool_window = window + Names{"kernel_shape", "auto_pad", "ceil_mode"};
   const Names output_range = {"output_start", "output_channels"};
   const Names ranges = output_range + Names{"input_start", "input_channels"};
+  const Names norm = {"group_channels", "epsilon"};
   const Names conv =
       window + epilogue + planning + activation("input_activation") + output_range +
       prefixed("pool_", pool_window) +
-      Names{"group", "input_layout", "input_start", "residual_start", "shortcut_strides"};
+      Names{"group", "input_layout", "input_start", "residual_start", "shortcut_strides"} +
+      prefixed("norm_", norm) + Names{"pad_mode", "kept_filters", "shuffle", "output_layout"};
   return {
-      {"FusedConv", conv_inputs, {y}, conv + Names{"auto_pad"}},
-      {"FusedConvTranspose", conv_inputs, {y}, conv + Names{"output_padding"}},
+      {"FusedConv", conv_inputs, conv_outputs, conv + Names{"auto_pad"}},
+      {"FusedConvTranspose", conv_inputs, conv_outputs, conv + Names{"output_padding"}},
       {"FusedGemm", Inputs{x, tensor("W")} + tail, {y}, epilogue + planning},
       {"MobileConv",
        {x, tensor("W"), floats("B"), optional("expand_W"), floats("expand_B"),
@@ -60,10 +72,15 @@ Names prefixed(const std::string& prefix, Names names) {
       {"Pointwise",
        Inputs{x, floats("W")} + tail +
            Inputs{refused("input_scale"), refused("input_shift"), optional("input_gate"),
-                  destination},
+                  destination, refused("shortcut"), refused("shortcut_W")} +
+           norm_and_snake,
        {y},
-       epilogue + ranges + Names{"residual_start"}},
+       epilogue + ranges + Names{"residual_start"} + activation("residual_activation")},
       {"LayerNorm", {x, {"scale", Holds::kFloat}, floats("bias")}, {y}, {"epsilon"}},
+      {"NormStatistics",
+       {x, floats("scale"), floats("bias"), optional("sample_scale"), optional("sample_shift")},
+       {{"norm", Holds::kFloat}},
+       norm + Names{"input_start", "input_channels"}},
       {"Pool",
        {x, destination},
        {y},
@@ -76,7 +93,7 @@ Names prefixed(const std::string& prefix, Names names) {
       {"SpatialResize",
        {x, {"sizes", Holds::kInt64, Arity::kOptional, true}},
        {y},
-       {"scales", "mode", "coordinate_transformation_mode", "nearest_mode"}},
+       {"scales", "mode", "coordinate_transformation_mode", "nearest_mode", "layout"}},
   };
 }
 

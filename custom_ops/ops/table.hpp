@@ -10,10 +10,11 @@
 namespace onnxfuse {
 
 // The latest revision that the library runs.
-inline constexpr int64_t kRevision = 3;
+inline constexpr int64_t kRevision = 4;
 
-// A parameter's element type, given the node's type T.
-enum class Holds { kT, kTOrFloat, kFloat, kInt32, kInt64 };
+// A parameter's element type, given the node's type T. The input and the output may each be float32
+// instead.
+enum class Holds { kT, kTOrFloat, kOutput, kFloat, kInt32, kInt64 };
 enum class Arity { kOne, kOptional, kSeveral };
 
 struct Parameter {

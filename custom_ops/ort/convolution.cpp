@@ -3,6 +3,7 @@
 #include "core/error.hpp"
 #include "cpu/conv.hpp"
 #include "ops/block_text.hpp"
+#include "ort/norm.hpp"
 
 namespace onnxfuse::ort {
 
@@ -12,6 +13,11 @@ ConvGeometry::ConvGeometry(const Node& node, bool transposed)
   require(groups_ <= kMaxAxisLength, "attribute group is ", groups_, ", but the limit is ",
           kMaxAxisLength);
   output_padding_ = node.integers("output_padding", 0, kMaxWindowValue);
+  pad_mode_ = PadMode(node.choice("pad_mode", {"zeros", "reflect", "edge"}));
+  require(pad_mode_ == PadMode::kZeros || !window_.pads_automatically(),
+          "attributes pad_mode and auto_pad are both set");
+  require(pad_mode_ != PadMode::kReflect || !transposed,
+          "attribute pad_mode is reflect, but this op takes only zeros and edge");
 }
 
 Shape ConvGeometry::fit(const Shape& x, const Tensor& w, ConvProblem& problem) const {
@@ -30,15 +36,22 @@ Shape ConvGeometry::fit(const Shape& x, const Tensor& w, ConvProblem& problem) c
   Shape shape = x.with_channels(problem.filters);
   for (int i = 0; i < rank; ++i) {
     const int64_t input = x[i + 1 + channels_first], kernel = w.shape[i + 1];
-    const Axis axis =
+    const Window::Placed axis =
         transposed_ ? window_.spread(i, rank, input, kernel,
                                      axis_value(output_padding_, "output_padding", i, rank, 0))
                     : window_.slide(i, rank, input, kernel);
     require(axis.output >= 1, "X has shape ", x, " and W ", w.shape,
             ", which leaves no output on spatial axis ", i);
+    const int64_t pad = std::max(axis.pad, axis.trailing_pad);
+    require(pad_mode_ != PadMode::kReflect || pad < input, "X has shape ", x,
+            ", which is too small to reflect by ", pad, " on spatial axis ", i);
+    require(pad_mode_ == PadMode::kZeros || input >= 1, "X has shape ", x,
+            ", which has no edge to extend on spatial axis ", i);
     problem.axes[3 - rank + i] = axis;
     shape[i + 1] = axis.output;
   }
+  problem.pad_mode = pad_mode_;
+  if (!problem.pads_with_input()) problem.pad_mode = PadMode::kZeros;
   if (problem.channels == 1) problem.channels_first_input = false;  // the layouts are the same
   return shape;
 }
@@ -50,6 +63,7 @@ void* Convolver::scratch(size_t bytes) {
 void Convolver::run(Block block) {
   for (Step& step : block.steps) step.layer.aligned = all_aligned(step.layer, step.buffers);
   const Step& main = block.main();
+  if (main.wiring.kind == StepKind::kNorm) return launch_statistics(call_, statistics_of(main));
   if (main.wiring.kind != StepKind::kConv)
     return with_pool(main, [&](const auto& pool) { call_.launch_step(pool, 0, pool.bytes()); });
   const auto work = [&] { return Work{block.flops(), to_text(block), block.bytes()}; };

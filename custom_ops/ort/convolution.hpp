@@ -23,6 +23,7 @@ class ConvGeometry {
   Window window_;
   bool transposed_;
   int64_t groups_;
+  PadMode pad_mode_;
   std::vector<int64_t> output_padding_;
 };
 

@@ -21,12 +21,6 @@ ChannelValues channel_values(Call& call, std::string_view name, int64_t channels
   return {shape[0] ? static_cast<const float*>(vector.data) : &kUnread, shape[0] == 1};
 }
 
-void require_slope(const Activation& activation, const char* attribute, const ChannelValues& slope,
-                   const char* input) {
-  require((activation.kind == ActivationKind::kPRelu) == (slope.values != nullptr), "input ", input,
-          " must be given when, and only when, ", attribute, " is PRelu");
-}
-
 Shape broadcast(const Shape& x, const Shape& z) {
   require(z.rank() == x.rank(), "Z has shape ", z, ", but must have the rank of ", x);
   Shape both = x;
@@ -50,6 +44,22 @@ Activation read_activation(const Node& node, const std::string& name) {
           parameters.size(), " floats, but ", value, " takes ", info->parameters);
   parameters.resize(2);
   return {ActivationKind(info - kActivations), parameters[0], parameters[1]};
+}
+
+Activation read_plain_activation(const Node& node, const std::string& name) {
+  const Activation activation = read_activation(node, name);
+  require(!activation.has_slope(), name, " cannot be ", kActivations[int(activation.kind)].name);
+  return activation;
+}
+
+void require_vectors(const Activation& activation, bool has_slope, bool has_frequency,
+                     const char* prefix, const char* suffix) {
+  const auto check = [&](bool agrees, const char* input, const char* kinds) {
+    require(agrees, "input ", prefix, input, suffix, " must be given when, and only when, ", prefix,
+            "activation", suffix, " is ", kinds);
+  };
+  check(has_slope == activation.has_slope(), "slope", *prefix ? "Snake" : "PRelu or Snake");
+  check(has_frequency == activation.is_snake(), "frequency", "Snake");
 }
 
 Epilogue read_epilogue(const Node& node) {
@@ -89,8 +99,10 @@ Pointwise bind_epilogue(Call& call, const Epilogue& epilogue, const Shape& x, Da
   step.scale = channel_values(call, "scale", channels, widened);
   step.shift = channel_values(call, "shift", channels, widened);
   step.epilogue.affine = step.scale.values || step.shift.values;
-  require_slope(epilogue.first, "activation", step.slope, "slope");
-  require_slope(epilogue.second, "activation2", step.slope2, "slope2");
+  step.frequency = channel_values(call, "frequency", channels, channels);
+  step.frequency2 = channel_values(call, "frequency2", channels, widened);
+  require_vectors(epilogue.first, step.slope.values, step.frequency.values, "", "");
+  require_vectors(epilogue.second, step.slope2.values, step.frequency2.values, "", "2");
   return step;
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "core/family.hpp"
 #include "core/json.hpp"
 #include "ort/operator.hpp"
 #include "ort/status.hpp"
@@ -23,6 +24,7 @@ std::unique_ptr<Operator> make_adapter(const Node& node) {
       {"MobileConv", make_mobile_conv},
       {"Pointwise", make_pointwise},
       {"LayerNorm", make_layer_norm},
+      {"NormStatistics", make_norm_statistics},
       {"Pool", make_pool},
       {"GlobalPool", make_global_pool},
       {"ChannelConcat", make_channel_concat},
@@ -41,7 +43,7 @@ Presence presence_of(const Parameter& parameter) {
 // One op with one choice of types, on one provider. ONNX Runtime sees only the CustomOp at its
 // start.
 struct Registration : CustomOp {
-  Registration(const OpSpec& spec, DataType type, bool float_input, bool on_gpu);
+  Registration(const OpSpec& spec, DataType type, bool float_input, bool float_output, bool on_gpu);
 
   int element_type(const Parameter& parameter) const {
     switch (parameter.holds) {
@@ -49,6 +51,8 @@ struct Registration : CustomOp {
         return onnx_type_of(type);
       case Holds::kTOrFloat:
         return float_input ? kFloat : onnx_type_of(type);
+      case Holds::kOutput:
+        return float_output ? kFloat : onnx_type_of(type);
       case Holds::kFloat:
         return kFloat;
       case Holds::kInt32:
@@ -65,7 +69,7 @@ struct Registration : CustomOp {
 
   const OpSpec& spec;
   DataType type;
-  bool float_input, on_gpu;
+  bool float_input, float_output, on_gpu;
 };
 
 const Registration& registration(const OrtCustomOp* op) {
@@ -106,7 +110,9 @@ OrtStatus* create_kernel(const OrtCustomOp* op, const OrtApi*, const OrtKernelIn
             ", but onnxfuse " ONNXFUSE_VERSION " knows revisions up to ", kRevision);
     auto adapter = make_adapter(node);
     node.check_all_were_read();
-    *kernel = new Kernel{{info, spec, registration(op).on_gpu}, std::move(adapter)};
+    Placement placement(info, spec, registration(op).on_gpu);
+    if (placement.device) require_type_on(*placement.device, registration(op).type);
+    *kernel = new Kernel{std::move(placement), std::move(adapter)};
     return nullptr;
   } catch (...) {
     return node_failure(spec.name, name,
@@ -142,8 +148,14 @@ auto alias_for(int position, std::integer_sequence<int, kPositions...>) {
   return std::array{alias_output<kPositions>...}.at(position);
 }
 
-Registration::Registration(const OpSpec& op_spec, DataType own_type, bool wide, bool gpu)
-    : CustomOp{}, spec(op_spec), type(own_type), float_input(wide), on_gpu(gpu) {
+Registration::Registration(const OpSpec& op_spec, DataType own_type, bool wide_input,
+                           bool wide_output, bool gpu)
+    : CustomOp{},
+      spec(op_spec),
+      type(own_type),
+      float_input(wide_input),
+      float_output(wide_output),
+      on_gpu(gpu) {
   using Op = const OrtCustomOp*;
   version = kApiVersion;
   GetName = [](Op op) { return spec_of(op).name; };
@@ -179,6 +191,10 @@ Registration::Registration(const OpSpec& op_spec, DataType own_type, bool wide, 
   KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
 }
 
+// Whether a convolution's input and its output are float32, beside narrower weights.
+constexpr std::pair<bool, bool> kFloatEnds[] = {
+    {false, false}, {true, false}, {false, true}, {true, true}};
+
 // Never freed: a session may outlive the library's static objects while the process exits.
 OrtCustomOpDomain* make_domain() {
   static auto* const registrations = new std::deque<Registration>;
@@ -187,12 +203,13 @@ OrtCustomOpDomain* make_domain() {
   for (const bool on_gpu : {true, false})
     for (const DataType type : kDataTypes)
       // ONNX Runtime infers a node's output type from the first registration that its inputs match.
-      for (const bool float_input : {false, true})
+      for (const auto& [float_input, float_output] : kFloatEnds)
         for (const OpSpec& spec : op_table())
-          if (!float_input ||
+          if (!(float_input || float_output) ||
               (spec.inputs[0].holds == Holds::kTOrFloat && type != DataType::kFloat32))
             check(CustomOpDomain_Add(
-                domain, registrations->emplace_back(spec, type, float_input, on_gpu).handle()));
+                domain, registrations->emplace_back(spec, type, float_input, float_output, on_gpu)
+                            .handle()));
   return domain;
 }
 

@@ -78,5 +78,19 @@ double preparation(const ConvProblem& problem, const Pricing& pricing) {
   return pricing[kPreparationStart] + pricing[kPreparationTraffic] * traffic(bytes, pricing);
 }
 
+double statistics(const NormStatistics& norm, const Pricing& pricing) {
+  return 2 * pricing[kPoolStart] + pricing[kPoolTraffic] * traffic(norm.bytes(), pricing);
+}
+
+double store(const ResultStore& step, const Pricing& pricing) {
+  return pricing[kPreparationStart] + pricing[kPreparationTraffic] * traffic(step.bytes(), pricing);
+}
+
+double update(const ConvProblem& problem, const Pricing& pricing) {
+  const double bytes =
+      2.0 * problem.output_pixels() * problem.filters * size_of(problem.types.weights);
+  return pricing[kPreparationStart] + pricing[kPreparationTraffic] * traffic(bytes, pricing);
+}
+
 }  // namespace cost
 }  // namespace onnxfuse

@@ -59,9 +59,14 @@ double from_clocks(double clocks, const Pricing& pricing);
 double l2_traffic(double bytes, const Pricing& pricing);
 // To move each input, weight, residual and output once. L2 serves what fits.
 double memory(const Block& block, const Pricing& pricing);
-// Of a step that is no convolution.
+// Of a step that is a max pool or a mean.
 double pool(const Step& step, const Pricing& pricing);
 // Of prepare_input().
 double preparation(const ConvProblem& problem, const Pricing& pricing);
+// Of run_on_gpu() for each of these.
+double statistics(const NormStatistics& norm, const Pricing& pricing);
+double store(const ResultStore& step, const Pricing& pricing);
+// Of a Pointwise step that updates the problem's result where it lies.
+double update(const ConvProblem& problem, const Pricing& pricing);
 
 }  // namespace onnxfuse::cost

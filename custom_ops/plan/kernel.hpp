@@ -18,6 +18,9 @@ struct StepPattern {
   Wiring wiring;
 };
 
+// The step that makes a norm of the main step's result. statistics_of() gives its op.
+inline constexpr StepPattern kNormStep{{}, {StepKind::kNorm, 1}};
+
 // A list of steps that a kernel runs whole.
 using Pattern = std::vector<StepPattern>;
 
@@ -106,8 +109,7 @@ struct KernelTable : std::vector<std::unique_ptr<const ConvKernel>> {
 // Every kernel. Dispatch, tuning and the tests all read this table.
 const KernelTable& conv_kernels();
 
-// Writes the step's input to the workspace: dense, channels-last, of the weights' type, and with
-// the prologue applied.
+// Writes the input of with_prepared_input(step.layer) to the workspace.
 void prepare_input(const Step& step, const Queue& queue);
 
 }  // namespace onnxfuse

@@ -29,6 +29,13 @@ std::vector<Candidate> rank_candidates(const Block& block, const Pricing& pricin
 // The same, for the family that the device is planned as.
 std::vector<Candidate> rank_candidates(const Block& block, const Device& device);
 
+// The small kernels that do what a convolution's kernel cannot, in the order in which they run.
+struct Passes {
+  bool input = false;  // prepare_input(), ahead of it
+  bool snake = false;  // a Pointwise step, for the epilogue from its first Snake on
+  bool store = false;  // a ResultStore
+};
+
 // One of the candidates for one non-empty block on one device.
 class ConvPlan {
  public:
@@ -36,15 +43,19 @@ class ConvPlan {
 
   bool runs_apart() const { return !kernel_; }
   // The kernel cannot read the input as it lies, so prepare_input() runs ahead of it.
-  bool prepares_input() const { return prepared_bytes_ > 0; }
+  bool prepares_input() const { return passes_.input; }
+  // A pass after the kernel ends the epilogue, or stores the result.
+  bool finishes_output() const { return passes_.snake || passes_.store; }
   const std::string& kernel_name() const { return kernel_->name(); }
-  size_t workspace_bytes() const { return prepared_bytes_ + kernel_bytes_; }
+  size_t workspace_bytes() const { return prepared_bytes_ + result_bytes_ + kernel_bytes_; }
   // Only enqueues work, so it may be captured in a CUDA graph. Throws DeviceError.
   void run(const Block& block, const Queue& queue) const;
 
  private:
   const ConvKernel* kernel_;
-  size_t prepared_bytes_ = 0, kernel_bytes_ = 0;  // of the workspace, in that order
+  Passes passes_;
+  size_t prepared_bytes_ = 0, result_bytes_ = 0,
+         kernel_bytes_ = 0;  // of the workspace, in that order
 };
 
 // Safe to share between threads.

@@ -3,7 +3,9 @@
 #include "ort/channel_range.hpp"
 #include "ort/convolution.hpp"
 #include "ort/epilogue.hpp"
+#include "ort/norm.hpp"
 #include "ort/operator.hpp"
+#include "ort/store.hpp"
 
 namespace onnxfuse::ort {
 namespace {
@@ -41,9 +43,10 @@ struct Job {
   Shape shape;  // of the product
   std::optional<Step> shortcut;
   Axis pool[3];
+  std::optional<NormStatistics> norm;
 
   void* scratch(const Shape& tensor) {
-    return convolver.scratch(tensor.elements() * size_of(problem.types.output));
+    return convolver.scratch(tensor.elements() * size_of(problem.types.weights));
   }
 
   void run(void* output) {
@@ -53,10 +56,24 @@ struct Job {
       block.steps.front().buffers = shortcut->buffers;
     }
     add_max_pool(block, pool);
+    if (norm) add_norm(block, *norm);
     block.address("", Operand::kY) = output;
     convolver.run(std::move(block));
   }
 };
+
+// Z is the larger operand, so the steps from Z on run over its shape, as a second kernel.
+void run_in_two(Job& job, Pointwise tail, const Stored& y) {
+  void* product = job.scratch(job.shape);
+  job.run(product);
+  tail.input = product;
+  tail.epilogue.first = {};
+  tail.bias = tail.slope = tail.frequency = {};
+  const bool in_place = y.is_plain && !y.range.gap;
+  tail.output = in_place ? y.range.data : job.scratch(tail.output_shape);
+  job.call.launch_step(tail, double(tail.output_shape.elements()));
+  if (!in_place) store_result(job.call, tail.output, tail.output_shape, tail.type, y);
+}
 
 class FusedConv final : public Operator {
  public:
@@ -65,12 +82,14 @@ class FusedConv final : public Operator {
         geometry_(node, form == Form::kTranspose),
         epilogue_(read_epilogue(node)),
         math_(node),
-        constants_(node, {"W", "B", "scale", "shift", "slope", "slope2", "input_scale",
-                          "input_shift", "shortcut_W"}),
+        constants_(node,
+                   {"W", "B", "scale", "shift", "slope", "slope2", "input_scale", "input_shift",
+                    "shortcut_W", "frequency", "frequency2", "input_slope", "input_frequency"}),
         planner_(node.texts("tuning")),
         input_start_(read_channel(node, "input_start")),
         residual_start_(read_channel(node, "residual_start")),
-        destination_(node),
+        output_(node),
+        norm_(node, NormOutput::kConvolution),
         shortcut_strides_(node.integers("shortcut_strides", 1, kMaxWindowValue)),
         pool_window_(node, "pool_"),
         pool_kernel_(node.integers("pool_kernel_shape", 1, kMaxWindowValue)),
@@ -79,8 +98,12 @@ class FusedConv final : public Operator {
     input_activation_ = read_activation(node, "input_activation");
     require(input_activation_.kind != ActivationKind::kPRelu, "input_activation cannot be PRelu");
     require(!channels_first_ || !input_start_, "attribute input_start needs a channels-last X");
-    require(pool_kernel_.empty() || !destination_.is_range(),
+    require(pool_kernel_.empty() || !output_.is_range(),
             "attributes pool_kernel_shape and output_start are both set");
+    require(pool_kernel_.empty() || !(output_.rearranges() || norm_.is_set()),
+            "a node with a pool takes no kept_filters, shuffle, output_layout or norm");
+    require(!norm_.is_set() || !output_.is_channels_first(), "a norm needs a channels-last output");
+    require(form != Form::kGemm || !epilogue_.has_snake(), "neither activation can be Snake");
   }
 
   void compute(Call& call) const override {
@@ -90,35 +113,37 @@ class FusedConv final : public Operator {
     const Tensor z = call.has_input("shortcut") || call.has_input("shortcut_W")
                          ? bind_shortcut(job)
                          : bind_residual(job);
-    Pointwise tail = bind_epilogue(call, epilogue_, job.shape, problem.types.output, z);
+    Pointwise tail = bind_epilogue(call, epilogue_, job.shape, problem.types.weights, z);
     const Shape shape = pool_kernel_.empty() ? tail.output_shape : fit_pool(job, z);
-    const Range<void> y = destination_.open(call, shape, problem.types.output);
-    if (!y.data) return;
+    const DataType type = problem.types.weights;
+    const Stored y = output_.open(call, shape, type);
+    require(y.type == type || (pool_kernel_.empty() && !norm_.is_set()),
+            "a pool or a norm needs an output of the weights' type");
+    std::optional<NormStatistics> norm = norm_.open(call, y.shape, type);
+    if (!y.range.data) return;
 
     ConvBuffers& buffers = job.buffers;
     problem.epilogue.first = tail.epilogue.first;
     buffers[Operand::kB] = tail.bias.values;
     buffers[Operand::kSlope] = tail.slope.values;
+    buffers[Operand::kFrequency] = tail.frequency.values;
     if (tail.output_shape == job.shape) {
       problem.epilogue = tail.epilogue;
       problem.residual_broadcast = broadcast_axes(tail.residual_shape, job.shape);
-      problem.output_gap = y.gap;
+      y.apply_to(problem);
       buffers[Operand::kZ] = tail.residual;
       buffers[Operand::kSlope2] = tail.slope2.values;
+      buffers[Operand::kFrequency2] = tail.frequency2.values;
       buffers[Operand::kScale] = tail.scale.values;
       buffers[Operand::kShift] = tail.shift.values;
-      return job.run(y.data);
+      if (y.is_plain) std::swap(job.norm, norm);
+      job.run(y.range.data);
+    } else {
+      run_in_two(job, tail, y);
     }
-
-    // Z is the larger operand, so the steps from Z on run over its shape, as a second kernel.
-    void* product = job.scratch(job.shape);
-    job.run(product);
-    tail.input = product;
-    tail.epilogue.first = {};
-    tail.bias = tail.slope = {};
-    tail.output = y.gap ? job.scratch(shape) : y.data;
-    call.launch_step(tail, double(shape.elements()));
-    if (y.gap) copy_range(call, shape, problem.types.output, {tail.output}, y);
+    if (!norm) return;
+    norm->input = y.range.data, norm->input_gap = y.range.gap;
+    launch_statistics(call, *norm);
   }
 
  private:
@@ -149,9 +174,16 @@ class FusedConv final : public Operator {
     ConvProblem& problem = job.problem;
     const float* scale = channel_input(job.call, "input_scale", problem.channels);
     const float* shift = channel_input(job.call, "input_shift", problem.channels);
-    const Tensor gate =
-        gate_input(job.call, job.shape.with_channels(problem.channels), problem.types.weights);
-    problem.prologue = {scale || shift, gate.present, input_activation_};
+    const Shape input = job.shape.with_channels(problem.channels);
+    const Tensor gate = gate_input(job.call, input, problem.types.weights);
+    const bool affine = scale || shift, has_norm = job.call.has_input("input_norm");
+    require(!affine || !has_norm, "input_norm takes the place of input_scale and input_shift");
+    const float* slope = channel_input(job.call, "input_slope", problem.channels);
+    const float* frequency = channel_input(job.call, "input_frequency", problem.channels);
+    require_vectors(input_activation_, slope, frequency, "input_", "");
+    problem.prologue = {affine, gate.present, input_activation_, has_norm};
+    job.buffers[Operand::kInputNorm] = norm_input(job.call, input);
+    job.buffers[Operand::kInputSlope] = slope, job.buffers[Operand::kInputFrequency] = frequency;
     job.buffers[Operand::kInputScale] = scale, job.buffers[Operand::kInputShift] = shift;
     job.buffers[Operand::kInputGate] = gate.data;
   }
@@ -165,7 +197,7 @@ class FusedConv final : public Operator {
       job.problem.residual_gap = gap;
       return z;
     }
-    z.require_type(job.problem.types.output);
+    z.require_type(job.problem.types.weights);
     void* dense = job.scratch(z.shape);
     copy_range(job.call, z.shape, z.type(), {z.data, gap}, {dense});
     z.data = dense;
@@ -181,7 +213,7 @@ class FusedConv final : public Operator {
     require(!call.has_input("Z") && !residual_start_ && epilogue_.residual == Residual::kAdd,
             "a shortcut takes the place of Z, and can only be added");
     const Tensor x = call.input("shortcut"), w = call.input("shortcut_W");
-    x.require_type(problem.types.output), x.require_rank(shape.rank(), shape.rank());
+    x.require_type(problem.types.weights), x.require_rank(shape.rank(), shape.rank());
     const int rank = shape.rank() - 2;
     Step side{.layer = dense_like(problem, x.shape.channels(), problem.filters)};
     Tensor z{"the shortcut's result", true, x.element_type, x.shape.with_channels(problem.filters)};
@@ -195,7 +227,7 @@ class FusedConv final : public Operator {
       z.shape[i + 1] = (size - 1) / stride + 1, filter[i + 1] = 1;
       side.layer.axes[3 - rank + i] = {size, z.shape[i + 1], 1, stride};
     }
-    w.require_type(problem.types.output);
+    w.require_type(problem.types.weights);
     require(w.shape == filter, "shortcut_W has shape ", w.shape, ", but must be ", filter);
     side.buffers[Operand::kX] = x.data, side.buffers[Operand::kW] = w.data;
     if (z.shape == shape) {
@@ -233,7 +265,8 @@ class FusedConv final : public Operator {
   bool channels_first_ = false;
   Activation input_activation_;
   std::optional<int64_t> input_start_, residual_start_;
-  Destination destination_;
+  ConvOutput output_;
+  NormOutput norm_;
   std::vector<int64_t> shortcut_strides_;
   Window pool_window_;
   std::vector<int64_t> pool_kernel_;

@@ -1,8 +1,7 @@
-#include <cmath>
-
 #include "core/error.hpp"
 #include "ops/layer_norm.hpp"
 #include "ort/epilogue.hpp"
+#include "ort/norm.hpp"
 #include "ort/operator.hpp"
 
 namespace onnxfuse::ort {
@@ -11,10 +10,7 @@ namespace {
 class LayerNormOperator final : public Operator {
  public:
   explicit LayerNormOperator(const Node& node)
-      : epsilon_(node.real("epsilon").value_or(1e-5f)), constants_(node, {"scale", "bias"}) {
-    require(std::isfinite(epsilon_) && epsilon_ >= 0, "attribute epsilon is ", epsilon_,
-            ", but must be finite and not negative");
-  }
+      : epsilon_(read_epsilon(node, "epsilon")), constants_(node, {"scale", "bias"}) {}
 
   void compute(Call& call) const override {
     const Tensor x = call.input("X");

@@ -18,12 +18,6 @@ struct LayerInputs {
 constexpr LayerInputs kExpand{"expand", "expand_W", "expand_B"},
     kSqueeze{"squeeze", "squeeze_W", "squeeze_B"}, kExcite{"excite", "excite_W", "excite_B"};
 
-Activation read_plain_activation(const Node& node, const char* name) {
-  const Activation activation = read_activation(node, name);
-  require(activation.kind != ActivationKind::kPRelu, name, " cannot be PRelu");
-  return activation;
-}
-
 // A matrix, or an absent tensor if the layer is left out.
 Tensor layer_weights(Call& call, const LayerInputs& inputs) {
   const Tensor w = call.optional_input(inputs.weights);

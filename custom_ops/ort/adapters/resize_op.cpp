@@ -14,7 +14,8 @@ class SpatialResize final : public Operator {
                         {"half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"}))),
         rounding_(Rounding(node.choice(
             "nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}))),
-        scales_(node.floats("scales")) {
+        scales_(node.floats("scales")),
+        channels_first_(node.choice("layout", {"channels_last", "channels_first"}) == 1) {
     for (const float scale : scales_)
       require(scale > 0 && scale <= kMaxAxisLength, "attribute scales holds ", scale,
               ", but its values must be above 0 and at most ", kMaxAxisLength);
@@ -34,9 +35,12 @@ class SpatialResize final : public Operator {
               " values, but X has ", rank, " spatial axes");
 
     Resize resize{x.type(), linear_, coordinates_, rounding_, x.shape[0], x.shape.channels()};
+    // Each plane of a channels-first tensor is a sample of one channel.
+    if (channels_first_) resize.batch *= x.shape[1], resize.channels = 1;
+    const int first = 1 + channels_first_;
     Shape shape = x.shape;
     for (int i = 0; i < rank; ++i) {
-      const int64_t input = x.shape[i + 1];
+      const int64_t input = x.shape[first + i];
       require(input <= kMaxAxisLength, "spatial axis ", i, " of X has size ", input,
               ", but the limit is ", kMaxAxisLength);
       // The product is taken in float32, as ONNX Runtime's Resize takes it.
@@ -48,7 +52,7 @@ class SpatialResize final : public Operator {
               output);
       const float scale = !sizes ? scales_[i] : input ? float(output) / float(input) : 1;
       resize.axes[3 - rank + i] = {int(input), int(output), scale};
-      shape[i + 1] = output;
+      shape[first + i] = output;
     }
     // ONNX Runtime's Resize is a copy when the shape stays the same, whatever the scales.
     if (shape == x.shape)
@@ -64,6 +68,7 @@ class SpatialResize final : public Operator {
   Coordinates coordinates_;
   Rounding rounding_;
   std::vector<float> scales_;
+  bool channels_first_;
 };
 
 }  // namespace
