@@ -59,8 +59,7 @@ else()
   include(architectures.cmake)
   parse_architectures(machine_code ptx)
 
-  # Each group of kernels, with the instruction sets that it is compiled for. Hopper's own need
-  # sm_90a. The others are Ampere's, but for Hopper's dependent launch.
+  # Hopper's own kernels need sm_90a. The others are compiled for every architecture.
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS api/*.cu kernels/*.cu kernels/*.cpp)
   set(hopper_sources "")
   foreach(folder depthwise/sm90 device/sm90 gemm/sm90 stem/sm90)
@@ -68,18 +67,13 @@ else()
     list(APPEND hopper_sources ${sources})
   endforeach()
   list(REMOVE_ITEM kernel_sources ${hopper_sources})
-  set(targets "")
-  foreach(capability IN LISTS machine_code)
-    if(capability EQUAL 90)
-      list(APPEND targets -gencode=arch=compute_90,code=sm_90)
-    else()
-      list(APPEND targets -gencode=arch=compute_80,code=sm_${capability})
-    endif()
-  endforeach()
-  if(ptx)
-    list(APPEND targets -gencode=arch=compute_${ptx},code=compute_${ptx})
-  endif()
+  portable_targets(targets "${machine_code}" "${ptx}")
   compile_for("${targets}" ${kernel_sources})
+  if(75 IN_LIST ptx)
+    embed_turing_ptx(${kernel_sources})
+  else()
+    embed_turing_ptx()
+  endif()
   if(90 IN_LIST machine_code)
     compile_for(-gencode=arch=compute_90a,code=sm_90a ${hopper_sources})
     list(APPEND kernel_sources ${hopper_sources})
@@ -96,30 +90,39 @@ else()
   endif()
   set_property(GLOBAL PROPERTY JOB_POOLS compilers=${jobs})
 
-  file(GLOB gpu_host_sources CONFIGURE_DEPENDS api/*.cpp plan/*.cpp)
-  target_sources(onnxfuse PRIVATE ${kernel_sources} ${gpu_host_sources})
-  target_include_directories(onnxfuse SYSTEM PRIVATE "${cutlass}")
-  set_target_properties(onnxfuse PROPERTIES
+  set(cuda_sources ${kernel_sources})
+  list(FILTER cuda_sources INCLUDE REGEX "\\.cu$")
+  list(REMOVE_ITEM kernel_sources ${cuda_sources})
+  add_library(kernels OBJECT ${cuda_sources})
+  target_include_directories(kernels PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_include_directories(kernels SYSTEM PRIVATE "${cutlass}")
+  # The standard is a plain flag because CMake 3.25.1 does not know that nvcc has C++20.
+  target_compile_options(kernels PRIVATE -std=c++20 --expt-relaxed-constexpr
+                         -Xfatbin=-compress-all --compress-mode=balance)
+  set_target_properties(kernels PROPERTIES
     CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden
-    JOB_POOL_COMPILE compilers)
+    VISIBILITY_INLINES_HIDDEN ON POSITION_INDEPENDENT_CODE ON JOB_POOL_COMPILE compilers)
+
+  file(GLOB gpu_host_sources CONFIGURE_DEPENDS api/*.cpp plan/*.cpp)
+  list(APPEND host_sources ${kernel_sources} ${gpu_host_sources})
+  target_sources(onnxfuse PRIVATE $<TARGET_OBJECTS:kernels>)
+  set_target_properties(onnxfuse PROPERTIES CUDA_RUNTIME_LIBRARY None JOB_POOL_COMPILE compilers)
 endif()
 
 target_sources(onnxfuse PRIVATE ${host_sources})
 target_include_directories(onnxfuse PRIVATE "${PROJECT_SOURCE_DIR}")
 string(REPLACE ";" "," machine_code "${machine_code}")
+string(REPLACE ";" "," ptx "${ptx}")
 target_compile_definitions(onnxfuse PRIVATE ONNXFUSE_VERSION="${version}")
 set_source_files_properties(core/family.cpp PROPERTIES
   COMPILE_DEFINITIONS "ONNXFUSE_MACHINE_CODE=${machine_code};ONNXFUSE_PTX=${ptx}")
 # Most of a host source's time would go into these.
 foreach(header algorithm cmath functional map memory mutex optional span sstream string vector
                cuda_runtime_api.h cuda_bf16.h cuda_fp16.h)
-  target_precompile_headers(onnxfuse PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
+  target_precompile_headers(onnxfuse PRIVATE "<${header}>")
 endforeach()
-# The standard is a plain flag because CMake 3.25.1 does not know that nvcc has C++20.
-target_compile_options(onnxfuse PRIVATE -std=c++20
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch;-Wno-missing-field-initializers>"
-  "$<$<COMPILE_LANGUAGE:CXX>:SHELL:-isystem \"${cuda_root}/include\">"
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+target_compile_options(onnxfuse PRIVATE -std=c++20 -Wall -Wextra -Werror=switch
+                       -Wno-missing-field-initializers "SHELL:-isystem \"${cuda_root}/include\"")
 
 # With cudart linked in and libcuda left out, the library loads on a machine with no driver.
 # It is never unloaded (nodelete), because sessions keep pointers to its ops.
@@ -133,8 +136,7 @@ set_target_properties(onnxfuse PROPERTIES
 
 if(ONNXFUSE_SANITIZE)
   set(sanitize -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  target_compile_options(onnxfuse PRIVATE
-    "$<$<COMPILE_LANGUAGE:CXX>:${sanitize};-g1;-D_GLIBCXX_ASSERTIONS>")
+  target_compile_options(onnxfuse PRIVATE ${sanitize} -g1 -D_GLIBCXX_ASSERTIONS)
   target_link_options(onnxfuse PRIVATE ${sanitize})
 else()
   target_link_options(onnxfuse PRIVATE LINKER:--no-undefined)

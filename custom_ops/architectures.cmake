@@ -1,5 +1,5 @@
 # Reads ONNXFUSE_ARCHITECTURES. `machine_code` gets the capabilities to compile for, as 80;90, and
-# `ptx` the one whose PTX is kept for later GPUs, if any.
+# `ptx` those whose PTX is kept: 75 for holding a later GPU to Turing, and 80 for unlisted GPUs.
 function(parse_architectures machine_code ptx)
   set(given "${ONNXFUSE_ARCHITECTURES}")
   if(given STREQUAL "")
@@ -8,8 +8,8 @@ function(parse_architectures machine_code ptx)
   string(TOLOWER "${given}" lower)
   string(REGEX MATCHALL "[^;, ]+" entries "${lower}")
   if(entries STREQUAL "" OR entries STREQUAL "all")
-    set(${machine_code} 80 90 PARENT_SCOPE)
-    set(${ptx} 80 PARENT_SCOPE)
+    set(${machine_code} 75 80 90 100 120 PARENT_SCOPE)
+    set(${ptx} 75 80 PARENT_SCOPE)
     return()
   endif()
 
@@ -20,9 +20,9 @@ function(parse_architectures machine_code ptx)
                           "such as 90, sm_86 or 8.6;9.0, or leave it unset for all.")
     endif()
     set(capability "${CMAKE_MATCH_2}${CMAKE_MATCH_3}")
-    if(capability LESS 80)
+    if(capability LESS 75)
       message(FATAL_ERROR "ONNXFUSE_ARCHITECTURES holds '${entry}', but the kernels need compute "
-                          "capability 8.0 (Ampere) or later.")
+                          "capability 7.5 (Turing) or later.")
     endif()
     list(APPEND capabilities ${capability})
   endforeach()
@@ -30,10 +30,51 @@ function(parse_architectures machine_code ptx)
   list(SORT capabilities COMPARE NATURAL)
   set(${machine_code} ${capabilities} PARENT_SCOPE)
   set(${ptx} "" PARENT_SCOPE)
+  if(capabilities MATCHES "^75;")
+    set(${ptx} 75 PARENT_SCOPE)
+  endif()
+endfunction()
+
+# Sets `result` to nvcc's options for the portable kernels. They come in three forms: Turing's,
+# Ampere's, and Ampere's with dependent launch. nvcc makes the PTX of each form once.
+function(portable_targets result machine_code ptx)
+  set(targets "")
+  foreach(capability IN LISTS machine_code)
+    set(form 75)
+    if(capability GREATER_EQUAL 90)
+      set(form 90)
+    elseif(capability GREATER_EQUAL 80)
+      set(form 80)
+    endif()
+    list(APPEND targets -gencode=arch=compute_${form},code=sm_${capability})
+  endforeach()
+  if(80 IN_LIST ptx)
+    list(APPEND targets -gencode=arch=compute_80,code=compute_80)
+  endif()
+  set(${result} ${targets} PARENT_SCOPE)
 endfunction()
 
 # Gives nvcc's `targets` to the CUDA sources among the further arguments.
 function(compile_for targets)
   list(FILTER ARGN INCLUDE REGEX "\\.cu$")
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "${targets}")
+endfunction()
+
+# Adds turing_modules() to the library, with the compute_75 PTX of the CUDA sources among the
+# arguments.
+function(embed_turing_ptx)
+  list(FILTER ARGN INCLUDE REGEX "\\.cu$")
+  set(folders "")
+  foreach(source IN LISTS ARGN)
+    file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}" "${source}")
+    set(folder "${PROJECT_BINARY_DIR}/kept/${name}")
+    file(MAKE_DIRECTORY "${folder}")
+    set_property(SOURCE "${source}" APPEND PROPERTY COMPILE_OPTIONS --keep "--keep-dir=${folder}")
+    list(APPEND folders "${folder}")
+  endforeach()
+  set(script "${PROJECT_SOURCE_DIR}/embed_ptx.py")
+  add_custom_command(OUTPUT turing_modules.cpp VERBATIM
+    COMMAND "${Python_EXECUTABLE}" "${script}" turing_modules.cpp "${cuda_root}/bin/fatbinary" ${folders}
+    DEPENDS "${script}" $<TARGET_OBJECTS:kernels>)
+  target_sources(onnxfuse PRIVATE "${PROJECT_BINARY_DIR}/turing_modules.cpp")
 endfunction()

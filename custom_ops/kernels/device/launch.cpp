@@ -1,26 +1,27 @@
 #include "kernels/device/launch.hpp"
 
 #include <algorithm>
-#include <set>
+#include <map>
 
 #include "core/error.hpp"
 #include "core/family.hpp"
 #include "core/portable.hpp"
+#include "kernels/device/turing_ptx.hpp"
 
 namespace onnxfuse {
 namespace {
 
 // A block gets 48 KiB without asking, static shared memory included.
-constexpr int kUnaskedBytes = 32 * 1024;
+constexpr int kUnaskedBytes = 48 * 1024;
 
 // Shared memory that leaves no room on a multiprocessor for one block more than `blocks`.
 int bytes_to_admit(int blocks, const Device& device) {
-  return (device.shared_bytes_per_block + kReservedSharedBytes) / (blocks + 1) -
-         kReservedSharedBytes + 128;
+  const int reserved = device.reserved_shared_bytes();
+  return (device.shared_bytes_per_block + reserved) / (blocks + 1) - reserved + 128;
 }
 
 // A GPU that is held to another's limits keeps no more blocks resident than that one would.
-int shared_bytes_for(const LaunchShape& shape, const Device& device) {
+int shared_bytes_for(const LaunchShape& shape, int static_bytes, const Device& device) {
   const Device& actual = device.actual ? *device.actual : device;
   int bytes = shape.shared_bytes;
   if (shape.even) {
@@ -28,27 +29,46 @@ int shared_bytes_for(const LaunchShape& shape, const Device& device) {
     bytes = std::max(bytes, bytes_to_admit(share, actual));
   }
   if (!device.actual) return bytes;
-  require(shape.shared_bytes <= device.shared_bytes_per_block, "a kernel needs ",
-          shape.shared_bytes, " bytes of shared memory, and ONNXFUSE_FAMILY allows ",
-          device.shared_bytes_per_block);
+  const int needed = shape.shared_bytes + static_bytes;
+  require(needed <= device.shared_bytes_per_block, "a kernel needs ", needed,
+          " bytes of shared memory, and ONNXFUSE_FAMILY allows ", device.shared_bytes_per_block);
   const auto resident = [&](const Device& on) {
     const int threads = round_up<int>(shape.block.x * shape.block.y * shape.block.z, 32);
-    return std::min(on.blocks_that_fit(shape.shared_bytes),
-                    on.threads_per_multiprocessor() / threads);
+    return std::min(on.blocks_that_fit(needed), on.threads_per_multiprocessor() / threads);
   };
   if (resident(device) >= resident(actual)) return bytes;
-  return std::max(bytes, bytes_to_admit(resident(device), actual));
+  return std::max(bytes, bytes_to_admit(resident(device), actual) - static_bytes);
+}
+
+// What a kernel is on one device.
+struct Code {
+  const void* function;
+  int static_shared_bytes;
+  bool starts_early;
+  bool limit_raised = false;
+};
+
+// Asking CUDA takes half a microsecond, so a thread does it once for each kernel.
+Code& code_of(const void* kernel, const Device& device) {
+  thread_local std::map<std::pair<const Device*, const void*>, Code> known;
+  if (const auto found = known.find({&device, kernel}); found != known.end()) return found->second;
+  const bool stands_in = family_of(device) == Family::kSm75 && device.capability >= 80;
+  const void* function = stands_in ? from_turing_ptx(kernel) : kernel;
+  cudaFuncAttributes facts;
+  check_cuda(cudaFuncGetAttributes(&facts, function), "reading a kernel's attributes");
+  // Under CUDA_FORCE_PTX_JIT the driver takes Ampere's PTX, which does not wait for its inputs.
+  const bool early = abilities_of(device).has(Ability::kDependentLaunch) && facts.ptxVersion >= 90;
+  return known[{&device, kernel}] = {function, int(facts.sharedSizeBytes), early};
 }
 
 // Always to the device's limit, so that threads launching with different sizes cannot undercut each
 // other.
-void raise_shared_limit(const void* kernel, const Device& device) {
-  cudaFuncAttributes facts;
-  check_cuda(cudaFuncGetAttributes(&facts, kernel), "reading a kernel's attributes");
+void raise_shared_limit(Code& code, const Device& device) {
   const int limit = (device.actual ? *device.actual : device).shared_bytes_per_block;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  limit - int(facts.sharedSizeBytes)),
+  check_cuda(cudaFuncSetAttribute(code.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  limit - code.static_shared_bytes),
              "raising a kernel's shared memory limit");
+  code.limit_raised = true;
 }
 
 }  // namespace
@@ -56,10 +76,11 @@ void raise_shared_limit(const void* kernel, const Device& device) {
 void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
              cudaStream_t stream, void** arguments) {
   last_launch_went_backwards = shape.backwards;
-  const int shared_bytes = shared_bytes_for(shape, device);
+  Code& code = code_of(kernel, device);
+  const int shared_bytes = shared_bytes_for(shape, code.static_shared_bytes, device);
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (abilities_of(family_of(device)).has(Ability::kDependentLaunch)) {
+  if (code.starts_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -69,16 +90,14 @@ void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
   }
   const cudaLaunchConfig_t config{shape.grid, shape.block, size_t(shared_bytes),
                                   stream,     attributes,  count};
-  // Raising the limit takes half a microsecond, so a thread does it once for each kernel, and again
-  // if a launch is refused, as it would be in a new context.
-  thread_local std::set<std::pair<int, const void*>> raised;
-  const bool large = shared_bytes > kUnaskedBytes || shared_bytes > shape.shared_bytes;
-  if (large && raised.insert({device.ordinal, kernel}).second) raise_shared_limit(kernel, device);
-  cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
-  if (large && status == cudaErrorInvalidValue) {
+  const bool large =
+      shared_bytes + code.static_shared_bytes >= kUnaskedBytes || shared_bytes > shape.shared_bytes;
+  if (large && !code.limit_raised) raise_shared_limit(code, device);
+  cudaError_t status = cudaLaunchKernelExC(&config, code.function, arguments);
+  if (large && status == cudaErrorInvalidValue) {  // as in a new context
     cudaGetLastError();
-    raise_shared_limit(kernel, device);
-    status = cudaLaunchKernelExC(&config, kernel, arguments);
+    raise_shared_limit(code, device);
+    status = cudaLaunchKernelExC(&config, code.function, arguments);
   }
   check_cuda(status, "launching a kernel");
 }
