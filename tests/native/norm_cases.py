@@ -13,6 +13,8 @@ def _kernel(x):
     if vectors > 128:
         return "layer_norm_8"
     lanes = next(count for count in (2, 4, 8, 16, 32) if vectors <= 4 * count)
+    if vectors <= 4 or 3 * lanes < vectors <= 32:
+        return "layer_norm_2"
     return "layer_norm_4" if vectors > 3 * lanes else "layer_norm_3"
 
 
@@ -51,6 +53,6 @@ def layer_norm_cases(v):
         yield _norm(x, v.vector(channels), v.vector(channels))
 
     # Enough for two rows in each thread, with a remainder.
-    for rows, count in [(20001, 12), (2501, 128), (40001, 1)]:
+    for rows, count in [(20001, 12), (2501, 128), (40001, 1), (20001, 8)]:
         channels = vector * count
         yield _norm(_rows(v, rows, channels), v.vector(channels), v.vector(channels))

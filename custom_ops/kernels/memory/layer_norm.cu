@@ -19,8 +19,8 @@ template <class T> struct Arguments {
   const float *scale, *bias;
   unsigned rows, groups;  // a thread's rows are group, group + groups, and so on
   unsigned channels;
-  int lane_shift;  // a row has 1 << lane_shift lanes
-  float epsilon;
+  int lane_shift;        // a row has 1 << lane_shift lanes
+  float epsilon, share;  // the last is 1 / channels
   bool constant_vectors;
 };
 
@@ -39,6 +39,7 @@ __device__ __forceinline__ float sum_over_lanes(float value, int lanes) {
 template <class T, int kVectors, int kRows, int kBlocks>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     layer_norm_kernel(const __grid_constant__ Arguments<T> a) {
+  if constexpr (!kHasType<T>) return absent();
   constexpr int V = 16 / sizeof(T);
   constexpr bool kKeepsVectors = kRows > 1;
   using Floats = Vector<float, V>;
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
 
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    if (r > 0 && a.groups == a.rows) break;
+    if (kVectors > 2 && r > 0 && a.groups == a.rows) break;
     float values[kVectors][V], sum = 0, squares = 0;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
@@ -82,7 +83,10 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
       for (int i = 0; i < V; ++i) part += values[v][i] = x[r][v][i];
       sum += part;
     }
-    const float mean = sum_over_lanes(sum, lanes) / float(a.channels);
+    // A division, without the branch that would keep the rows' instructions apart.
+    sum = sum_over_lanes(sum, lanes);
+    const float rough = sum * a.share;
+    const float mean = fmaf(fmaf(-rough, float(a.channels), sum), a.share, rough);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       float part = 0;
@@ -90,7 +94,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
       for (int i = 0; i < V; ++i) values[v][i] -= mean, part += values[v][i] * values[v][i];
       if (in_row(v)) squares += part;
     }
-    const float factor = rsqrtf(sum_over_lanes(squares, lanes) / float(a.channels) + a.epsilon);
+    const float factor = rsqrtf(sum_over_lanes(squares, lanes) * a.share + a.epsilon);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (!kKeepsVectors) load_vectors(v);
@@ -105,6 +109,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     general_layer_norm_kernel(const __grid_constant__ Arguments<T> a) {
+  if constexpr (!kHasType<T>) return absent();
   release_next_kernel();
   const unsigned row = blockIdx.x * (kThreads / kWarp) + threadIdx.x / kWarp;
   if (row >= a.rows) return;  // with its whole warp
@@ -137,6 +142,7 @@ const char* launch_layer_norm(const LayerNorm& norm, const Device& device, cudaS
                  .channels = unsigned(norm.channels),
                  .lane_shift = kWarpShift,
                  .epsilon = norm.epsilon,
+                 .share = 1.f / float(norm.channels),
                  .constant_vectors = norm.constant_vectors};
   const auto run = [&](void (*kernel)(Arguments<T>), const char* name) {
     const int64_t blocks = ceil_div<int64_t>(int64_t{a.groups} << a.lane_shift, kThreads);
@@ -151,9 +157,14 @@ const char* launch_layer_norm(const LayerNorm& norm, const Device& device, cudaS
   // The fewest lanes that hold the row, but two, which between them read whole 32-byte sectors.
   a.lane_shift = 1;
   while (vectors > 4 << a.lane_shift) ++a.lane_shift;
+  // A short row that fills them takes twice the lanes, which have half the scale and bias to hold.
+  const bool full = vectors > 3 << a.lane_shift,
+             narrow = vectors <= 4 || (full && vectors <= kWarp);
+  a.lane_shift += narrow && full;
   // A second row, once the first ones alone would take more threads than can be resident.
   if (is_large(2 * norm.rows << a.lane_shift, device)) a.groups = ceil_div<unsigned>(a.rows, 2);
-  if (vectors > 3 << a.lane_shift) return run(layer_norm_kernel<T, 4, 2, 3>, "layer_norm_4");
+  if (narrow) return run(layer_norm_kernel<T, 2, 2, 6>, "layer_norm_2");
+  if (full) return run(layer_norm_kernel<T, 4, 2, 3>, "layer_norm_4");
   return run(layer_norm_kernel<T, 3, 2, 4>, "layer_norm_3");
 }
 
