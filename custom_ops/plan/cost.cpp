@@ -40,6 +40,15 @@ const Term kPoolStart = passes("pool_start", 1.8);
 const Term kPoolTraffic = passes("pool_traffic", 1);
 const Term kPreparationStart = passes("preparation_start", 1.8);
 const Term kPreparationTraffic = passes("preparation_traffic", 1);
+const Term kStatisticsStart = passes("statistics_start", 2.4);
+const Term kStatisticsTraffic = passes("statistics_traffic", 1);
+const Term kFinishStart = passes("finish_start", 1.5);
+const Term kStoreStart = passes("store_start", 1.8);
+const Term kStoreTraffic = passes("store_traffic", 1.2);
+const Term kUpdateStart = passes("update_start", 1.9);
+const Term kUpdateTraffic = passes("update_traffic", 1);
+// Clocks for each entry of partial sums that one multiprocessor joins.
+const Term kFinishEntry = passes("finish_entry", 0.4);
 
 double traffic(double bytes, const Pricing& pricing) {
   const Device& device = pricing.device;
@@ -73,23 +82,37 @@ double pool(const Step& step, const Pricing& pricing) {
 }
 
 double preparation(const ConvProblem& problem, const Pricing& pricing) {
-  const double bytes = 1.0 * problem.input_pixels() * problem.channels *
-                       (size_of(problem.types.input) + size_of(problem.types.weights));
-  return pricing[kPreparationStart] + pricing[kPreparationTraffic] * traffic(bytes, pricing);
+  const double pixel_bytes =
+      1.0 * problem.input_pixels() * size_of(problem.types.input) +
+      1.0 * with_prepared_input(problem).input_pixels() * size_of(problem.types.weights);
+  return pricing[kPreparationStart] +
+         pricing[kPreparationTraffic] * traffic(pixel_bytes * problem.channels, pricing);
+}
+
+double finish_norm(int64_t entries, int64_t groups, const Pricing& pricing) {
+  const bool twice = entries > kMostFinishEntries;
+  const double shared = 1.0 * entries * groups / pricing.device.multiprocessors;
+  const double most = std::max<double>(twice ? kFinishRunEntries : entries, shared);
+  return (1 + twice) * pricing[kFinishStart] + from_clocks(most * pricing[kFinishEntry], pricing);
 }
 
 double statistics(const NormStatistics& norm, const Pricing& pricing) {
-  return 2 * pricing[kPoolStart] + pricing[kPoolTraffic] * traffic(norm.bytes(), pricing);
+  // One launch does it all where a block can quickly read a group, in whole sectors.
+  const int64_t pixel_bytes =
+      std::max<int64_t>(norm.group_channels * size_of(norm.type), kSectorBytes);
+  const bool whole = norm.area * pixel_bytes <= kQuickNormBytes;
+  return pricing[kStatisticsStart] + (whole ? 0 : pricing[kFinishStart]) +
+         pricing[kStatisticsTraffic] * traffic(norm.bytes(), pricing);
 }
 
 double store(const ResultStore& step, const Pricing& pricing) {
-  return pricing[kPreparationStart] + pricing[kPreparationTraffic] * traffic(step.bytes(), pricing);
+  return pricing[kStoreStart] + pricing[kStoreTraffic] * traffic(step.bytes(), pricing);
 }
 
 double update(const ConvProblem& problem, const Pricing& pricing) {
   const double bytes =
       2.0 * problem.output_pixels() * problem.filters * size_of(problem.types.weights);
-  return pricing[kPreparationStart] + pricing[kPreparationTraffic] * traffic(bytes, pricing);
+  return pricing[kUpdateStart] + pricing[kUpdateTraffic] * traffic(bytes, pricing);
 }
 
 }  // namespace cost

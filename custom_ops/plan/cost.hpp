@@ -34,6 +34,11 @@ inline constexpr int kSectorBytes = 32, kLineBytes = 128;
 // Of the sum, in one tensor-core product.
 inline constexpr int kProductBytes = 32;
 
+// One block would take longer than a second launch, over more bytes of a norm's input or more
+// entries of its partial sums. The entries are then joined in runs first.
+inline constexpr int64_t kQuickNormBytes = 64 * 1024;
+inline constexpr int64_t kMostFinishEntries = 16 * 1024, kFinishRunEntries = 2048;
+
 // The time of activities that overlap, but not perfectly.
 template <class... Times> double overlapped(Times... times) {
   return std::cbrt(((1.0 * times * times * times) + ...));
@@ -63,6 +68,8 @@ double memory(const Block& block, const Pricing& pricing);
 double pool(const Step& step, const Pricing& pricing);
 // Of prepare_input().
 double preparation(const ConvProblem& problem, const Pricing& pricing);
+// Of finish_norm(), for `groups` in all samples that have `entries` of partial sums each.
+double finish_norm(int64_t entries, int64_t groups, const Pricing& pricing);
 // Of run_on_gpu() for each of these.
 double statistics(const NormStatistics& norm, const Pricing& pricing);
 double store(const ResultStore& step, const Pricing& pricing);

@@ -48,6 +48,7 @@ template <PoolMode kMode> __device__ float pool_across_cluster(float value, int 
 template <class T, int V, PoolMode kMode>
 __global__ void __launch_bounds__(kMaxBlock, 1)
     global_pool_kernel(const __grid_constant__ Arguments<T> a) {
+  if constexpr (!kHasType<T>) return absent();
   __shared__ float by_warp[kMaxBlock / 32][kMaxSlice];
   release_next_kernel();
   const int lanes = 1 << a.lane_bits, parts = 1 << a.cluster_bits;

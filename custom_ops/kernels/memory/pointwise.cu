@@ -1,8 +1,6 @@
-// Pointwise. A thread takes one vector of channels in kPixels pixels, which lie far apart so that
-// each of its loads is contiguous across the warp.
-#include "kernels/device/divisor.hpp"
+// Pointwise. A thread takes one vector of channels in kPixels pixels.
 #include "kernels/device/vector.cuh"
-#include "kernels/memory/elementwise.cuh"
+#include "kernels/memory/strips.cuh"
 #include "ops/pointwise.hpp"
 
 namespace onnxfuse {
@@ -21,17 +19,16 @@ struct MergedAxis {
 template <class T> struct Arguments {
   const T *x, *z;
   T* y;
-  ChannelValues multiplier, bias, slope, slope2, scale, shift;
+  ChannelValues multiplier, bias, slope, slope2, frequency, frequency2, scale, shift;
   Epilogue epilogue;
-  unsigned items, pixels, groups;  // a thread's pixels are group, group + groups, and so on
-  int y_pitch;
-  Divisor vectors;
+  Activation residual_activation;
+  const T* gate;
+  const float* norm;
+  int gate_pitch, x_channels, y_pitch;
+  Strips strips;
   bool x_shared, z_shared;  // one channel serves all
   int rank;
   MergedAxis axes[kPixelAxes];  // innermost first
-  const T* gate;
-  Divisor area;  // the pixels in a sample
-  int gate_pitch;
 };
 
 template <class T, int V> __device__ Vector<T, V> load_or_spread(const T* from, bool shared) {
@@ -56,20 +53,23 @@ __device__ Vector<float, V> load_channels(const ChannelValues& from, int channel
 constexpr float kNoShift = -0.f;
 
 // kSpreads allows operands with one channel. Spreading a value waits for its load, so without it
-// all of a thread's loads are in flight together.
-template <class T, int V, int kPixels, bool kSpreads, bool kGated = false>
+// all of a thread's loads are in flight together. kActivatesZ allows a residual activation.
+template <class T, int V, int kPixels, bool kSpreads, bool kActivatesZ = kSpreads>
 __global__ void __launch_bounds__(kMaxThreads, 3)
     pointwise_kernel(const __grid_constant__ Arguments<T> a) {
+  if constexpr (!kHasType<T>) return absent();
   release_next_kernel();
-  if (item_index() >= a.items) return;
-  int group = int(item_index());
-  const int channel = a.vectors.peel(group) * V;
+  if (!a.strips.has_work()) return;
+  const Strips::Place place = a.strips.place();
+  const int channel = place.vector * V, x_channel = a.x_shared ? 0 : channel;
+  const auto pixel = [&](int p) {
+    return place.sample * a.strips.area() + a.strips.pixel(place, p);
+  };
   int x_at[kPixels], z_at[kPixels];
 #pragma unroll
   for (int p = 0; p < kPixels; ++p) {
-    // A pixel past the end reads the last one, and is not stored.
-    int rest = int(min(group + p * a.groups, a.pixels - 1));
-    x_at[p] = a.x_shared ? 0 : channel;
+    int rest = pixel(p);
+    x_at[p] = x_channel;
     z_at[p] = a.z_shared ? 0 : channel;
 #pragma unroll
     for (int i = 0; i < kPixelAxes; ++i) {
@@ -80,50 +80,62 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
       if (outermost) break;
     }
   }
+  const int sample_at = place.sample * a.gate_pitch;
+  const float* norm = a.norm + 2 * int64_t{sample_at};
+  const ChannelValues first_factors = a.norm ? ChannelValues{norm, a.x_shared} : a.multiplier;
+  const ChannelValues first_terms =
+      a.norm ? ChannelValues{norm + a.x_channels, a.x_shared} : a.bias;
   wait_for_inputs();
 
-  const auto multiplier = load_channels<V, kSpreads>(a.multiplier, channel, 1);
-  const auto bias = load_channels<V, kSpreads>(a.bias, channel, kNoShift);
-  const auto load_gate = [&](int p) {
-    const bool shared = kSpreads && a.x_shared;
-    const int sample = a.area.divide(int(min(group + p * a.groups, a.pixels - 1)));
-    return load_or_spread<T, V>(a.gate + sample * a.gate_pitch + (shared ? 0 : channel), shared);
+  Vector<float, V> factors, terms;
+  const auto load_pair = [&](const ChannelValues& first, const ChannelValues& second) {
+    factors = load_channels<V, kSpreads>(first, channel, 1);
+    terms = load_channels<V, kSpreads>(second, channel, kNoShift);
   };
-  Vector<T, V> x[kPixels], z[kPixels] = {}, gate[kPixels];
+  load_pair(first_factors, first_terms);
+  Vector<T, V> x[kPixels], z[kPixels] = {}, gate = {};
+  if (a.gate) gate = load_or_spread<T, V>(a.gate + sample_at + x_channel, kSpreads && a.x_shared);
 #pragma unroll
   for (int p = 0; p < kPixels; ++p) {
     if (a.z) z[p] = load_or_spread<T, V>(a.z + z_at[p], kSpreads && a.z_shared);
     x[p] = load_or_spread<T, V>(a.x + x_at[p], kSpreads && a.x_shared);
-    if constexpr (kGated) gate[p] = load_gate(p);
   }
 
   constexpr int kValues = kPixels * V;
   float values[kValues];
+  const auto update = [&](auto function) {
 #pragma unroll
-  for (int i = 0; i < kValues; ++i) {
-    values[i] = x[i / V][i % V];
-    if constexpr (kGated) values[i] *= gate[i / V][i % V];
-    values[i] = values[i] * multiplier[i % V] + bias[i % V];
+    for (int i = 0; i < kValues; ++i) values[i] = function(values[i], i / V, i % V);
+  };
+  const auto affine = [&](float value, int, int i) { return fmaf(value, factors[i], terms[i]); };
+  const auto activate_all = [&](const Activation& activation, const ChannelValues& slope,
+                                const ChannelValues& frequency) {
+    if (!activation.is_snake())
+      return activate(activation, values, [&](int i) { return slope.at(channel + i % V, 0); });
+    load_pair(slope, frequency);
+    update([&](float value, int, int i) { return snake(value, factors[i], terms[i]); });
+  };
+  update([&](float, int p, int i) { return x[p][i]; });
+  if (a.norm) update(affine), load_pair(a.multiplier, a.bias);
+  if (a.gate) update([&](float value, int, int i) { return value * gate[i]; });
+  if (a.multiplier.values || a.bias.values) update(affine);
+  activate_all(a.epilogue.first, a.slope, a.frequency);
+  if (a.epilogue.residual != Residual::kNone) {
+    float others[kValues];
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) others[i] = z[i / V][i % V];
+    if constexpr (kActivatesZ) activate(a.residual_activation, others, [](int) { return 0.f; });
+    if (a.epilogue.residual == Residual::kAdd)
+      update([&](float value, int p, int i) { return value + others[p * V + i]; });
+    else
+      update([&](float value, int p, int i) { return value * others[p * V + i]; });
   }
-  activate(a.epilogue.first, values, [&](int i) { return a.slope.at(channel + i % V, 0); });
-  if (a.epilogue.residual == Residual::kAdd) {
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) values[i] += z[i / V][i % V];
-  } else if (a.epilogue.residual == Residual::kMul) {
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) values[i] *= z[i / V][i % V];
-  }
-  activate(a.epilogue.second, values, [&](int i) { return a.slope2.at(channel + i % V, 0); });
-  if (a.scale.values || a.shift.values) {
-    const auto scale = load_channels<V, kSpreads>(a.scale, channel, 1);
-    const auto shift = load_channels<V, kSpreads>(a.shift, channel, kNoShift);
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) values[i] = values[i] * scale[i % V] + shift[i % V];
-  }
+  activate_all(a.epilogue.second, a.slope2, a.frequency2);
+  if (a.scale.values || a.shift.values) load_pair(a.scale, a.shift), update(affine);
 #pragma unroll
   for (int p = 0; p < kPixels; ++p)
-    if (const unsigned pixel = group + p * a.groups; pixel < a.pixels)
-      Vector<T, V>::from_floats(values + p * V).store(a.y + pixel * a.y_pitch + channel);
+    if (a.strips.exists(place, p))
+      Vector<T, V>::from_floats(values + p * V).store(a.y + (pixel(p) * a.y_pitch + channel));
 }
 
 // Equal shapes leave one axis, and a gate of shape [N, 1, 1, C] two.
@@ -150,47 +162,45 @@ template <class T> void merge_axes(const Pointwise& step, Arguments<T>& a) {
 }
 
 template <class T, int V>
-const char* launch_pointwise(const Pointwise& step, const Device& device, cudaStream_t stream) {
-  Arguments<T> a{static_cast<const T*>(step.input),
-                 static_cast<const T*>(step.residual),
-                 static_cast<T*>(step.output),
-                 step.multiplier,
-                 step.bias,
-                 step.slope,
-                 step.slope2,
-                 step.scale,
-                 step.shift,
-                 step.epilogue};
+void launch_pointwise(const Pointwise& step, const Device& device, cudaStream_t stream) {
+  Arguments<T> a{.x = static_cast<const T*>(step.input),
+                 .z = static_cast<const T*>(step.residual),
+                 .y = static_cast<T*>(step.output),
+                 .multiplier = step.multiplier,
+                 .bias = step.bias,
+                 .slope = step.slope,
+                 .slope2 = step.slope2,
+                 .frequency = step.frequency,
+                 .frequency2 = step.frequency2,
+                 .scale = step.scale,
+                 .shift = step.shift,
+                 .epilogue = step.epilogue,
+                 .residual_activation = step.residual_activation,
+                 .gate = static_cast<const T*>(step.gate),
+                 .norm = step.norm,
+                 .gate_pitch = int(step.gate_pitch()),
+                 .x_channels = int(step.input_shape.channels()),
+                 .y_pitch = int(step.output_pitch())};
   merge_axes(step, a);
-  const int64_t channels = step.output_shape.channels();
-  a.y_pitch = int(step.output_pitch());
-  a.pixels = unsigned(step.output_shape.elements() / channels);
-  a.vectors = Divisor(channels / V);
-  a.gate = static_cast<const T*>(step.gate);
-  a.area = Divisor(a.pixels / step.output_shape[0]);
-  a.gate_pitch = int(step.gate_pitch());
-  const char* name = "pointwise";
-  constexpr int kSeveral = 4;
-  auto* kernel = pointwise_kernel<T, V, kSeveral, true>;
-  a.groups = ceil_div<unsigned>(a.pixels, kSeveral);
-  if constexpr (V == 1)
-    if (a.gate)
-      kernel = pointwise_kernel<T, V, kSeveral, true, true>, name = "pointwise_gated_scalar";
-  // A per-channel vector has one value only where X has one channel.
-  if constexpr (sizeof(T) * V == 16) {
-    if (!a.x_shared && !a.z_shared && a.gate) {
-      // With three loads for each pixel, two pixels suit every size.
-      kernel = pointwise_kernel<T, V, 2, false, true>, name = "pointwise_gated";
-      a.groups = ceil_div<unsigned>(a.pixels, 2);
-    } else if (!a.x_shared && !a.z_shared) {
-      const bool large = is_large(int64_t{a.pixels} * a.vectors.value(), device);
-      kernel = large ? pointwise_kernel<T, V, kSeveral, false> : pointwise_kernel<T, V, 1, false>;
-      if (!large) a.groups = a.pixels;
-    }
+  const int64_t channels = step.output_shape.channels(), vectors = channels / V;
+  const int64_t pixels = step.output_shape.elements() / channels;
+  // Samples need to be told apart only for their own operands.
+  const int64_t samples = a.gate || a.norm ? step.output_shape[0] : 1;
+  const auto run = [&](void (*kernel)(Arguments<T>), int pixels_each) {
+    a.strips = Strips(samples, pixels / samples, vectors, pixels_each);
+    launch(kernel, a.strips.shape(device), device, stream, a);
+  };
+  if constexpr (sizeof(T) * V < 16) {
+    run(pointwise_kernel<T, V, 4, true>, 4);
+  } else {
+    // A per-channel vector has one value only where X has one channel.
+    if (a.x_shared || a.z_shared) return run(pointwise_kernel<T, V, 2, true>, 2);
+    if (step.residual_activation != Activation{})
+      return run(pointwise_kernel<T, V, 2, false, true>, 2);
+    if (is_large(pixels * vectors, device) && pixels > 2 * samples)
+      return run(pointwise_kernel<T, V, 4, false>, 4);
+    run(pointwise_kernel<T, V, 1, false>, 1);
   }
-  a.items = a.groups * a.vectors.value();
-  launch(kernel, cover(a.items, device), device, stream, a);
-  return name;
 }
 
 }  // namespace
@@ -206,15 +216,17 @@ const char* run_on_gpu(const Pointwise& step, const Device& device, cudaStream_t
   const int64_t pitches =
       step.output_shape.channels() | step.input_gap | step.residual_gap | step.output_gap;
   int bytes = access_bytes(pitches * element, {step.input, step.residual, step.output, step.gate});
-  if (access_bytes(
-          0, {step.multiplier.values, step.bias.values, step.scale.values, step.shift.values}) < 16)
+  if (access_bytes(0, {step.multiplier.values, step.bias.values, step.scale.values,
+                       step.shift.values, step.norm, step.slope.values, step.slope2.values,
+                       step.frequency.values, step.frequency2.values}) < 16)
     bytes = element;
-  // A gate has one kernel for whole vectors of every operand, and one for single elements.
+  // A gate goes with whole vectors of every operand, or with single elements.
   const bool spreads = step.input_shape.channels() != step.residual_shape.channels();
   if (step.gate && (bytes < 16 || spreads)) bytes = element;
-  return with_vector(step.type, bytes, [&](auto value, auto width) {
-    return launch_pointwise<decltype(value), decltype(width)::value>(step, device, stream);
+  with_vector(step.type, bytes, [&]<class T, int V>(T, Constant<V>) {
+    launch_pointwise<T, V>(step, device, stream);
   });
+  return !step.gate ? "pointwise" : bytes == 16 ? "pointwise_gated" : "pointwise_gated_scalar";
 }
 
 }  // namespace onnxfuse

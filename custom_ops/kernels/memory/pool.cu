@@ -21,6 +21,7 @@ template <class T> struct Arguments {
 template <class T, int V, PoolMode kMode, int kSize>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     square_pool_kernel(const __grid_constant__ Arguments<T> a) {
+  if constexpr (!kHasType<T>) return absent();
   release_next_kernel();
   const unsigned item = item_index();
   if (item >= a.items) return;
@@ -58,6 +59,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 template <class T, int V, PoolMode kMode>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     pool_kernel(const __grid_constant__ Arguments<T> a) {
+  if constexpr (!kHasType<T>) return absent();
   release_next_kernel();
   const unsigned item = item_index();
   if (item >= a.items) return;

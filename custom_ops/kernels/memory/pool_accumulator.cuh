@@ -1,7 +1,7 @@
 // The running maximum or sum of a vector of channels.
 #pragma once
 
-#include "kernels/device/vector.cuh"
+#include "kernels/device/pairs.cuh"
 #include "ops/pool.hpp"
 
 namespace onnxfuse {
@@ -26,7 +26,8 @@ template <class T, int V, PoolMode kMode> struct PoolAccumulator {
 #pragma unroll
       for (int tap = 1; tap < kTaps; ++tap)
 #pragma unroll
-        for (int i = 0; i < V / 2; ++i) keep_larger(taps[0].words[i], taps[tap].words[i]);
+        for (int i = 0; i < V / 2; ++i)
+          taps[0].words[i] = max_of_pairs<T>(taps[0].words[i], taps[tap].words[i]);
     }
 #pragma unroll
     for (int tap = 0; tap < (kPacked ? 1 : kTaps); ++tap)
@@ -42,14 +43,6 @@ template <class T, int V, PoolMode kMode> struct PoolAccumulator {
       for (int i = 0; i < V; ++i) values[i] *= share;
     }
     return Vector<T, V>::from_floats(values);
-  }
-
- private:
-  static __device__ __forceinline__ void keep_larger(uint32_t& pair, uint32_t other) {
-    if constexpr (std::is_same_v<T, __half>)
-      asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
-    else
-      asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
   }
 };
 

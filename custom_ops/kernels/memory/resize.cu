@@ -60,6 +60,7 @@ __device__ __forceinline__ float mix(const Neighbours& near, float first, float 
 template <class T, int kAxes, bool kGathers>
 __global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
     resize_kernel(const __grid_constant__ Arguments<T> a) {
+  if constexpr (!kHasType<T>) return absent();
   constexpr int V = 16 / sizeof(T), kPieces = kGathers ? V : 1, kWidth = V / kPieces;
   constexpr int kSides = kAxes > 0 ? 2 : 1, kPlanes = kAxes == 3 ? 2 : 1;
   release_next_kernel();
@@ -119,11 +120,13 @@ __global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
 #pragma unroll 1
   for (int row = first_row;; y += y_pitch) {
     if (rows.at[0] != held[0] || rows.at[1] != held[1]) {
-      Taps above, below;
+      const bool follows = kAxes == 0 || rows.at[0] == held[1];
+      Taps above = {}, below;
+      if (!follows) load(above, rows.at[0]);
       load(below, rows.at[1]);
+      blend(upper, above);
 #pragma unroll
-      for (int i = 0; i < V; ++i) upper[i] = lower[i];
-      if (kAxes > 0 && rows.at[0] != held[1]) load(above, rows.at[0]), blend(upper, above);
+      for (int i = 0; i < V; ++i) upper[i] = follows ? lower[i] : upper[i];
       blend(lower, below);
       held[0] = rows.at[0], held[1] = rows.at[1];
     }
