@@ -17,11 +17,14 @@ from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
 from onnxfuse.ops import schema
 from onnxfuse.passes import conditions
+from onnxfuse.passes.fuse.delay_shuffles import delay_shuffles
 from onnxfuse.passes.fuse.epilogues import fuse_epilogues
 from onnxfuse.passes.fuse.gates import fuse_gates
+from onnxfuse.passes.fuse.hoist_shapes import hoist_shapes, hoist_shapes_past_prologues
 from onnxfuse.passes.fuse.inputs import fuse_inputs
 from onnxfuse.passes.fuse.norm_casts import drop_norm_casts
 from onnxfuse.passes.fuse.pointwise import fuse_pointwise
+from onnxfuse.passes.fuse.shuffles import fuse_shuffles
 from onnxfuse.passes.fuse.simplify_joins import simplify_joins
 from onnxfuse.passes.fuse.simplify_moves import simplify_moves
 from onnxfuse.passes.layout.assign import assign_layout
@@ -33,11 +36,15 @@ from onnxfuse.passes.lower.regroup_sums import regroup_sums
 from onnxfuse.passes.lower.respell_activations import respell_activations
 from onnxfuse.passes.lower.sample_affines import fold_sample_affines
 from onnxfuse.passes.phase import Phase
-from onnxfuse.passes.prepare.fold_pads import fold_pads
+from onnxfuse.passes.prepare.fills import detach_noise
+from onnxfuse.passes.prepare.fold_pads import fold_crops, fold_pads
+from onnxfuse.passes.prepare.fold_repeats import fold_repeats
+from onnxfuse.passes.prepare.fold_unshuffles import fold_unshuffles
 from onnxfuse.passes.prepare.normalize import normalize
 from onnxfuse.passes.prepare.raise_opset import obstacle, raise_opset
 from onnxfuse.passes.prepare.unroll_sums import unroll_sums
 from onnxfuse.passes.target.blocks import fuse_blocks
+from onnxfuse.passes.target.gated_units import fuse_gated_units
 from onnxfuse.passes.target.gather_shuffles import gather_shuffles
 from onnxfuse.passes.target.norm_blocks import fuse_norms
 from onnxfuse.passes.target.pad_channels import pad_channels
@@ -53,6 +60,11 @@ PHASES = (
         (
             # Layout would otherwise carry the Pad, or the sum's extra axis, into the region.
             fold_pads,
+            fold_crops,
+            # These two take the conv's padding as the first has left it.
+            fold_repeats,
+            fold_unshuffles,
+            detach_noise,
             unroll_sums,
         ),
         conditions.fits_specification,
@@ -77,10 +89,15 @@ PHASES = (
     Phase(
         "fuse",
         (
+            # These two clear the way for the epilogues.
+            hoist_shapes,
+            delay_shuffles,
             # A chain is cheapest in its producer's epilogue, so that has the first pick.
             fuse_epilogues,
+            fuse_shuffles,
             fuse_pointwise,
             drop_norm_casts,
+            hoist_shapes_past_prologues,
             # Takes whole Pointwise nodes, and needs the entry Transposes as they are.
             fuse_inputs,
             # The gates that no conv took.
@@ -108,6 +125,7 @@ PHASES = (
             fuse_blocks,
             # A conv may take a norm beside its shortcut, but a block takes no conv with a norm.
             fuse_norms,
+            fuse_gated_units,
             share_channels,
         ),
         conditions.types_are_final,

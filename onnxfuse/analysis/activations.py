@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxfuse.analysis.numerics import in_range
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Array, Constant, Node, Tensor
 
 # GELU's tanh form has nine nodes, four of which read x.
@@ -44,6 +45,8 @@ class Activation:
     nodes: tuple[Node, ...]
     params: tuple[float, ...] = ()
     slope: Array | None = None
+    #: Snake's, for each channel.
+    frequency: Array | None = None
     #: A factor on the result, as where an exporter rounds HardSwish's 1/6 to 0.16667.
     gain: float = 1.0
 
@@ -88,7 +91,7 @@ _SPELLINGS = {
 
 def match_activation(x: Tensor, first: Node) -> Activation | None:
     """The longest activation of `x` that includes its reader `first`."""
-    return _match_spelled(x, first) or _match_single(x, first)
+    return _match_snake(x, first) or _match_spelled(x, first) or _match_single(x, first)
 
 
 def scalar(tensor: Tensor | None, rank: int) -> float | None:
@@ -147,6 +150,54 @@ def _clip_bounds(node: Node) -> tuple[float, float] | None:
     low = node.attrs.get("min", -math.inf) if node.input(1) is None else scalar(node.input(1), 1)
     high = node.attrs.get("max", math.inf) if node.input(2) is None else scalar(node.input(2), 1)
     return (low, high) if low is not None and high is not None and low <= high else None
+
+
+@dataclass(frozen=True)
+class _Product:
+    """A constant for each channel, times some tensors."""
+
+    constant: Array | float = 1.0
+    tensors: tuple[Tensor, ...] = ()
+    nodes: tuple[Node, ...] = ()
+
+
+def _as_product(tensor: Tensor, x: Tensor, depth: int = 4) -> _Product:
+    """Take apart the Mul, Div and Pow nodes that make a tensor, as far back as x."""
+    if (values := channel_vector(tensor, x)) is not None:
+        return _Product(values)
+    node, whole = tensor.producer, _Product(tensors=(tensor,))
+    if tensor is x or node is None or node.kind not in ("Mul", "Div", "Pow") or not depth:
+        return whole
+    left, right = (_as_product(operand, x, depth - 1) for operand in node.inputs)
+    if node.op != "Mul" and right.tensors:
+        return whole
+    if node.op == "Pow":
+        if np.any(right.constant != 2):
+            return whole
+        right = left
+    with np.errstate(all="ignore"):
+        constant = left.constant * (1 / right.constant if node.op == "Div" else right.constant)
+    return _Product(constant, left.tensors + right.tensors, (*left.nodes, *right.nodes, node))
+
+
+def _match_snake(x: Tensor, first: Node) -> Activation | None:
+    """x + slope * sin(frequency * x)^2, which no `_Form` holds, since it varies by channel."""
+    channels = x.shape[-1] if x.shape and x.dtype in _TOLERANCE else None
+    if first.kind not in ("Add", "Mul", "Div", "Sin") or not isinstance(channels, int):
+        return None
+    for add in (node for node in x.readers[:MAX_READERS] if node.kind == "Add"):
+        wave = _as_product(add.inputs[add.inputs[0] is x], x)
+        sine = wave.tensors[0].producer if wave.tensors else None
+        if sine is None or sine.kind != "Sin" or wave.tensors != (sine.outputs[0],) * 2:
+            continue
+        phase = _as_product(sine.inputs[0], x)
+        nodes = tuple(dict.fromkeys((*phase.nodes, sine, *wave.nodes, add)))
+        slope, frequency = (np.full(channels, part.constant) for part in (wave, phase))
+        fits = all(in_range(values, FLOAT) for values in (slope, frequency))
+        is_private = all(node.outputs[0].may_disappear_into(nodes) for node in nodes[:-1])
+        if phase.tensors == (x,) and first in nodes and fits and is_private:
+            return Activation("Snake", nodes, slope=slope, frequency=frequency)
+    return None
 
 
 def _match_spelled(x: Tensor, first: Node) -> Activation | None:

@@ -74,6 +74,7 @@ def match_chain(
     claimed: Container[Node],
     head: Node | None = None,
     can_scale: Callable[[Array], bool] = lambda scale: True,
+    takes_snake: bool = True,
 ) -> Chain:
     """Extend a chain as far as it goes without taking a `claimed` node.
 
@@ -90,7 +91,9 @@ def match_chain(
             return replace(chain, blocked=(node, step)) if x.sole_reader else chain
         if any(taken in claimed for taken in step.nodes):
             return chain
-        longer = _extend(chain, step, can_scale)
+        longer = (
+            _extend(chain, step, can_scale) if takes_snake or _describe(step) != "Snake" else None
+        )
         if longer is None:
             full = Refusal(f"the epilogue has no place left for {_describe(step)}")
             return replace(chain, blocked=(node, full)) if x.sole_reader else chain
@@ -111,23 +114,22 @@ def epilogue(graph: Graph, chain: Chain) -> tuple[list[Tensor | None], dict[str,
     """A chain's inputs from B onwards, and its attributes. The caller deals with the scale."""
     inputs: dict[int, Tensor | None] = {Input.B: vector(graph, chain, "bias", chain.before.shift)}
     attrs: dict[str, Any] = {}
-    for name, slope, activation in (
-        ("activation", Input.SLOPE, chain.activation),
-        ("activation2", Input.SLOPE2, chain.activation2),
-    ):
+    for name, activation in (("activation", chain.activation), ("activation2", chain.activation2)):
         if activation is not None:
             attrs[name] = activation.name
             if activation.params:
                 attrs[f"{name}_params"] = [float(value) for value in activation.params]
-            if activation.slope is not None:
-                inputs[slope] = vector(graph, chain, "slope", activation.slope, neutral=None)
+            vectors = (("slope", activation.slope), ("frequency", activation.frequency))
+            for index, (role, values) in zip(schema.ACTIVATION_VECTORS[name], vectors, strict=True):
+                if values is not None:
+                    inputs[index] = vector(graph, chain, role, values, neutral=None)
     if chain.residual is not None:
         inputs[Input.Z] = chain.residual.z
         attrs["residual"] = chain.residual.op
     if chain.after is not None:
         inputs[Input.SCALE] = vector(graph, chain, "scale", chain.after.scale, neutral=1)
         inputs[Input.SHIFT] = vector(graph, chain, "shift", chain.after.shift)
-    return [inputs.get(index) for index in range(Input.B, Input.SLOPE2 + 1)], attrs
+    return [inputs.get(index) for index in range(Input.B, max(inputs) + 1)], attrs
 
 
 def vector(

@@ -94,6 +94,8 @@ def _keeps_last_axis(reshape: Node) -> bool:
 
 def _sides(node: Node) -> list[_Side]:
     """The node's tensors that may be padded, each as often as the node names it."""
+    if node.kind == schema.SPATIAL_RESIZE and "layout" in node.attrs:
+        return []
     if node.kind in _PER_CHANNEL_OPS or (node.kind in _RESHAPES and _keeps_last_axis(node)):
         return [[node.inputs[0], node.outputs[0]]]
     if node.kind in (schema.CHANNEL_CONCAT, schema.CHANNEL_SPLIT):

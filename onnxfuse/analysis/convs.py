@@ -92,6 +92,8 @@ def _geometry(
         "pads": node.attrs.get("pads") or [0] * 2 * axes,
         "group": node.attrs.get("group", 1),
     }
+    if "pad_mode" in node.attrs:  # Not ONNX's: it is from a Pad that was folded.
+        attrs["pad_mode"] = node.attrs["pad_mode"]
     extra = node.attrs.get("output_padding") or [0] * axes
     auto_pad = node.attrs.get("auto_pad") or "NOTSET"
     lengths = {len(attrs["strides"]), len(attrs["dilations"]), len(attrs["pads"]) / 2, len(extra)}

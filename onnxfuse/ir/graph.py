@@ -66,6 +66,9 @@ class Context:
     has_disputed_sizes: bool = False
     #: The symbols of inputs and of sliced axes, which may well be zero.
     maybe_empty: set[str] = field(default_factory=set)
+    #: The symbol for each set of symbols that are broadcast together, and the other way round.
+    broadcasts: dict[frozenset[str], str] = field(default_factory=dict)
+    broadcast_parts: dict[str, frozenset[str]] = field(default_factory=dict)
     _symbols: int = 0
 
     def symbol(self) -> str:

@@ -67,8 +67,8 @@ def add_with_axes(
     return graph.add(op, [x, graph.ints(f"{y.name}_axes", axes)], [y], {}, replaces)
 
 
-def add_shape(graph: Graph, x: Tensor) -> Variable:
-    """Read x's sizes at run time.
+def forget_stale_sizes(graph: Graph) -> None:
+    """Prepare for a new Shape, in the graph or in a function body.
 
     A model whose input was opened after export still declares its old sizes, and ONNX Runtime would
     fold the Shape to them. So the declarations that claim a number for a symbol go.
@@ -79,8 +79,28 @@ def add_shape(graph: Graph, x: Tensor) -> Variable:
             pairs = zip(dims, variable.shape or (), strict=False)
             if any(dim.HasField("dim_value") and isinstance(size, str) for dim, size in pairs):
                 variable.declaration = None
+
+
+def add_shape(graph: Graph, x: Tensor) -> Variable:
+    """Read x's sizes at run time."""
+    forget_stale_sizes(graph)
     sizes = graph.variable(f"{x.name}_shape", INT64, [len(x.shape or ())])
     graph.add("Shape", [x], [sizes])
+    return sizes
+
+
+def add_scaled_shape(
+    graph: Graph, sizes: Variable, rows: Sequence[tuple[int, int, int]], axes: Sequence[int] = ()
+) -> Variable:
+    """Compute (size * factor + addend) // divisor for each row, from `sizes` or some of them."""
+    steps = [("Gather", axes)] if axes else []
+    columns = zip((("Mul", 1), ("Add", 0), ("Div", 1)), zip(*rows, strict=True), strict=True)
+    steps += [(op, values) for (op, neutral), values in columns if set(values) != {neutral}]
+    name = sizes.name
+    for op, values in steps:
+        result = graph.variable(name, INT64, [len(rows)])
+        graph.add(op, [sizes, graph.ints(f"{result.name}_{op}", values)], [result])
+        sizes = result
     return sizes
 
 

@@ -17,11 +17,28 @@ from onnxfuse.ir.importer import without_shapes
 from onnxfuse.ir.size_rules import RULES, Sizes, is_agreed
 from onnxfuse.ir.size_vectors import UNTRACED, computed_sizes, is_short, sizes_of
 
+_MAX_BROADCAST_PARTS = 16
+# Stands among a broadcast's symbols for the fact that the size is not zero.
+_NOT_EMPTY = "not empty"
+
 
 def volume(dims: Sequence[Dim]) -> tuple[int, Counter[str]]:
     """A product of sizes, as a number and the symbols that multiply it."""
     number = math.prod(dim for dim in dims if isinstance(dim, int))
     return number, Counter(dim for dim in dims if isinstance(dim, str))
+
+
+def broadcast_size(context: Context, first: Dim, second: Dim) -> Dim:
+    """The size to which two broadcast. The same symbols give the same one, in any grouping."""
+    if isinstance(first, int) or isinstance(second, int) or first == second:
+        return first if second == 1 or (isinstance(first, int) and first != 1) else second
+    parts = frozenset[str]().union(*(context.broadcast_parts.get(s, {s}) for s in (first, second)))
+    if len(parts) > _MAX_BROADCAST_PARTS:
+        return context.symbol()
+    if parts not in context.broadcasts:
+        context.broadcasts[parts] = symbol = context.symbol()
+        context.broadcast_parts[symbol] = parts
+    return context.broadcasts[parts]
 
 
 def positional_proto(node: Node) -> onnx.NodeProto:
@@ -57,10 +74,44 @@ def infer(graph: Graph, node: Node) -> None:
     if node.op == "Reshape" and (target := sizes_of(node.input(1))) is not None:
         source, allow_zero = node.inputs[0].shape, bool(node.attrs.get("allowzero"))
         node.outputs[0].shape = _reshaped(graph.context, source, target, allow_zero)
+    if node.op in ("Add", "Sub", "Mul", "Div"):
+        _name_broadcast_sizes(graph.context, node)
+    if node.op == "Conv":
+        _name_kept_sizes(graph.context, node)
     if node.op in ("Compress", "Slice", "Split"):
         new = set(node.outputs[0].shape or ()) - set(node.inputs[0].shape or ())
         graph.context.maybe_empty.update(dim for dim in new if isinstance(dim, str))
     node.outputs[0].sizes = computed_sizes(graph.context, node)
+
+
+def _name_broadcast_sizes(context: Context, node: Node) -> None:
+    y, shapes = node.outputs[0], [tensor.shape or () for tensor in node.inputs]
+    if y.shape is not None:
+        sizes = list(y.shape)
+        for axis, pair in enumerate(zip(*map(reversed, shapes), strict=False), 1):
+            if axis <= len(sizes) and all(isinstance(size, str) for size in pair):
+                sizes[-axis] = broadcast_size(context, *pair)
+        y.shape = tuple(sizes)
+
+
+def _name_kept_sizes(context: Context, conv: Node) -> None:
+    """An axis with stride 1, and all the padding that its window needs, keeps its size."""
+    source, weight, result = (tensor.shape or () for tensor in (*conv.inputs[:2], conv.outputs[0]))
+    rank = len(result) - 2
+    strides, dilations = (conv.attrs.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads, auto_pad = conv.attrs.get("pads") or [0] * 2 * rank, conv.attrs.get("auto_pad", "")
+    lengths = {len(source) - 2, len(weight) - 2, len(strides), len(dilations), len(pads) / 2}
+    if lengths != {rank} or (auto_pad not in ("", "NOTSET") and any(pads)):
+        return
+    sizes = list(result)
+    for axis, (size, taps) in enumerate(zip(source[2:], weight[2:], strict=True)):
+        if isinstance(size, str) and isinstance(taps, int) and strides[axis] == 1:
+            is_same = auto_pad.startswith("SAME") and dilations[axis] == 1
+            if is_same or sum(pads[axis::rank]) == (taps - 1) * dilations[axis]:
+                # A conv's result is never empty, so it cannot share a symbol that may be zero.
+                is_unsure = size in context.maybe_empty
+                sizes[2 + axis] = broadcast_size(context, size, _NOT_EMPTY) if is_unsure else size
+    conv.outputs[0].shape = tuple(sizes)
 
 
 def _run_inference(node: Node, version: int) -> dict[str, onnx.TypeProto]:

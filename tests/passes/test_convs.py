@@ -95,10 +95,10 @@ def test_grouped_transposed_conv_takes_its_batch_norm():
         ("Pad(x, p)", [0, 0, -1, 0, 0, 0, 1, 0], "group=1", None),
         ("Pad(x, p)", [1, 0, 1, 0, 0, 0, 1, 0], "group=1", None),
         ("Pad(x, p, one)", [0, 0, 1, 1, 0, 0, 1, 1], "group=1", None),
-        ('Pad<mode="reflect">(x, p)', [0, 0, 1, 1, 0, 0, 1, 1], "group=1", None),
+        ('Pad<mode="reflect">(x, p)', [0, 0, 1, 1, 0, 0, 1, 1], "pads=[0,0,0,0]", [1, 1, 1, 1]),
     ],
 )
-def test_only_a_zero_pad_is_folded(pad, amounts, attrs, pads):
+def test_only_a_pad_of_spatial_axes_by_constants_is_folded(pad, amounts, attrs, pads):
     body = f"padded = {pad} y = Conv<{attrs}>(padded, w)"
     result = check(build(body, w=(6, 4, 3, 3), p=amounts, zero=0.0, one=1.0, axes=[-1]))
     found = attributes(nodes(result, "FusedConv")[0])

@@ -86,19 +86,6 @@ def test_region_goes_through(body, channels, op, inputs):
 
 @pytest.mark.parametrize("inputs", [X, DYNAMIC])
 @pytest.mark.parametrize(
-    ("body", "channels"),
-    [
-        ("b = DepthToSpace<blocksize=2>(a)", 2),
-        ('b = DepthToSpace<blocksize=2, mode="CRD">(a)', 2),
-    ],
-)
-def test_depth_to_space_is_one_transpose(body, channels, inputs):
-    result = check(between(body, channels, inputs), SIZES)
-    assert len(transposes_between_convs(result.model)) == 1
-
-
-@pytest.mark.parametrize("inputs", [X, DYNAMIC])
-@pytest.mark.parametrize(
     ("groups", "perm"),
     [([2, 4], [0, 2, 1, 3, 4]), ([4, 2], [0, 2, 1, 3, 4]), ([2, 2, 2], [0, 3, 1, 2, 4, 5])],
 )

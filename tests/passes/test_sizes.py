@@ -164,8 +164,8 @@ def test_shrinking_cubic_resize_stays_channels_first():
 def test_pad_is_written_without_axes(fed, tail):
     values = {"amounts": np.array([1, 0, 2, 3]), "axes": np.array([-1, 2])}
     given = {name: values.pop(name) for name in list(values) if name in fed}
-    body = f'c = Conv(x, w) p = Pad<mode="edge">(c, amounts, , axes) {tail}'
-    model = build(body, f"float[2,4,5,7] x{fed}", w=W, **values)
+    body = f"c = Conv(x, w) p = Pad(c, amounts, one, axes) {tail}"
+    model = build(body, f"float[2,4,5,7] x{fed}", w=W, one=1.0, **values)
     result = check(model, inputs=feeds(model) | given)
     (pad,) = (node for node in result.model.graph.node if node.op_type == "Pad")
-    assert len(pad.input) == 2
+    assert len(pad.input) == 3

@@ -46,7 +46,8 @@ def _match(node: Node, claimed: set[Node], target_type: int) -> Chain:
 
     def match(dtype: int) -> Chain:
         can_scale = functools.partial(fits, dtype)
-        return match_chain(Chain(node.outputs[0], start), claimed, can_scale=can_scale)
+        empty, is_conv = Chain(node.outputs[0], start), node.op in schema.CONV_OPS
+        return match_chain(empty, claimed, can_scale=can_scale, takes_snake=is_conv)
 
     chain = match(weight.dtype)
     # A tiny scale on a residual branch, such as ConvNeXt's, is no reason to keep the conv wide.

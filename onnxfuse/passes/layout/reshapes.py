@@ -14,13 +14,10 @@ from onnxfuse.analysis.views import (
     permute,
     unchanged,
 )
-from onnxfuse.ir.graph import INT64, Node, Shape
+from onnxfuse.ir.graph import Node, Shape
 from onnxfuse.ir.reshaping import (
     add_reshape,
-    add_shape,
     can_reshape,
-    constant_target,
-    is_disputed,
     solves_for_a_size,
 )
 from onnxfuse.ir.shapes import volume
@@ -87,35 +84,3 @@ def _carry(runs: list[tuple[Order, Order]], order: Order, rank: int) -> Order | 
         return None
     sized = [axis for _, run in runs for axis in run]
     return (*(axis for axis in range(rank) if axis not in sized), *sized)
-
-
-def depth_to_space(layout: Layout, node: Node) -> Refusal | None:
-    x, y = node.inputs[0], node.outputs[0]
-    if y not in layout.wanted:
-        return NOT_WANTED
-    if x.shape is None or y.shape is None or not isinstance(channels := y.shape[1], int):
-        return Refusal("its channel count is unknown")
-    graph, order, block = layout.graph, channels_last(4), node.attrs["blocksize"]
-    batch, _, height, width = x.shape
-    if is_disputed(graph, x.shape):
-        return Refusal("its sizes may not be those that ONNX Runtime infers")
-    if node.attrs.get("mode", "DCR") == "DCR":
-        depth, perm = [block, block, channels], (0, 1, 3, 2, 4, 5)
-    else:
-        depth, perm = [channels, block, block], (0, 1, 4, 2, 5, 3)
-    stored = layout.ordered(x, order, node)
-    split = graph.variable(f"{y.name}_split", x.dtype, (batch, height, width, *depth))
-    moved = graph.variable(f"{y.name}_moved", x.dtype, permute(split.shape, perm))
-    graph.reshape(stored, [0, 0, 0, *depth], split)
-    transpose = graph.add("Transpose", [split], [moved], {"perm": list(perm)})
-    transpose.reason = f"it does the work of DepthToSpace {node.label!r}"
-    result = layout.result(y, order)
-    if (target := constant_target((batch,), permute(y.shape, order))) is not None:
-        graph.reshape(moved, target, result, [node])
-        return None
-    shape = add_shape(graph, stored)
-    scaled, sizes = (graph.variable(f"{y.name}_shape", INT64, [4]) for _ in range(2))
-    graph.add("Mul", [shape, graph.ints(f"{y.name}_factors", [1, block, block, 0])], [scaled])
-    graph.add("Add", [scaled, graph.ints(f"{y.name}_channels", [0, 0, 0, channels])], [sizes])
-    graph.add("Reshape", [moved, sizes], [result], {}, [node])
-    return None

@@ -3,25 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+from onnxfuse.analysis.resizes import SIZES, amounts_position, resize_modes
 from onnxfuse.analysis.views import NOT_WANTED, Layout, channels_last, is_feature_map
-from onnxfuse.ir.graph import Node, Shape, Tensor
+from onnxfuse.ir.graph import Node, Shape
 from onnxfuse.ir.size_vectors import sizes_of
 from onnxfuse.ops import schema
 from onnxfuse.report import Refusal
 
-_SIZES = 3
-_COORDINATE_MODES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
-_NEAREST_MODES = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
-
 
 def resize(layout: Layout, node: Node) -> Refusal | None:
-    if not layout.is_wanted(node) or any(t in layout.views for t in node.inputs[1:]):
+    if any(t in layout.views for t in node.inputs[1:]):
         return NOT_WANTED
-    view, is_old = layout.view(node.inputs[0]), layout.graph.version < 11
-    index = 1 if is_old else _SIZES if _is_given(node.input(_SIZES)) else 2
-    attrs = _modes(node, is_old)
+    view, version = layout.view(node.inputs[0]), layout.graph.version
+    index, attrs = amounts_position(node, version), resize_modes(node, version)
     if attrs is not None and _use_spatial_resize(layout, node, index, attrs):
         return None
+    if not layout.is_wanted(node):
+        return NOT_WANTED
     # The CUDA provider takes the nearest element along any axis, but interpolates only the last.
     amounts = node.input(index)
     if attrs is None or attrs["mode"] != "nearest" or amounts is None or "axes" in node.attrs:
@@ -36,52 +34,32 @@ def resize(layout: Layout, node: Node) -> Refusal | None:
 
 def _use_spatial_resize(layout: Layout, node: Node, index: int, attrs: dict[str, Any]) -> bool:
     x = node.inputs[0]
-    if not is_feature_map(x) or x.shape is None or len(x.shape) > 4:
+    if not is_feature_map(x) or x.shape is None:
         return False
-    if index == _SIZES:
+    if index == SIZES:
         amounts: Sequence[Any] | None = sizes_of(node.input(index))
     else:
         scales = node.attrs.get("scales") or node.constant(index)
         amounts = None if scales is None else tuple(scales)
-    positions = _spatial_positions(node, amounts, x.shape if index == _SIZES else (1, 1))
+    positions = _spatial_positions(node, amounts, x.shape if index == SIZES else (1, 1))
     if positions is None:
         return False
     extra = []
-    if index == _SIZES:
+    if index == SIZES:
         extra.append(layout.select(node.inputs[index], positions))
     elif amounts is None or (layout.graph.version < 11 and min(amounts) < 1):
         return False  # Old opsets round up when they shrink, and down when they grow.
     else:
         attrs = attrs | {"scales": [float(amounts[position]) for position in positions]}
-    order = channels_last(len(x.shape))
-    inputs = [layout.ordered(x, order, node), *extra]
-    output = layout.result(node.outputs[0], order)
-    layout.graph.add(schema.SPATIAL_RESIZE, inputs, [output], attrs, [node])
+    output = node.outputs[0]
+    if layout.is_wanted(node):
+        order = channels_last(len(x.shape))
+        x, output = layout.ordered(x, order, node), layout.result(output, order)
+    else:  # A segmenter's last step. The layout changes while the map is still small.
+        layout.restore(x, f"{node.op} {node.label!r} ends the region: {NOT_WANTED.reason}")
+        attrs = attrs | {"layout": "channels_first"}
+    layout.graph.add(schema.SPATIAL_RESIZE, [x, *extra], [output], attrs, [node])
     return True
-
-
-def _is_given(tensor: Tensor | None) -> bool:
-    """Exporters fill an unused input with an empty tensor."""
-    return tensor is not None and tensor.shape != (0,)
-
-
-def _modes(node: Node, is_old: bool) -> dict[str, Any] | None:
-    """The attributes of the equivalent SpatialResize, if it has these modes."""
-    mode = node.attrs.get("mode", "nearest")
-    coordinates = node.attrs.get(
-        "coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel"
-    )
-    nearest = node.attrs.get("nearest_mode", "floor" if is_old else "round_prefer_floor")
-    supported = (
-        mode in ("nearest", "linear")
-        and coordinates in _COORDINATE_MODES
-        and nearest in _NEAREST_MODES
-        and not node.attrs.get("antialias")
-        and not node.attrs.get("exclude_outside")
-        and node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    )
-    attrs = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": nearest}
-    return attrs if supported else None
 
 
 def _spatial_positions(node: Node, amounts: Sequence[Any] | None, same: Shape) -> list[int] | None:

@@ -24,7 +24,7 @@ from onnxfuse.analysis.views import (
 from onnxfuse.ir.graph import FLOAT, INT64, Constant, Node, Shape, Tensor
 from onnxfuse.ir.reshaping import add_with_axes
 from onnxfuse.ops import schema
-from onnxfuse.passes.layout import norms, reshapes, resizes, sums
+from onnxfuse.passes.layout import norms, reshapes, resizes, shuffles, sums
 from onnxfuse.report import Refusal
 
 Rule = Callable[[Layout, Node], Refusal | None]
@@ -54,7 +54,8 @@ def _conv(layout: Layout, node: Node) -> Refusal | None:
     key = (form.weight, node.op, form.attrs["group"])
     if key not in layout.weights:
         values = channels_last_weight(node.op, form.weight.array, form.attrs["group"])
-        layout.weights[key] = graph.constant(f"{form.weight.name}_channels_last", values)
+        name = f"{form.weight.name}_channels_last"
+        layout.weights[key] = graph.constant(name, values, form.weight.dtype)
     inputs = [layout.ordered(x, order, node), layout.weights[key]]
     if form.bias is not None:
         inputs.append(graph.constant(form.bias.name, form.bias.array.astype(np.float32)))
@@ -104,6 +105,8 @@ def _elementwise(layout: Layout, node: Node) -> Refusal | None:
     order = layout.views[leader].order
     # Past the last conv, go on only while the node could still join an epilogue.
     if not layout.is_wanted(node) and (order[-1] != 1 or all(t.producer for t in leaders)):
+        return NOT_WANTED
+    if not layout.is_wanted(node) and shuffles.ends_at(layout, node):
         return NOT_WANTED
     for index, tensor in operands.items():
         is_scalar = set(tensor.shape or ()) <= {1} and len(tensor.shape or ()) < rank
@@ -349,6 +352,11 @@ def _repeat(layout: Layout, node: Node) -> Refusal | None:
     return None
 
 
+def _reshape(layout: Layout, node: Node) -> Refusal | None:
+    is_shuffle = shuffles.shuffle(layout, node) is None
+    return None if is_shuffle else reshapes.reshape(layout, node)
+
+
 def _shape(layout: Layout, node: Node) -> Refusal | None:
     """Report the original order."""
     graph, view, y = layout.graph, layout.view(node.inputs[0]), node.outputs[0]
@@ -367,12 +375,12 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("ArgMax", "ArgMin", *(f"Reduce{name}" for name in _REDUCTIONS)), _reduce),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     **dict.fromkeys(("Expand", "Tile"), _repeat),
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), reshapes.reshape),
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), shuffles.shuffle),
     **dict.fromkeys(("Resize", "Upsample"), resizes.resize),
     norms.GATHERED_NORM: norms.place_norm,
     "BatchNormalization": _batch_norm,
     "Concat": _concat,
-    "DepthToSpace": reshapes.depth_to_space,
     "Pad": _pad,
     "Shape": _shape,
     "Slice": _slice,

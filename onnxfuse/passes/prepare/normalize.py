@@ -7,6 +7,7 @@ from onnxfuse.files.validate import PLAIN_TYPES
 from onnxfuse.ir.graph import Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ir.shapes import infer, volume
 from onnxfuse.ir.size_vectors import sizes_of
+from onnxfuse.passes.prepare.fills import idle_operand
 from onnxfuse.passes.prepare.fold_constants import Folder
 from onnxfuse.passes.prepare.full_pads import spell_pads_in_full
 from onnxfuse.passes.prepare.runtime_ops import expand_runtime_op
@@ -61,6 +62,8 @@ def _simplify(graph: Graph, node: Node, folder: Folder) -> None:
         node.op = "Add"
     if _is_no_op(node):
         graph.bypass(node, node.inputs[0])
+    elif (idle := idle_operand(graph, node)) is not None:
+        graph.bypass(node, node.inputs[1 - idle])
     elif not any(output.is_output for output in node.outputs):
         constants = _known_from_shapes(node) or folder.fold(node)
         for output, constant in zip(list(node.outputs), constants, strict=False):
