@@ -7,17 +7,20 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "kernels/device/copies.cuh"
 #include "kernels/epilogue/general.cuh"
 
 namespace onnxfuse {
 
-// The tile is kTilesM blocks of 16 rows in each warp, by kColumns.
-template <class T, int kTilesM, int kColumns> struct Accumulator {
+// The tile is kTilesM blocks of 16 rows in each warp, by kColumns. With kShuffles, an aligned store
+// follows the stage's Shuffle.
+template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Accumulator {
   static constexpr int kRun = 16 / sizeof(T);  // neighbouring filters held by one thread
   static constexpr int kChunk = 4 * kRun;      // and by a quad
   static constexpr int kChunks = kColumns / kChunk;
   static constexpr int kRows = 2 * kTilesM;  // row i is lane / 4 + 8 * (i % 2) of block i / 2
   using Run = Vector<T, kRun>;
+  using Words = uint32_t[kTilesM * kColumns / 2 * sizeof(T) / 4];  // results, in the sums' order
 
   SumOf<T> sums[kTilesM][kColumns / 2];
   int pixels[kRows];  // the output pixel of each row, or -1
@@ -81,15 +84,29 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
 
   // Starts copying a residual that has the output's shape, so that the main loop hides the wait.
   // `slots` is this thread's first of kChunks * kRows runs of shared memory, 32 apart.
+  // With kRepeats, the residual may be broadcast along any axis but the channels.
+  template <bool kRepeats = false>
   __device__ __forceinline__ void prefetch_residual(const OutputStage& stage, Run* slots) const {
-    each_residual(stage, [&](int row, int chunk, const T* from) {
-      __pipeline_memcpy_async(slots + (chunk * kRows + row) * 32, from, 16);
+    CopyBatch<kChunks * kRows> batch;
+    each_residual<kRepeats>(stage, [&](int row, int chunk, const T* from) {
+      batch.start(chunk * kRows + row, {slots + (chunk * kRows + row) * 32, from});
+    });
+    each_residual(stage, [&](int row, int chunk, const T*) {
+      batch.land(chunk * kRows + row, slots + (chunk * kRows + row) * 32);
     });
     __pipeline_commit();
   }
 
   // store() for an aligned output and a common epilogue, with its residual prefetched.
   __device__ __forceinline__ void store_common(const OutputStage& stage, const Run* prefetched) {
+    Words words;
+    finish_common(stage, prefetched, words);
+    store_words(stage, words);
+  }
+
+  // Its two halves.
+  __device__ __forceinline__ void finish_common(const OutputStage& stage, const Run* prefetched,
+                                                Words& words) {
     auto& values = reinterpret_cast<float (&)[kTilesM * kColumns / 2]>(sums);
     common::activate<T>(stage.common, values);
     if (prefetched) {
@@ -101,16 +118,32 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
         for (int i = 0; i < kRun; ++i) at(run % kRows, run / kRows, i) += z[i];
       }
     }
-    uint32_t words[sizeof(values) / sizeof(float) * sizeof(T) / 4];
     common::round<T>(stage.common, values, words);
+  }
+
+  __device__ __forceinline__ void store_words(const OutputStage& stage, const Words& words) const {
+    // Each run lies at its row's address plus its chunk's offset.
+    const auto scatter = [&](auto address_of, auto offset_of) {
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      T* const to = output_at<T>(stage, pixels[row], first_filter);
-      const int count = pixels[row] < 0 ? 0 : end_filter - first_filter;
+      for (int row = 0; row < kRows; ++row) {
+        T* const to = address_of(pixels[row]);
+        const int count = pixels[row] < 0 ? 0 : end_filter - first_filter;
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; ++chunk)
+          if (chunk * kChunk < count)
+            *reinterpret_cast<uint4*>(to + offset_of(chunk)) = run_of(words, row, chunk);
+      }
+    };
+    if (kShuffles && stage.shuffle.applies) {
+      int offsets[kChunks];
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk)
-        if (chunk * kChunk < count)
-          *reinterpret_cast<uint4*>(to + chunk * kChunk) = run_of(words, row, chunk);
+        offsets[chunk] = shuffled_offset(stage, opaque(first_filter) + chunk * kChunk);
+      scatter([&](int pixel) { return shuffled_pixel<T>(stage, pixel); },
+              [&](int chunk) { return offsets[chunk]; });
+    } else {
+      scatter([&](int pixel) { return output_at<T>(stage, pixel, first_filter); },
+              [](int chunk) { return chunk * kChunk; });
     }
   }
 
@@ -124,7 +157,7 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
   // of the activations for each batch would overflow the instruction cache. `prefetched` is null,
   // or what prefetch_residual() was given. An output whose runs are not aligned needs `staging`, a
   // tile in shared memory that receives the results instead.
-  template <int kBatch = 32>
+  template <int kBatch = 32, bool kSnakes = false>
   __device__ __forceinline__ void store(const OutputStage& stage, const Run* prefetched = nullptr,
                                         T (*staging)[kColumns] = nullptr) {
     const bool aligned = !staging;
@@ -150,7 +183,7 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
       const auto exists = [&](int run) {
         return pixels[run / kGroup] >= 0 && filter_of(run * kRun) < end_filter;
       };
-      finish(stage, values, base, offset_of, [&] {
+      finish<kSnakes>(stage, values, base, offset_of, [&] {
         Run z[kRuns];
         if (prefetched) {
           __pipeline_wait_prior(0);
@@ -172,6 +205,8 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
       for (int run = 0; run < kRuns; ++run) {
         const int filter = filter_of(run * kRun), lane = threadIdx.x % 32;
         T* to = output_at<T>(stage, pixels[run / kGroup], filter);
+        if (kShuffles && stage.shuffle.applies)
+          to = shuffled_pixel<T>(stage, pixels[run / kGroup]) + shuffled_offset(stage, filter);
         const Run result = Run::from_floats(values + run * kRun);
         if (staging)
           result.store(staging[run / kGroup * 8 + lane / 4] + filter - first_filter +
@@ -183,20 +218,22 @@ template <class T, int kTilesM, int kColumns> struct Accumulator {
   }
 
   // The same for an aligned output, through the common epilogue where that serves.
-  template <int kBatch>
+  template <int kBatch, bool kSnakes = false>
   __device__ __forceinline__ void store_aligned(const OutputStage& stage, const Run* prefetched) {
     choose_epilogue<true>(
-        stage, [&] { store_common(stage, prefetched); }, [&] { store<kBatch>(stage, prefetched); });
+        stage, [&] { store_common(stage, prefetched); },
+        [&] { store<kBatch, kSnakes>(stage, prefetched); });
   }
 
  private:
   // Calls visit(row, chunk, address) for each run of the residual that exists.
-  template <class Visit>
+  template <bool kRepeats = false, class Visit>
   __device__ __forceinline__ void each_residual(const OutputStage& stage, Visit visit) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const T* from = static_cast<const T*>(stage.residual) +
-                      int64_t(pixels[row]) * stage.residual_pitch + first_filter;
+      const int64_t offset = kRepeats ? residual_offset(stage, pixels[row])
+                                      : int64_t(pixels[row]) * stage.residual_pitch;
+      const T* from = static_cast<const T*>(stage.residual) + offset + first_filter;
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk)
         if (pixels[row] >= 0 && first_filter + chunk * kChunk < end_filter)

@@ -18,8 +18,36 @@ __device__ __forceinline__ T* output_at(const OutputStage& out, int pixel, int f
   return static_cast<T*>(out.output) + int64_t(pixel) * out.output_pitch + filter;
 }
 
+// Where a shuffle stores a pixel's first filter, and the way from there to any other.
+template <class T> __device__ __forceinline__ T* shuffled_pixel(const OutputStage& out, int pixel) {
+  pixel = opaque(pixel);
+  int64_t offset = 0;
+#pragma unroll
+  for (int i = 2; i >= 0; --i)
+    offset += int64_t(out.extents[i].peel(pixel)) * out.shuffle.pixel_strides[i];
+  return static_cast<T*>(out.output) + offset + pixel * out.shuffle.sample_stride;
+}
+
+__device__ __forceinline__ int shuffled_offset(const OutputStage& out, int filter) {
+  int offset = out.shuffle.channels.peel(filter);
+  offset += out.shuffle.width.peel(filter) * out.shuffle.filter_strides[2];
+  offset += out.shuffle.height.peel(filter) * out.shuffle.filter_strides[1];
+  return offset + filter * out.shuffle.filter_strides[0];
+}
+
 __device__ __forceinline__ float bias_of(const OutputStage& out, int filter) {
   return out.bias && filter < out.filters ? out.bias[filter] : 0.f;
+}
+
+__device__ __forceinline__ int64_t residual_offset(const OutputStage& out, int pixel) {
+  int64_t offset = int64_t(pixel) * out.residual_pitch;
+  if (out.broadcast) {
+    offset = out.extents[2].peel(pixel) * out.residual_strides[3];
+    offset += out.extents[1].peel(pixel) * out.residual_strides[2];
+    offset += out.extents[0].peel(pixel) * out.residual_strides[1];
+    offset += pixel * out.residual_strides[0];
+  }
+  return offset;
 }
 
 // The residual of N neighbouring filters of one pixel, of which `count` exist. `aligned` says
@@ -28,14 +56,7 @@ template <class T, int N>
 __device__ __forceinline__ Vector<T, N> load_residual(const OutputStage& out, int pixel, int filter,
                                                       bool aligned = true, int count = N) {
   pixel = opaque(pixel), filter = opaque(filter);
-  int64_t offset = int64_t(pixel) * out.residual_pitch;
-  if (out.broadcast) {
-    offset = out.extents[2].peel(pixel) * out.residual_strides[3];
-    offset += out.extents[1].peel(pixel) * out.residual_strides[2];
-    offset += out.extents[0].peel(pixel) * out.residual_strides[1];
-    offset += pixel * out.residual_strides[0];
-  }
-  const T* row = static_cast<const T*>(out.residual) + offset;
+  const T* row = static_cast<const T*>(out.residual) + residual_offset(out, pixel);
   const int step = out.broadcast & kChannelAxis ? 0 : 1;
   if (aligned && step) return Vector<T, N>::load(row + filter);
   float values[N];
@@ -46,8 +67,9 @@ __device__ __forceinline__ Vector<T, N> load_residual(const OutputStage& out, in
 
 // Turns biased sums into results. Value i belongs to the filter `first + offset_of(i)`, which may
 // lie past the last. `join_with()` must pass the values and their residuals to combine().
-// The steps share one copy of the activations' code.
-template <int N, class OffsetOf, class JoinWith>
+// The steps share one copy of the activations' code, and only a kernel that declares Snake pays
+// for compiling that.
+template <bool kSnakes = false, int N, class OffsetOf, class JoinWith>
 __device__ __forceinline__ void finish(const OutputStage& out, float (&values)[N], int first,
                                        OffsetOf offset_of, JoinWith join_with) {
   const auto reader = [&](const float* vector, float absent) {
@@ -57,7 +79,13 @@ __device__ __forceinline__ void finish(const OutputStage& out, float (&values)[N
 #pragma unroll 1
   for (int step = out.begin_step; step < out.end_step; ++step) {
     if (step == 1 && out.join != Residual::kNone) join_with();
-    activate(out.activations[step], values, reader(out.slopes[step], 0));
+    const auto slope_of = reader(out.slopes[step], 0);
+    activate(out.activations[step], values, slope_of);
+    if (kSnakes && out.activations[step].is_snake()) {
+      const auto frequency_of = reader(out.frequencies[step], 0);
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] = snake(values[i], slope_of(i), frequency_of(i));
+    }
   }
   if (out.scale || out.shift) {
     const auto scale_of = reader(out.scale, 1), shift_of = reader(out.shift, 0);

@@ -12,6 +12,26 @@ CommonEpilogue::CommonEpilogue(const Epilogue& epilogue)
   alpha = first.alpha, early = Clamp(first), last = Clamp(one_clamp ? first : epilogue.second);
 }
 
+Shuffle::Shuffle(const ConvProblem& problem) : applies(problem.store.phases() > 1) {
+  if (!applies) return;
+  const int64_t* factors = problem.store.shuffle;
+  channels = Divisor(problem.stored_channels());
+  width = Divisor(factors[2]), height = Divisor(factors[1]);
+  sample_stride = problem.stored_pitch();
+  for (int i = 2; i >= 0; --i) {
+    filter_strides[i] = int(sample_stride), pixel_strides[i] = int(sample_stride * factors[i]);
+    sample_stride *= problem.axes[i].output * factors[i];
+  }
+}
+
+bool Shuffle::suits(const ConvProblem& problem) {
+  const int64_t phases = problem.store.phases();
+  if (phases == 1) return true;
+  const int64_t plane = problem.axes[1].output * problem.axes[2].output;
+  return problem.stored_channels() * size_of(problem.types.output) % 16 == 0 &&
+         double(plane) * phases * problem.stored_pitch() < 1u << 31;
+}
+
 OutputStage::OutputStage(const ConvProblem& problem, const ConvBuffers& buffers)
     : common(problem.epilogue),
       output(buffers.output()),
@@ -20,6 +40,8 @@ OutputStage::OutputStage(const ConvProblem& problem, const ConvBuffers& buffers)
       scale(buffers.get<float>(Operand::kScale)),
       shift(buffers.get<float>(Operand::kShift)),
       slopes{buffers.get<float>(Operand::kSlope), buffers.get<float>(Operand::kSlope2)},
+      frequencies{buffers.get<float>(Operand::kFrequency),
+                  buffers.get<float>(Operand::kFrequency2)},
       activations{problem.epilogue.first, problem.epilogue.second},
       join(problem.epilogue.residual),
       begin_step(activations[0].kind == ActivationKind::kIdentity),
@@ -27,7 +49,8 @@ OutputStage::OutputStage(const ConvProblem& problem, const ConvBuffers& buffers)
       filters(int(problem.filters)),
       broadcast(problem.residual_broadcast),
       residual_pitch(int(problem.residual_pitch())),
-      output_pitch(int(problem.output_pitch())) {
+      output_pitch(int(problem.output_pitch())),
+      shuffle(problem) {
   int64_t stride = broadcast & kChannelAxis ? 1 : filters;
   for (int i = 2; i >= 0; --i) {
     extents[i] = Divisor(problem.axes[i].output);

@@ -24,18 +24,35 @@ struct CommonEpilogue {
   bool applies_to_pairs() const { return applies && kind != ActivationKind::kGelu; }
 };
 
+// Stores the result depth-to-space. Filter ((i * height + j) * width + k) * channels + c of a pixel
+// is channel c of the pixel (i, j, k) in its block.
+struct Shuffle {
+  int applies = false;
+  Divisor channels, width, height;
+  int filter_strides[3] = {}, pixel_strides[3] = {};  // in elements, depth first
+  int64_t sample_stride = 0;
+
+  Shuffle() = default;
+  explicit Shuffle(const ConvProblem& problem);
+
+  // Whether the problem has no shuffle, or one that keeps runs of 16 bytes whole and these strides
+  // within their type.
+  static bool suits(const ConvProblem& problem);
+};
+
 // Kernels start their sums from the bias.
 struct OutputStage {
   CommonEpilogue common;
   void* output;
   const void* residual;
-  const float *bias, *scale, *shift, *slopes[2];
+  const float *bias, *scale, *shift, *slopes[2], *frequencies[2];
   Activation activations[2];
   Residual join;
   int begin_step, end_step;  // step 0 is the first activation; step 1 the residual and the second
   int filters, broadcast, residual_pitch, output_pitch;
   Divisor extents[3];           // of the output
   int64_t residual_strides[4];  // sample, depth, height, width
+  Shuffle shuffle;
 
   OutputStage() = default;
   OutputStage(const ConvProblem& problem, const ConvBuffers& buffers);

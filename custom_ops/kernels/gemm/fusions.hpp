@@ -7,7 +7,12 @@ namespace onnxfuse {
 
 // The step ahead of the main one, if the block has one.
 inline const Step* shortcut_of(const Block& block) {
-  return block.size() > 1 ? &block.steps.front() : nullptr;
+  return block.main_index() > 0 ? &block.steps.front() : nullptr;
+}
+
+// The step that makes a norm of the result, if the block has one.
+inline const Step* norm_of(const Block& block) {
+  return block.makes_norm() ? &block.steps.back() : nullptr;
 }
 
 // The main step as the kernel sees it: a shortcut is further terms of the sum, and no residual.
@@ -19,8 +24,8 @@ inline ConvProblem whole_sum(const Block& block) {
 
 // A prologue in registers takes either a gate, or a scale and shift with a clamp.
 inline bool has_register_prologue(const ConvProblem& problem) {
-  const auto& [affine, gate, activation] = problem.prologue;
-  if (!problem.is_pointwise() || problem.groups != 1) return false;
+  const auto& [affine, gate, activation, norm] = problem.prologue;
+  if (norm || !problem.is_pointwise() || problem.groups != 1) return false;
   return gate ? !affine && activation.kind == ActivationKind::kIdentity : activation.is_clamp();
 }
 

@@ -11,10 +11,11 @@ namespace onnxfuse {
 inline constexpr int kBytesPerBarrier = 8;
 
 // The wgmma descriptor of a swizzled K-major tile at shared address 0; add address / 16 to it. The
-// swizzle is a function of the address, so a tile may start at any row of a larger one.
-ONNXFUSE_PORTABLE constexpr uint64_t tile_descriptor(int row_bytes) {
+// swizzle is a function of the address, so a tile may start at any row of a larger one, and its
+// runs of eight rows may start any number of rows apart.
+ONNXFUSE_PORTABLE constexpr uint64_t tile_descriptor(int row_bytes, int run_pitch = 8) {
   const uint64_t mode = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
-  return mode << 62 | uint64_t(8 * row_bytes / 16) << 32;
+  return mode << 62 | uint64_t(run_pitch * row_bytes / 16) << 32;
 }
 
 }  // namespace onnxfuse

@@ -99,7 +99,8 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
                           : nullptr;
   const int consumer = warp / 4;
   const bool alternates = p.warpgroups == 2 && !p.paired;
-  Mainloop<T, kTilesM, kColumns> mainloop{p, shared, share, p.paired ? consumer * kTilesM * 64 : 0};
+  Mainloop<T, kTilesM, kColumns> mainloop{
+      {p, shared}, p, share, p.paired ? consumer * kTilesM * 64 : 0};
   int index = share.first_tile;
   if (alternates && consumer == 1) index += p.clusters, mainloop.skip_tile();
   if (!p.constant_weights) wait_for_inputs();
@@ -123,9 +124,9 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
     if (slots && share.rank == (warp & ((1 << p.split_shift) - 1)))
       accumulator.prefetch_residual(p.out, slots);
 
-    if (alternates) shared.turn[consumer].wait((turn & 1) ^ (consumer == 0));
+    if (alternates) mainloop.await_turn(consumer, turn);
     const auto pass_turn = [&] {
-      if (alternates && threadIdx.x % 32 == 0) shared.turn[consumer ^ 1].arrive();
+      if (alternates) mainloop.pass_turn(consumer);
     };
     if constexpr (kPrologue)
       mainloop.transform_and_multiply(accumulator.sums, tile.first_row, pass_turn);
@@ -135,7 +136,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
 
     if constexpr (kSums <= 64)
       if (p.split_shift && !exchange_sums(p, shared, share.rank, warp, accumulator.sums)) return;
-    accumulator.template store_aligned<kBatch>(p.out, slots);
+    accumulator.template store_aligned<kBatch, !kPrologue>(p.out, slots);
   }
 }
 
@@ -149,10 +150,8 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), consumer_warps = 4 * p.warpgroups;
   release_next_kernel();
 
-  // A ring's barriers: one arrival fills a stage, and each warp that reads it arrives to empty it.
   if (Barrier* barrier = shared.turn + threadIdx.x; barrier <= shared.spare) {
-    const bool empties = barrier >= shared.input_empty;
-    barrier->init(empties ? 4 << p.paired : barrier < shared.exchanged ? 4 : 1);
+    barrier->init(shared.arrivals_at(barrier, p));
     if (barrier == shared.exchanged && p.split_shift) {
       const int others = (1 << p.split_shift) - 1;
       const int owned = (consumer_warps + others - share.rank) >> p.split_shift;

@@ -1,7 +1,7 @@
-// The cost model of the Hopper implicit-GEMM kernel. See plan/cost.hpp.
+// The cost model of the Hopper implicit-GEMM kernels. See plan/cost.hpp.
 #include <algorithm>
 
-#include "kernels/gemm/sm90/schedule.hpp"
+#include "kernels/gemm/sm90/patch_schedule.hpp"
 #include "plan/cost.hpp"
 
 namespace onnxfuse::sm90 {
@@ -83,6 +83,19 @@ const Term kIdleMemory = model("idle_memory", 1.6);
 const Term kSplitLinesOnset = model("split_lines_onset", 2);
 const Term kEvictionsOnset = model("evictions_onset", 4);
 
+// The patch kernel has the terms above, and these.
+const Model patch_model{"sm90_patch"};
+
+// Clocks for each row of a box, and for each 512 bytes of it that one warp transforms.
+const Term kBoxRow = patch_model("box_row", 0.6);
+const Term kTransformedRun = patch_model("transformed_run", 100);
+// The part of one warp's time for that which the products lose, since they share its memory.
+const Term kTransformBusy = patch_model("transform_busy", 0.08);
+// Clocks for each of a thread's sums.
+const Term kGatheredSum = patch_model("gathered_sum", 8);
+// Microseconds.
+const Term kPatchStart = patch_model("start", 0.1);
+
 // One block's part of one tile.
 struct TileWork {
   double copies, steps;
@@ -109,7 +122,7 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
     return ceil_div<int64_t>(channels * size_of(problem.types.weights), kProductBytes);
   };
   const double products =
-      (problem.transposed ? 1 : problem.taps()) * spans(problem.group_channels()) +
+      (plan.steps - plan.shortcut_copies) / plan.chunks * spans(problem.group_channels()) +
       (shortcut ? spans(shortcut->layer.channels) : 0);
   // The narrowest products wait for their rows from shared memory.
   const double columns = std::max<double>(variant.columns, price[kFewestColumns]);
@@ -225,12 +238,9 @@ double memory_time(const Variant& variant, const Schedule& plan, const Block& bl
          (price[kMemory] + price[lines] * narrowness + price[kEvictions] * evictions);
 }
 
-}  // namespace
-
-double estimate(const Variant& variant, const Schedule& plan, const Block& block,
-                const Pricing& price) {
+double time_of(const Variant& variant, const Schedule& plan, const Block& block,
+               const TileWork& work, const Pricing& price) {
   const ConvProblem problem = whole_sum(block);
-  const TileWork work = tile_work(variant, plan, problem, shortcut_of(block), price);
   const double load = double(plan.blocks) / price.device.multiprocessors;
   // Blocks that fetch the same straddling weights queue for them.
   const double queue =
@@ -239,6 +249,42 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
          overlapped(from_clocks(clocks(variant, plan, work, price), price),
                     l2_time(variant, plan, problem, work, price),
                     memory_time(variant, plan, block, load, price));
+}
+
+}  // namespace
+
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& price) {
+  return time_of(variant, plan, block,
+                 tile_work(variant, plan, whole_sum(block), shortcut_of(block), price), price);
+}
+
+double patch::estimate(const Variant& given, const Schedule& plan, const Block& block,
+                       const Pricing& price) {
+  const ConvProblem& problem = block.layer();
+  sm90::Variant variant = given;
+  variant.halo = plan.halo_axes > 0;
+  TileWork work = tile_work(variant, plan, problem, nullptr, price);
+  if (plan.tiles > plan.blocks) {  // a block meets long phases and short ones
+    const double mean = 1.0 * problem.taps() / (plan.phase_count * plan.steps_per_copy);
+    work.steps *= mean, work.products *= mean, work.streamed_weight_bytes *= mean;
+  }
+  double start = price[kPatchStart];
+  work.loads = price[kBoxRow] * work.copies * plan.copy_rows +
+               price[kLoadByte] * (work.input_bytes + work.streamed_weight_bytes);
+  if (plan.transform_warps) {
+    const double runs = problem.prologue.any() * work.input_bytes / (16 * kWarpThreads);
+    const double transform = price[kTransformedRun] * (runs / plan.transform_warps + work.copies);
+    work.loads = overlapped(work.loads, transform);
+    work.products += price[kTransformBusy] * price[kTransformedRun] * runs;
+    start += from_clocks(transform / work.copies, price);
+  }
+  if (const Step* norm = norm_of(block)) {
+    work.epilogue += price[kGatheredSum] * variant.sums();
+    const int64_t width = statistics_of(*norm).group_channels;
+    start += cost::finish_norm(plan.parts * width, problem.batch * problem.filters / width, price);
+  }
+  return start + time_of(variant, plan, block, work, price);
 }
 
 }  // namespace onnxfuse::sm90

@@ -1,10 +1,11 @@
 // The host side of the Hopper implicit-GEMM kernel: a schedule and buffers become a launch.
+#include "kernels/gemm/sm90/launch.hpp"
+
 #include <bit>
 
 #include "kernels/device/launch.hpp"
 #include "kernels/device/sm90/shared_layout.hpp"
 #include "kernels/epilogue/features.hpp"
-#include "kernels/gemm/sm90/schedule.hpp"
 #include "plan/kernel.hpp"
 
 namespace onnxfuse::sm90 {
@@ -13,7 +14,7 @@ namespace {
 void describe_tensors(const Variant& variant, const Schedule& plan, const Block& block, Params& p) {
   const auto& [name, wiring, problem, buffers] = block.main();
   const DataType type = problem.types.weights;
-  const int box = p.chunk_channels, run = 16 / size_of(type);
+  const int box = p.chunk_channels;
   const int64_t channels = problem.group_channels();
   const int64_t pitch = problem.input_pitch();
   const std::span walk(plan.walk, plan.rank);
@@ -27,16 +28,7 @@ void describe_tensors(const Variant& variant, const Schedule& plan, const Block&
     p.input =
         im2col_map(type, buffers.get(Operand::kX), {problem.batch, pitch * problem.input_area()},
                    problem.channels, pitch, walk, box, plan.copy_rows);
-  // The three middle axes put the filters in the order of Accumulator::column_of.
-  const auto weight_map = [&](const void* data, int64_t length, int64_t taps) {
-    return tiled_map(type, data,
-                     {{length, 1, box},
-                      {2, taps * length, 2},
-                      {problem.filters / run, run * taps * length, variant.columns / run},
-                      {run / 2, 2 * taps * length, run / 2},
-                      {taps, length, 1}});
-  };
-  p.weights = weight_map(buffers.get(Operand::kW), channels, problem.taps());
+  p.weights = weight_map(variant, plan, block.main());
   if (problem.prologue.gate)
     p.side_input =
         tiled_map(type, buffers.get(Operand::kInputGate),
@@ -46,7 +38,7 @@ void describe_tensors(const Variant& variant, const Schedule& plan, const Block&
     const Samples samples{problem.batch, shortcut->layer.input_area() * length};
     p.side_input = im2col_map(type, shortcut->buffers.get(Operand::kX), samples, length, length,
                               plan.shortcut_walk, box, variant.tile_rows());
-    p.side_weights = weight_map(shortcut->buffers.get(Operand::kW), length, 1);
+    p.side_weights = weight_map(variant, plan, *shortcut);
   }
 }
 
@@ -54,10 +46,9 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
                    bool backwards) {
   const ConvProblem problem = whole_sum(block);
   const ConvBuffers& buffers = block.main().buffers;
-  Params p{};
+  Params p{rings_of(variant, plan)};
   const int size = size_of(problem.types.weights);
   p.out = OutputStage(problem, buffers);
-  p.warpgroups = variant.warpgroups(), p.paired = variant.consumers == Consumers::kPaired;
   p.halo = variant.halo, p.tile_rows = variant.tile_rows();
   p.split_shift = std::countr_zero(unsigned(variant.split));
   p.tiles = plan.tiles, p.clusters = plan.blocks / variant.split;
@@ -93,35 +84,17 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
           p.dilation[1] * plan.walked[0] * plan.row_bytes / 16 - p.tap_columns * p.tap_step;
   }
 
-  p.row_bytes = plan.row_bytes, p.chunk_channels = plan.row_bytes / size;
-  p.descriptor = tile_descriptor(plan.row_bytes) >> 32;
   p.last_chunk = (plan.chunks - 1) * p.copies_per_chunk.value();
   p.last_products = ceil_div((p.group_channels - (plan.chunks - 1) * p.chunk_channels) * size, 32);
-  p.input_stages = plan.input_stages, p.input_stage_bytes = plan.input_stage_bytes;
-  p.copy_bytes = plan.phases * (plan.copy_rows + plan.gate_rows) * plan.row_bytes;
-  p.weight_stages = plan.weight_stages, p.weight_stage_bytes = plan.weight_stage_bytes;
-  p.resident_weights = plan.resident_weights;
   const auto distance = [](int count, int stages) {
     return RingPosition{count % stages, count / stages % 2};
   };
   p.input_skip = distance(plan.copies, plan.input_stages);
   p.weight_skip = distance(plan.steps, plan.weight_stages);
-  p.weights_offset = plan.input_stages * plan.input_stage_bytes;
-  p.residuals_offset = p.weights_offset + plan.weight_stages * plan.weight_stage_bytes;
-  p.prefetches_residual = plan.residual_bytes > 0;
-  p.exchange_offset = p.residuals_offset + plan.residual_bytes;
-  p.affine_offset = p.exchange_offset + plan.exchange_bytes;
-  p.barriers_offset = p.affine_offset + plan.affine_bytes;
 
   p.constant_weights = block.has_constant_weights();
-  const auto prefetch = [&](const void* data, int64_t length) {
-    const int64_t bytes = plan.resident_weights ? 0 : problem.filters * length * size;
-    const int64_t share = round_up<int64_t>(ceil_div<int64_t>(bytes, plan.blocks), 128);
-    return Prefetch{static_cast<const char*>(data), bytes, std::min<int64_t>(share, 1 << 17)};
-  };
-  p.prefetches[0] = prefetch(buffers.get(Operand::kW), problem.taps() * problem.group_channels());
-  if (const Step* shortcut = shortcut_of(block))
-    p.prefetches[1] = prefetch(shortcut->buffers.get(Operand::kW), shortcut->layer.channels);
+  p.prefetches[0] = prefetch_of(plan, block.main());
+  if (const Step* shortcut = shortcut_of(block)) p.prefetches[1] = prefetch_of(plan, *shortcut);
 
   p.input_scale = buffers.get<float>(Operand::kInputScale);
   p.input_shift = buffers.get<float>(Operand::kInputShift);
@@ -148,7 +121,7 @@ Declaration declare(const Variant& variant) {
   const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
   const Features sum = operands | kPlanarWindow | Features{kInputRange, kDepth};
   if (variant.prologue) return {variant.name(), needs, {{{sum | kPrologue | kGeneralEpilogue}}}};
-  Features alone = sum | kGeneralEpilogue | kGroups;
+  Features alone = sum | kGeneralEpilogue | Features{kGroups, kSnake};
   alone.add(kTransposed, !variant.halo);
   // With an activation before the addition, the two would no longer be one sum.
   const Pattern with_shortcut = {
@@ -159,6 +132,42 @@ Declaration declare(const Variant& variant) {
 }
 
 }  // namespace
+
+Rings rings_of(const Variant& variant, const Schedule& plan) {
+  Rings p{};
+  p.warpgroups = variant.warpgroups(), p.paired = variant.consumers == Consumers::kPaired;
+  p.row_bytes = plan.row_bytes, p.chunk_channels = plan.row_bytes / size_of(variant.type);
+  p.descriptor = tile_descriptor(plan.row_bytes) >> 32;
+  p.input_stages = plan.input_stages, p.input_stage_bytes = plan.input_stage_bytes;
+  p.copy_bytes = plan.phases * (plan.copy_rows + plan.gate_rows) * plan.row_bytes;
+  p.weight_stages = plan.weight_stages, p.weight_stage_bytes = plan.weight_stage_bytes;
+  p.resident_weights = plan.resident_weights;
+  p.weights_offset = plan.input_stages * plan.input_stage_bytes;
+  p.residuals_offset = p.weights_offset + plan.weight_stages * plan.weight_stage_bytes;
+  p.prefetches_residual = plan.residual_bytes > 0;
+  p.exchange_offset = p.residuals_offset + plan.residual_bytes;
+  p.affine_offset = p.exchange_offset + plan.exchange_bytes;
+  p.barriers_offset = p.affine_offset + plan.affine_bytes;
+  return p;
+}
+
+// The three middle axes put the filters in the order of Accumulator::column_of.
+CUtensorMap weight_map(const Variant& variant, const Schedule& plan, const Step& step) {
+  const int size = size_of(variant.type), run = 16 / size;
+  const int64_t length = step.layer.group_channels(), taps = step.layer.taps();
+  return tiled_map(variant.type, step.buffers.get(Operand::kW),
+                   {{length, 1, plan.row_bytes / size},
+                    {2, taps * length, 2},
+                    {step.layer.filters / run, run * taps * length, variant.columns / run},
+                    {run / 2, 2 * taps * length, run / 2},
+                    {taps, length, 1}});
+}
+
+Prefetch prefetch_of(const Schedule& plan, const Step& step) {
+  const int64_t bytes = plan.resident_weights ? 0 : extent_of(step.layer, Operand::kW).bytes();
+  const int64_t share = round_up<int64_t>(ceil_div<int64_t>(bytes, plan.blocks), 128);
+  return {step.buffers.get<char>(Operand::kW), bytes, std::min<int64_t>(share, 1 << 17)};
+}
 
 void add_variants(KernelTable& table, const Instance& instance) {
   for (const Variant& variant : variants_of(instance))

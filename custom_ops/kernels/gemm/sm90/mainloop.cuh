@@ -3,23 +3,17 @@
 
 #include "kernels/device/mma.cuh"
 #include "kernels/device/pairs.cuh"
-#include "kernels/device/sm90/wgmma.cuh"
-#include "kernels/gemm/sm90/shares.cuh"
+#include "kernels/gemm/sm90/consumer.cuh"
 
 namespace onnxfuse::sm90 {
 
-template <class T, int kTilesM, int kColumns> struct Mainloop {
+template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
   using Sums = float[kTilesM][kColumns / 2];
   using Mma = Wgmma<T, kColumns>;
 
   const Params& p;
-  const Shared& shared;
   const Share& share;
   const int row_offset;  // of this warpgroup in the tile
-  RingPosition input, weight;
-  // The empty barriers of the stages that the products in flight read, or else the spare one.
-  Barrier *held_input = shared.spare, *held_weight = shared.spare;
-  bool input_ready = false, weight_ready = false;  // the next stages are known to be full
 
   // Steps over the tile that the other consumer takes.
   __device__ __forceinline__ void skip_tile() {
@@ -46,68 +40,34 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
     }
     multiply_copies<4, false>(sums, copy, share.end);
     issued();
-    cute::warpgroup_wait<0>();
-    pin_registers(sums);
-    release_held();
-    held_input = held_weight = shared.spare, input_ready = weight_ready = false;
+    drain(sums);
   }
 
   template <int kProducts, bool kHalo>
   __device__ __forceinline__ void multiply_copies(Sums& sums, int& copy, int end) {
     const uint32_t inputs =
         (cute::cast_smem_ptr_to_uint(shared.inputs) + row_offset * p.row_bytes) / 16;
-    const auto next_input = [&] {
-      held_input = shared.input_empty + input.stage;
-      input.advance(p.input_stages);
-      input_ready = shared.input_full[input.stage].test_wait(input.phase);
+    const auto block_offset = [&](int m) { return m * 4 * p.row_bytes; };
+    const auto multiply_tap = [&](uint32_t a, auto advance) {
+      multiply_step<Mma, kProducts>(sums, p.descriptor, a, weights_at(weight.stage), block_offset,
+                                    advance);
     };
 #pragma unroll 1
     for (; copy < end; ++copy) {
       uint32_t a = inputs + input.stage * (p.input_stage_bytes >> 4);
-      if (!input_ready) shared.input_full[input.stage].wait(input.phase);
+      await_input();
       if constexpr (kHalo) {
 #pragma unroll 1
         for (int step = 0, column = 0; step < p.steps_per_copy; ++step)
-          multiply_step<kProducts>(sums, a, [&] {
+          multiply_tap(a, [&] {
             held_input = shared.spare, a += p.tap_step;
             if (++column == p.tap_columns) column = 0, a += p.tap_row_step;
           });
         next_input();
       } else {
-        multiply_step<kProducts>(sums, a, next_input);
+        multiply_tap(a, [&] { next_input(); });
       }
     }
-  }
-
-  // The tensor cores queue only a product or two. So the work between one step and the next is done
-  // in pieces, each in the shadow of one of this step's products, and the last piece is `advance`.
-  template <int kProducts, class Advance>
-  __device__ __forceinline__ void multiply_step(Sums& sums, uint32_t a, Advance advance) {
-    const uint64_t layout = uint64_t{p.descriptor} << 32;
-    const uint32_t b = cute::cast_smem_ptr_to_uint(shared.weights) / 16 +
-                       weight.stage * (p.weight_stage_bytes >> 4);
-    const auto product = [&](int k) {
-      if (k >= kProducts) return;
-#pragma unroll
-      for (int m = 0; m < kTilesM; ++m)
-        Mma::from_shared(sums[m], layout | (a + m * 4 * p.row_bytes + 2 * k), layout | (b + 2 * k));
-    };
-    if (!weight_ready) await_weights();
-    cute::warpgroup_arrive();
-    product(0);
-    Barrier* const used = shared.weight_empty + weight.stage;
-    weight.advance(p.weight_stages);
-    weight_ready = shared.weight_full[weight.stage].test_wait(weight_phase());
-    product(1);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
-    release_held();
-    held_weight = used;
-    if (kProducts > 2) cute::warpgroup_arrive();
-    product(2);
-    advance();
-    product(3);
-    if (kProducts > 2) cute::warpgroup_commit_batch();
   }
 
   // The input passes through registers, where the prologue is applied. `first_row` is the tile's.
@@ -159,10 +119,9 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
       input.advance(p.input_stages);
     };
     // Starts the products of one copy, and transforms the next one while they run.
-    const uint32_t weights = cute::cast_smem_ptr_to_uint(shared.weights) / 16;
     const auto step = [&](int copy, uint32_t (&a)[4 * kTilesM][4],
                           uint32_t (&next)[4 * kTilesM][4]) {
-      const uint32_t b = weights + weight.stage * (p.weight_stage_bytes >> 4);
+      const uint32_t b = weights_at(weight.stage);
       await_weights();
       cute::warpgroup_arrive();
 #pragma unroll
@@ -186,21 +145,6 @@ template <class T, int kTilesM, int kColumns> struct Mainloop {
 #pragma unroll 1
     for (int copy = share.begin; step(copy, even, odd) && step(copy + 1, odd, even);) copy += 2;
     pin_registers(sums);
-  }
-
-  // Resident weights stay in their first phase, and releasing them has no effect.
-  __device__ __forceinline__ int weight_phase() const { return weight.phase & ~p.resident_weights; }
-
-  __device__ __forceinline__ void await_weights() const {
-    shared.weight_full[weight.stage].wait(weight_phase());
-  }
-
-  static __device__ __forceinline__ void release(Barrier* empty) {
-    if (threadIdx.x % 32 == 0) empty->arrive();
-  }
-
-  __device__ __forceinline__ void release_held() const {
-    release(held_input), release(held_weight);
   }
 };
 

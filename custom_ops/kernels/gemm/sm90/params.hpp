@@ -15,12 +15,23 @@ struct Prefetch {
   int64_t bytes, block_bytes;
 };
 
-struct Params {
+// The consumers, the two rings that feed them, and the rest of a block's shared memory.
+struct Rings {
+  int warpgroups, paired;
+  uint32_t descriptor;  // the upper half of tile_descriptor(row_bytes)
+  int row_bytes, chunk_channels;
+  int input_stages, input_stage_bytes, copy_bytes;
+  int weight_stages, weight_stage_bytes, resident_weights;
+  int prefetches_residual;
+  int weights_offset, residuals_offset, exchange_offset, affine_offset, barriers_offset;
+};
+
+struct Params : Rings {
   CUtensorMap input, weights;
   CUtensorMap side_input, side_weights;  // the gate, or the shortcut and its weights
   OutputStage out;
 
-  int warpgroups, paired, halo, scatters, split_shift, tile_rows;
+  int halo, scatters, split_shift, tile_rows;
   int tiles, clusters, copies, steps_per_copy;
   int main_copies;           // those after them are the shortcut's
   int row_origin, row_step;  // where the first row of tiles starts, and the way to the next
@@ -36,13 +47,8 @@ struct Params {
   int tap_columns, tap_step, tap_row_step;
   int odd_phase_offset;  // in a stage, or 0 if the copy has one phase
 
-  uint32_t descriptor;  // the upper half of tile_descriptor(row_bytes)
-  int row_bytes, chunk_channels, last_chunk, last_products;
-  int input_stages, input_stage_bytes, copy_bytes;
-  int weight_stages, weight_stage_bytes, resident_weights;
+  int last_chunk, last_products;
   RingPosition input_skip, weight_skip;  // one tile's length
-  int prefetches_residual;
-  int weights_offset, residuals_offset, exchange_offset, affine_offset, barriers_offset;
 
   int constant_weights;
   Prefetch prefetches[2];  // the weights and the shortcut's

@@ -79,6 +79,25 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
   }
 }
 
+// What the rings cannot hold yet, the blocks bring into L2 between them.
+__device__ __forceinline__ void prefetch_share(const Prefetch& range) {
+  const int64_t offset = blockIdx.x * range.block_bytes;
+  if (const int64_t bytes = min(range.block_bytes, range.bytes - offset); bytes > 0)
+    cute::SM90_BULK_COPY_G2S::PREFETCH::copy(range.data + offset, int(bytes));
+}
+
+// Fills the ring's next stage with one chunk of one tap.
+__device__ __forceinline__ void load_weights(const Rings& p, const Shared& shared,
+                                             RingPosition& ring, const CUtensorMap& map,
+                                             int channel, int first_run, int tap) {
+  shared.weight_empty[ring.stage].wait(ring.phase);
+  shared.weight_full[ring.stage].arrive_and_expect_tx(p.weight_stage_bytes);
+  cute::SM90_TMA_LOAD_5D::copy(&map, word_of(shared.weight_full[ring.stage]), kEvictNormal,
+                               shared.weights + ring.stage * p.weight_stage_bytes, channel, 0,
+                               first_run, 0, tap);
+  ring.advance(p.weight_stages);
+}
+
 // Constant weights are loaded while the kernel ahead is still running.
 __device__ __forceinline__ void produce_weights(const Params& p, const Shared& shared,
                                                 const Share& share, int columns, int run) {
@@ -89,24 +108,14 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
   int first_chunk = share.begin;
   const int first_tap = p.copies_per_chunk.peel(first_chunk) * p.steps_per_copy;
 
-  // What the rings cannot hold yet, the blocks bring into L2 between them.
-  for (const Prefetch& range : p.prefetches) {
-    const int64_t offset = blockIdx.x * range.block_bytes;
-    if (const int64_t bytes = min(range.block_bytes, range.bytes - offset); bytes > 0)
-      cute::SM90_BULK_COPY_G2S::PREFETCH::copy(range.data + offset, int(bytes));
-  }
+  for (const Prefetch& range : p.prefetches) prefetch_share(range);
 
   RingPosition ring{0, 1};
   for (int index = share.first_tile; index < p.tiles; index += p.clusters) {
     const Tile tile(p, index, columns);
     const int first_run = tile.first_filter / run;
     const auto load = [&](const CUtensorMap& map, int channel, int tap) {
-      shared.weight_empty[ring.stage].wait(ring.phase);
-      shared.weight_full[ring.stage].arrive_and_expect_tx(p.weight_stage_bytes);
-      cute::SM90_TMA_LOAD_5D::copy(&map, word_of(shared.weight_full[ring.stage]), kEvictNormal,
-                                   shared.weights + ring.stage * p.weight_stage_bytes, channel, 0,
-                                   first_run, 0, tap);
-      ring.advance(p.weight_stages);
+      load_weights(p, shared, ring, map, channel, first_run, tap);
     };
     int channel = first_chunk * p.chunk_channels, tap = first_tap;
 #pragma unroll 1

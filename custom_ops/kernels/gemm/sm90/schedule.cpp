@@ -167,7 +167,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   if (!plan_walk(variant, problem, plan)) return {};
 
   const int64_t channel_bytes = problem.group_channels() * size_of(problem.types.weights);
-  plan.row_bytes = channel_bytes > 64 || variant.prologue ? 128 : channel_bytes > 32 ? 64 : 32;
+  plan.row_bytes = variant.prologue ? 128 : row_bytes_for(channel_bytes);
   plan.chunks = int(ceil_div<int64_t>(channel_bytes, plan.row_bytes));
   plan.steps = plan.chunks * int(problem.taps());
   plan.copies = plan.steps / plan.steps_per_copy;
@@ -195,8 +195,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
     plan.residual_bytes =
         variant.warpgroups() * variant.rows * variant.columns * size_of(problem.types.weights);
   const int fixed = plan.residual_bytes + plan.exchange_bytes + plan.affine_bytes + kBarrierBytes;
-  const int budget = (device.shared_bytes_per_block + 1024) / variant.blocks_per_sm / 1024 * 1024;
-  if (!plan_rings(budget - 1024 - fixed, slots, variant.split, plan)) return {};
+  if (!plan_rings(shared_budget(variant, device) - fixed, slots, variant.split, plan)) return {};
   plan.blocks *= variant.split;
   plan.shared_bytes = fixed + plan.input_stages * plan.input_stage_bytes +
                       plan.weight_stages * plan.weight_stage_bytes;

@@ -54,6 +54,16 @@ struct Schedule {
   int residual_bytes, exchange_bytes, affine_bytes, shared_bytes;
 };
 
+// The shared memory that one block may take.
+inline int shared_budget(const Variant& variant, const Device& device) {
+  return (device.shared_bytes_per_block + 1024) / variant.blocks_per_sm / 1024 * 1024 - 1024;
+}
+
+// The narrowest swizzled row that holds a pixel's channels, or else the widest.
+inline int row_bytes_for(int64_t channel_bytes) {
+  return channel_bytes > 64 ? 128 : channel_bytes > 32 ? 64 : 32;
+}
+
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device);
 
 // Microseconds.

@@ -12,7 +12,7 @@ struct Shared {
   Barrier *turn, *exchanged, *input_full, *weight_full, *input_empty, *weight_empty;
   Barrier* spare;  // takes arrivals that mean nothing, which is quicker than a test
 
-  __device__ __forceinline__ Shared(char* base, const Params& p)
+  __device__ __forceinline__ Shared(char* base, const Rings& p)
       : inputs(base),
         weights(base + p.weights_offset),
         residuals(base + p.residuals_offset),
@@ -25,6 +25,11 @@ struct Shared {
         input_empty(weight_full + p.weight_stages),
         weight_empty(input_empty + p.input_stages),
         spare(weight_empty + p.weight_stages) {}
+
+  // One arrival fills a stage, and each warp that reads it arrives to empty it.
+  __device__ __forceinline__ int arrivals_at(const Barrier* barrier, const Rings& p) const {
+    return barrier >= input_empty ? 4 << p.paired : barrier < exchanged ? 4 : 1;
+  }
 };
 
 // This block's part of the work: every `clusters`th tile, and a range of each tile's copies.

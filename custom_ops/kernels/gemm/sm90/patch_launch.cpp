@@ -1,0 +1,165 @@
+// The host side of the patch kernel: a schedule and buffers become a launch.
+#include <algorithm>
+
+#include "kernels/device/launch.hpp"
+#include "kernels/device/sm90/shared_layout.hpp"
+#include "kernels/epilogue/features.hpp"
+#include "kernels/gemm/sm90/launch.hpp"
+#include "kernels/gemm/sm90/patch_schedule.hpp"
+#include "plan/kernel.hpp"
+
+namespace onnxfuse::sm90::patch {
+namespace {
+
+// In units of 16 bytes, as descriptors count.
+int offset_in_box(const Schedule& plan, const int (&at)[3]) {
+  return ((at[2] * plan.box[1] + at[1]) * plan.box[0] + at[0]) * plan.row_bytes / 16;
+}
+
+// The bits of a block's number are its place along the axes, so a consumer's blocks lie from its
+// first as the tile's first blocks lie from the origin.
+void describe_blocks(const Variant& variant, const Schedule& plan, Params& p) {
+  p.in_line = plan.in_line;
+  p.input_descriptor = tile_descriptor(plan.row_bytes, plan.in_line ? 8 : plan.box[0]) >> 32;
+  for (int number = 0; number < variant.tile_rows() / 64; ++number) {
+    Params::Block& block = p.blocks[number];
+    for (int i = 0, rest = number; i < 3; rest >>= plan.block_shifts[i++])
+      block.origin[i] =
+          rest % (1 << plan.block_shifts[i]) * (plan.patch[i] >> plan.block_shifts[i]);
+    block.offset = offset_in_box(plan, block.origin);
+  }
+}
+
+void describe_taps(const Schedule& plan, Params& p) {
+  struct Tap {
+    int phase, offset;
+  } taps[kMaxTaps] = {};
+  int count = 1;
+  for (int i = 0, phases = 1; i < 3; ++i) {  // each axis repeats the taps of those before it
+    const Walk& walk = plan.walks[i];
+    for (int tap = int(walk.axis.kernel) - 1; tap >= 0; --tap) {
+      int at[3] = {};
+      at[i] = walk.offset_of(tap) - walk.lower;
+      const Tap step{walk.phase_of(tap) * phases, offset_in_box(plan, at)};
+      for (int j = 0; j < count; ++j)
+        taps[tap * count + j] = {taps[j].phase + step.phase, taps[j].offset + step.offset};
+    }
+    count *= int(walk.axis.kernel), phases *= walk.phases;
+  }
+  for (int phase = 0, place = 0; phase < plan.phase_count; p.first_taps[++phase] = place)
+    for (int tap = 0, offset = 0; tap < count; ++tap) {
+      if (taps[tap].phase != phase) continue;
+      p.tap_steps[place] = taps[tap].offset - offset, p.tap_numbers[place++] = tap;
+      offset = taps[tap].offset;
+    }
+}
+
+Transform transform_of(const Schedule& plan, const Step& step) {
+  const auto& [name, wiring, problem, buffers] = step;
+  Transform transform{.warps = plan.transform_warps,
+                      .changes_values = problem.prologue.any(),
+                      .scale = buffers.get<float>(Operand::kInputScale),
+                      .shift = buffers.get<float>(Operand::kInputShift),
+                      .activation = problem.prologue.activation,
+                      .slope = buffers.get<float>(Operand::kInputSlope),
+                      .frequency = buffers.get<float>(Operand::kInputFrequency),
+                      .clamp = Clamp(problem.prologue.activation),
+                      .pad_mode = problem.pad_mode,
+                      .box_rows = plan.copy_rows};
+  if (problem.prologue.norm) {
+    transform.scale = buffers.get<float>(Operand::kInputNorm);
+    transform.shift = transform.scale + problem.channels;
+    transform.sample_pitch = 2 * int(problem.channels);
+  }
+  // TMA's zeros are still zeros after most activations.
+  const bool keeps_zeros = problem.pad_mode == PadMode::kZeros && !transform.scale &&
+                           !transform.shift && activate(transform.activation, 0.f) == 0;
+  for (int i = 0; i < 3; ++i) {
+    transform.inputs[i] = int(plan.walks[i].axis.input), transform.box[i] = Divisor(plan.box[i]);
+    transform.mends_border |= !keeps_zeros && plan.walks[i].widest_pad() > 0;
+  }
+  return transform;
+}
+
+Params make_params(const Variant& variant, const Schedule& plan, const Block& block) {
+  const auto& [name, wiring, problem, buffers] = block.main();
+  Params p{rings_of(variant, plan)};
+  p.out = OutputStage(problem, buffers);
+  p.items = plan.tiles / plan.tiles_n, p.walkers = plan.walkers;
+  p.overlaps = plan.resident_weights && plan.input_stages > 2;
+  p.filter_tiles = Divisor(plan.tiles_n), p.phases = Divisor(plan.phase_count);
+  for (int i = 0; i < 3; ++i) {
+    const Walk& walk = plan.walks[i];
+    p.patches[i] = Divisor(plan.patches[i]), p.patch[i] = plan.patch[i], p.lower[i] = walk.lower;
+    p.strides[i] = Divisor(walk.phases), p.outputs[i] = int(walk.axis.output);
+  }
+  p.boxes = plan.boxes, p.box_width = plan.box[0] / plan.boxes;
+  p.channels = int(problem.channels), p.chunks = plan.chunks;
+  p.last_products = ceil_div(p.channels - (p.chunks - 1) * p.chunk_channels, 16);
+  p.constant_weights = problem.constant_weights;
+  p.input_ring = Divisor(plan.input_stages), p.weight_ring = Divisor(plan.weight_stages);
+  p.parts = plan.parts, p.items_per_sample = Divisor(plan.items_per_sample);
+  p.consumers = Divisor(plan.walkers << (variant.consumers == Consumers::kPingPong));
+  p.transform = transform_of(plan, block.main());
+  describe_blocks(variant, plan, p);
+  describe_taps(plan, p);
+
+  const auto [width, height, depth] = p.transform.inputs;
+  const int64_t pitch = problem.input_pitch();
+  p.input = tiled_map(variant.type, buffers.get(Operand::kX),
+                      {{problem.channels, 1, p.chunk_channels},
+                       {width, pitch, p.box_width},
+                       {height, pitch * width, plan.box[1]},
+                       {depth, pitch * width * height, plan.box[2]},
+                       {problem.batch, pitch * problem.input_area(), 1}});
+  p.weights = weight_map(variant, plan, block.main());
+  p.prefetch = prefetch_of(plan, block.main());
+  return p;
+}
+
+void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
+  Params p = make_params(variant, plan, block);
+  const Step* norm = norm_of(block);
+  // The order of a norm's sums must follow from the problem alone. The layers of a residual block
+  // still go opposite ways.
+  p.backwards = norm ? p.prefetches_residual : !last_launch_went_backwards;
+  if (norm) p.partials = static_cast<PartialSums*>(queue.workspace);
+  launch(variant.kernel,
+         {dim3(plan.blocks), dim3(plan.threads), plan.shared_bytes, 1, bool(p.backwards)},
+         queue.device, queue.stream, p);
+  if (norm)
+    finish_norm(statistics_of(*norm), {p.partials, plan.parts, 1}, queue.device, queue.stream);
+}
+
+Declaration declare(const Variant& variant) {
+  using enum Feature;
+  Abilities needs = {Ability::kTma, Ability::kWgmma, Ability::kAsyncCopy};
+  needs.add(Ability::kRegisterTrading, variant.sums() > 64);
+  Features layer = kPlanarWindow | kCommonEpilogue |
+                   Features{on_tensor_cores(variant.type),
+                            kVariableWeights,
+                            kInputRange,
+                            kDepth,
+                            kTransposed,
+                            kResidual,
+                            kBroadcast,
+                            kResidualRange};
+  if (variant.transforms)
+    layer = layer | kEveryPadding | Features{kInputAffine, kInputNorm, kInputActivation};
+  layer.add(kInputSnake, variant.transforms && has_snake(variant.sums()));
+  return {variant.name(), needs, {{{layer | kShuffle}}, {{layer}, kNormStep}}};
+}
+
+}  // namespace
+
+void add_variants(KernelTable& table, const Instance& instance, void (*function)(Params)) {
+  for (const sm90::Variant& shape : variants_of(instance)) {
+    if (shape.halo || shape.split > 1 || shape.blocks_per_sm > 2) continue;
+    for (const bool transforms : {false, true})
+      if (const Variant variant{shape, function, transforms};
+          !transforms || variant.spare_warps() >= 2)
+        table.add(declare(variant), variant, KernelFunctions{schedule, estimate, run});
+  }
+}
+
+}  // namespace onnxfuse::sm90::patch
