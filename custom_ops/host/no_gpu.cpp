@@ -1,6 +1,7 @@
 // Takes the place of the CUDA kernels in a host-only build (ONNXFUSE_HOST_ONLY).
 #include "core/delay.hpp"
 #include "core/error.hpp"
+#include "ops/attention.hpp"
 #include "ops/channel_copy.hpp"
 #include "ops/channel_gather.hpp"
 #include "ops/layer_norm.hpp"
@@ -21,6 +22,7 @@ namespace {
 const KernelTable& conv_kernels() { refuse(); }
 void prepare_input(const Step&, const Queue&) { refuse(); }
 void delay_stream(cudaStream_t, int) { refuse(); }
+const char* run_on_gpu(const Attention&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const ChannelCopy&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const ChannelGather&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const GlobalPool&, const Device&, cudaStream_t) { refuse(); }

@@ -21,6 +21,7 @@ std::unique_ptr<Operator> make_fused_conv_transpose(const Node& node);
 std::unique_ptr<Operator> make_fused_gemm(const Node& node);
 std::unique_ptr<Operator> make_mobile_conv(const Node& node);
 std::unique_ptr<Operator> make_pointwise(const Node& node);
+std::unique_ptr<Operator> make_fused_attention(const Node& node);
 std::unique_ptr<Operator> make_layer_norm(const Node& node);
 std::unique_ptr<Operator> make_norm_statistics(const Node& node);
 std::unique_ptr<Operator> make_pool(const Node& node);

@@ -23,6 +23,7 @@ std::unique_ptr<Operator> make_adapter(const Node& node) {
       {"FusedGemm", make_fused_gemm},
       {"MobileConv", make_mobile_conv},
       {"Pointwise", make_pointwise},
+      {"FusedAttention", make_fused_attention},
       {"LayerNorm", make_layer_norm},
       {"NormStatistics", make_norm_statistics},
       {"Pool", make_pool},

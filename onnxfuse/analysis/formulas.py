@@ -62,6 +62,7 @@ _SELECTED = {
     **dict.fromkeys(("Concat", "Einsum", "Range", schema.CHANNEL_CONCAT), slice(None)),
     **dict.fromkeys(("Pad", "ScatterElements", "ScatterND"), slice(0, 3, 2)),
     "Where": slice(1, 3),
+    schema.FUSED_ATTENTION: slice(2, 3),
     "OneHot": slice(2, 3),
 }
 

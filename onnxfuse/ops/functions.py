@@ -10,7 +10,7 @@ from collections.abc import Callable
 import onnx
 from onnx import helper
 
-from onnxfuse.ops import conv_bodies, norm_bodies, schema
+from onnxfuse.ops import attention_body, conv_bodies, norm_bodies, schema
 from onnxfuse.ops.body import GEOMETRY, Body, Call, clip, operand_position
 
 __all__ = ["Call", "Functions", "operand_position"]
@@ -132,6 +132,7 @@ _BODIES: dict[str, Callable[[Body], list[str]]] = {
     schema.POINTWISE: conv_bodies.pointwise,
     schema.LAYER_NORM: norm_bodies.layer_norm,
     schema.NORM_STATISTICS: norm_bodies.norm_statistics,
+    schema.FUSED_ATTENTION: attention_body.fused_attention,
     schema.POOL: _pool,
     schema.GLOBAL_POOL: _global_pool,
     schema.CHANNEL_CONCAT: _channel_concat,

@@ -20,6 +20,7 @@ PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16")
 FUSED_CONV = "FusedConv"
 FUSED_CONV_TRANSPOSE = "FusedConvTranspose"
 FUSED_GEMM = "FusedGemm"
+FUSED_ATTENTION = "FusedAttention"
 MOBILE_CONV = "MobileConv"
 POINTWISE = "Pointwise"
 LAYER_NORM = "LayerNorm"
@@ -196,6 +197,11 @@ SPECS = {
     LAYER_NORM: OpSpec(("X", "scale", "bias"), ("epsilon",), since=2),
     NORM_STATISTICS: OpSpec(
         ("X", *NORM_INPUTS), (*NORM_ATTRIBUTES, *_INPUT_RANGE), outputs=("norm",), since=4
+    ),
+    FUSED_ATTENTION: OpSpec(
+        ("Q", "K", "V", "bias", "mask", "tokens"),
+        ("heads", "key_channels", "value_channels", "starts", "steps", "scale", "zero_nan"),
+        since=4,
     ),
     POOL: OpSpec(
         ("X", "destination"),
