@@ -51,6 +51,11 @@ from onnxfuse.passes.target.pad_channels import pad_channels
 from onnxfuse.passes.target.precision import convert, convert_to_target
 from onnxfuse.passes.target.share_channels import share_channels
 from onnxfuse.passes.target.shield import is_shielded, shield_from_rewrites
+from onnxfuse.passes.tokens.attention import fuse_attention
+from onnxfuse.passes.tokens.heads import pack_heads
+from onnxfuse.passes.tokens.linear import fold_pyramids, split_gates
+from onnxfuse.passes.tokens.moves import collapse_moves
+from onnxfuse.passes.tokens.shapes import reroute_shapes
 from onnxfuse.report import Leftover, Report
 
 # Every pass, in order. The graph has been normalized before the first.
@@ -76,9 +81,14 @@ PHASES = (
         (
             # While a Pointwise node is still one BatchNorm.
             drop_casts,
+            reroute_shapes,
             lower_gemms,
             # After lower_gemms has extended the regions.
             lower_norms,
+            split_gates,
+            fuse_attention,
+            # Once every op that treats each token alike is one node.
+            collapse_moves,
             regroup_sums,
             # After regroup_sums has made `x * (scale + 1)` of `x + x * scale`.
             fold_sample_affines,
@@ -95,6 +105,9 @@ PHASES = (
             # A chain is cheapest in its producer's epilogue, so that has the first pick.
             fuse_epilogues,
             fuse_shuffles,
+            # These two rewrite weights that have their biases and scales.
+            pack_heads,
+            fold_pyramids,
             fuse_pointwise,
             drop_norm_casts,
             hoist_shapes_past_prologues,

@@ -47,6 +47,8 @@ class Report:
     stores: Counter[str] = field(default_factory=Counter)
     #: Group and instance norms that are still standard ops.
     unfused_norms: list[Leftover] = field(default_factory=list)
+    #: The Softmax of each attention core that stays with ONNX Runtime, in a model with convs.
+    unfused_attention: list[Leftover] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -59,6 +61,7 @@ class Report:
             "ops": dict(self.ops.most_common()),
             "unfused_convs": [asdict(item) for item in self.unfused_convs],
             "unfused_norms": [asdict(item) for item in self.unfused_norms],
+            "unfused_attention": [asdict(item) for item in self.unfused_attention],
             "shortened_chains": [asdict(item) for item in self.shortened_chains],
             "transposes": [asdict(item) for item in self.transposes],
             "kept_wide": [asdict(item) for item in self.kept_wide],
@@ -80,6 +83,7 @@ class Report:
         for title, items in (
             ("Convolutions left unfused", self.unfused_convs),
             ("Norms left unfused", self.unfused_norms),
+            ("Attention left unfused", self.unfused_attention),
             ("Chains cut short", self.shortened_chains),
             ("Transposes left", self.transposes),
             ("Not narrowed", self.kept_wide),

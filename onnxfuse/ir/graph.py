@@ -69,6 +69,8 @@ class Context:
     #: The symbol for each set of symbols that are broadcast together, and the other way round.
     broadcasts: dict[frozenset[str], str] = field(default_factory=dict)
     broadcast_parts: dict[str, frozenset[str]] = field(default_factory=dict)
+    #: The spatial symbols of convs' results, which are never zero.
+    never_empty: set[str] = field(default_factory=set)
     _symbols: int = 0
 
     def symbol(self) -> str:

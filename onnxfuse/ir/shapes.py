@@ -14,8 +14,9 @@ import onnx
 from onnxfuse.ir.exporter import encode_attribute, tensor_proto
 from onnxfuse.ir.graph import Constant, Context, Dim, Graph, Node, Shape, Variable
 from onnxfuse.ir.importer import without_shapes
+from onnxfuse.ir.products import Product
 from onnxfuse.ir.size_rules import RULES, Sizes, is_agreed
-from onnxfuse.ir.size_vectors import UNTRACED, computed_sizes, is_short, sizes_of
+from onnxfuse.ir.size_vectors import UNTRACED, built_shape, computed_sizes, is_short, sizes_of
 
 _MAX_BROADCAST_PARTS = 16
 # Stands among a broadcast's symbols for the fact that the size is not zero.
@@ -78,6 +79,12 @@ def infer(graph: Graph, node: Node) -> None:
         _name_broadcast_sizes(graph.context, node)
     if node.op == "Conv":
         _name_kept_sizes(graph.context, node)
+        graph.context.never_empty.update(map(str, (node.outputs[0].shape or ())[2:]))
+    elif node.op == "Slice":
+        _take_one(graph.context, node)
+    if (built := built_shape(node)) is not None:
+        pairs = zip(built, node.outputs[0].shape or built, strict=True)
+        node.outputs[0].shape = tuple(known or inferred for known, inferred in pairs)
     if node.op in ("Compress", "Slice", "Split"):
         new = set(node.outputs[0].shape or ()) - set(node.inputs[0].shape or ())
         graph.context.maybe_empty.update(dim for dim in new if isinstance(dim, str))
@@ -196,6 +203,16 @@ def _infer_conv_input(context: Context, node: Node) -> None:
     x.shape = tuple(shape)
 
 
+def _take_one(context: Context, node: Node) -> None:
+    """A Slice of the last element of an axis that cannot be empty has one."""
+    source, y, axes = node.inputs[0].shape, node.outputs[0], node.ints("axes", 3)
+    is_last = node.ints("starts", 1) == [-1] and (node.ints("ends", 2) or [0])[0] >= 2**31 - 1
+    if source and y.shape and axes and is_last and node.ints("steps", 4, [1]) == [1]:
+        axis = axes[0] % len(source)
+        if source[axis] in context.never_empty:
+            y.shape = (*y.shape[:axis], 1, *y.shape[axis + 1 :])
+
+
 def _infer_control_flow(context: Context, node: Node) -> None:
     if node.op != "If":
         # A Loop body's first output is its condition. Sizes may change with each iteration.
@@ -220,13 +237,6 @@ def _reshaped(context: Context, source: Shape | None, target: Shape, allow_zero:
     if -1 in shape:
         axis = shape.index(-1)
         shape[axis] = 1
-        (total, symbols), (rest, rest_symbols) = volume(source or ()), volume(shape)
-        left = list((symbols - rest_symbols).elements())
-        known = source is not None and rest > 0 and total % rest == 0 and rest_symbols <= symbols
-        if known and not left:
-            shape[axis] = total // rest
-        else:
-            shape[axis] = (
-                left[0] if known and len(left) == 1 and total == rest else context.symbol()
-            )
+        left = None if source is None else Product.of(source).over(Product.of(shape))
+        shape[axis] = context.symbol() if left is None else left.dim
     return tuple(shape)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onnxfuse.ir.graph import Dim, Node, Shape
+from onnxfuse.ir.products import Product
 from onnxfuse.ir.size_vectors import sizes_of
 
 #: A shape with None for each size that is not known.
@@ -177,8 +178,8 @@ def _range(node: Node, version: int, inferred: Sizes) -> Sizes:
 
 
 def _flatten(node: Node, version: int, inferred: Sizes) -> Sizes:
-    source = node.inputs[0].shape
-    return [source[0], inferred[1]] if source and node.attrs.get("axis", 1) == 1 else inferred
+    source, axis = node.inputs[0].shape or (), node.attrs.get("axis", 1)
+    return [Product.of(source[:axis]).dim, Product.of(source[axis:]).dim]
 
 
 def _squeeze(node: Node, version: int, inferred: Sizes) -> Sizes | None:

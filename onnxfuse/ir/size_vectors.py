@@ -4,7 +4,8 @@ import math
 
 import onnx
 
-from onnxfuse.ir.graph import INT64, Constant, Context, Node, Shape, Tensor
+from onnxfuse.ir.graph import INT64, Constant, Context, Dim, Node, Shape, Tensor
+from onnxfuse.ir.products import Product
 
 # Inputs that decide a shape (axes, pads, sizes) have a few elements for each axis.
 _MAX_SHAPE_ELEMENTS = 64
@@ -37,6 +38,8 @@ def computed_sizes(context: Context, node: Node) -> Shape | None:
     if node.op == "Concat":
         parts = [_sizes_or_unknowns(context, tensor) for tensor in node.inputs]
         return None if None in parts else tuple(dim for part in parts for dim in part or ())
+    if node.op == "Where":
+        return _chosen(node)
     sizes = sizes_of(node.input(0))
     if sizes is None:
         return None
@@ -44,6 +47,8 @@ def computed_sizes(context: Context, node: Node) -> Shape | None:
         return sizes if all(isinstance(s, str) or -(2**31) <= s < 2**31 for s in sizes) else None
     if node.op in ("Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
         return sizes
+    if node.op in ("Mul", "Div") and output.dtype == INT64:
+        return _arithmetic(node.op, sizes, sizes_of(node.input(1)) or ())
     if node.op == "Gather" and (indices := node.constant(1)) is not None:
         inside = all(-len(sizes) <= index < len(sizes) for index in indices.ravel())
         return tuple(sizes[index] for index in indices.ravel()) if inside else None
@@ -52,6 +57,53 @@ def computed_sizes(context: Context, node: Node) -> Shape | None:
         if starts and ends and node.ints("steps", 4, [1]) == [1]:
             return sizes[starts[0] : ends[0]]
     return None
+
+
+def built_shape(node: Node) -> Shape | None:
+    """The shape of a tensor that is made to the sizes in a vector, with 0 for any unknown one."""
+    shape = node.outputs[0].shape
+    if shape is None or node.op not in ("ConstantOfShape", "Expand", "Range", "Tile"):
+        return None
+    given = sizes_of(node.input(0 if node.op == "ConstantOfShape" else 1))
+    source = node.inputs[0].shape if node.op in ("Expand", "Tile") else ()
+    counts = (sizes_of(node.input(0)), sizes_of(node.input(2))) == ((0,), (1,))
+    if given is None or source is None or (node.op == "Range" and not counts):
+        return None
+    if max(len(given), len(source)) != len(shape):
+        return None
+    given, source = ((*[1] * (len(shape) - len(dims)), *dims) for dims in (given, source))
+    sizes: list[Dim] = []
+    for own, wanted in zip(source, given, strict=True):
+        product = Product.of([own, wanted])
+        if UNTRACED in str(wanted) or product.number <= 0:
+            sizes.append(0)
+        elif node.op == "Tile" or 1 in (own, wanted):
+            sizes.append(product.dim)
+        else:
+            sizes.append(own if own == wanted else 0)
+    return tuple(sizes)
+
+
+def _chosen(where: Node) -> Shape | None:
+    """torch writes the sizes of an Expand as `Where(sizes == -1, 1, sizes)`."""
+    test, others, sizes = where.inputs[0].producer, *map(sizes_of, where.inputs[1:])
+    if test is None or test.kind != "Equal" or test.inputs[0] is not where.inputs[2]:
+        return None
+    if not sizes or not others or sizes_of(test.inputs[1]) != (-1,) * len(sizes):
+        return None
+    if UNTRACED in str(sizes) or len(others) != len(sizes):
+        return None
+    return tuple(other if size == -1 else size for other, size in zip(others, sizes, strict=True))
+
+
+def _arithmetic(op: str, left: Shape, right: Shape) -> Shape | None:
+    """The product or exact quotient of two single sizes."""
+    if len(left) != 1 or len(right) != 1 or UNTRACED in f"{left[0]}{right[0]}":
+        return None
+    a, b = Product.of(left), Product.of(right)
+    result = a * b if op == "Mul" else a.over(b)
+    is_size = min(a.number, b.number) > 0 and (op == "Mul" or not b.symbols)
+    return (result.dim,) if is_size and result and result.number < 2**31 else None
 
 
 def _sizes_or_unknowns(context: Context, tensor: Tensor) -> Shape | None:

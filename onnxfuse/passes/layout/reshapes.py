@@ -18,9 +18,11 @@ from onnxfuse.ir.graph import Node, Shape
 from onnxfuse.ir.reshaping import (
     add_reshape,
     can_reshape,
+    is_disputed,
     solves_for_a_size,
 )
 from onnxfuse.ir.shapes import volume
+from onnxfuse.ir.size_vectors import UNTRACED, sizes_of
 from onnxfuse.report import Refusal
 
 
@@ -51,10 +53,20 @@ def reshape(layout: Layout, node: Node) -> Refusal | None:
     if not wanted and order != unchanged(rank):
         return NOT_WANTED
     graph, solves = layout.graph, solves_for_a_size(node)
-    if not can_reshape(graph, permute(x.shape, source), permute(y.shape, order), solves):
+    if can_reshape(graph, permute(x.shape, source), permute(y.shape, order), solves):
+        add_reshape(graph, layout.ordered(x, source, node), layout.result(y, order), [node], solves)
+    elif source[0] == order[0] == 0 and _names_each_size(node) and not is_disputed(graph, y.shape):
+        node.inputs = [layout.ordered(x, source, node), layout.select(node.inputs[1], order)]
+        layout.move(node, order)
+    else:
         return Refusal("too many of its sizes are known only at run time")
-    add_reshape(graph, layout.ordered(x, source, node), layout.result(y, order), [node], solves)
     return None
+
+
+def _names_each_size(node: Node) -> bool:
+    """Whether a Reshape's target copies no size by its position, and so may be reordered."""
+    target = sizes_of(node.input(1)) if node.op == "Reshape" else None
+    return target is not None and 0 not in target and UNTRACED not in str(target)
 
 
 def _sized(order: Order, shape: Shape) -> Order:

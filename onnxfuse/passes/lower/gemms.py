@@ -1,7 +1,7 @@
 """Turn the fully connected layers that a conv region feeds into FusedGemm.
 
-These are classifier heads and ConvNeXt-style MLPs. Attention ends a region, so the layers of a
-transformer are left to ONNX Runtime.
+These are classifier heads and ConvNeXt-style MLPs. In a hybrid network the layers of its tokens
+follow, wherever they lie. A transformer without convs is left to ONNX Runtime.
 """
 
 import math
@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from onnxfuse.analysis.activations import channel_vector
+from onnxfuse.analysis.hybrids import has_tokens
 from onnxfuse.analysis.numerics import in_range, peaks, scale_filters
 from onnxfuse.analysis.op_kinds import ELEMENTWISE
 from onnxfuse.analysis.views import inverse
@@ -16,17 +17,27 @@ from onnxfuse.ir.graph import FLOAT, FLOAT_TYPES, Constant, Graph, Node, Tensor,
 from onnxfuse.ops import schema
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze")
+# The elements of 16 bytes, in the narrowest type.
+_VECTOR = 8
 _KEEP_LAYOUT = ("LayerNormalization", "BatchNormalization", "ReduceMean")
 
 
 def lower_gemms(graph: Graph) -> None:
     transposed: dict[Constant, Constant] = {}
+    is_hybrid = has_tokens(graph)
     for node in list(graph.nodes):
-        if node.kind in ("Gemm", "MatMul") and node.inputs[0].in_region:
+        is_product = node.kind in ("Gemm", "MatMul")
+        if is_product and (node.inputs[0].in_region or (is_hybrid and _has_whole_vectors(node))):
             _lower(graph, node, transposed)
         elif _continues_region(node):
             node.outputs[0].in_region = True
     graph.tidy()
+
+
+def _has_whole_vectors(product: Node) -> bool:
+    """Whether the fast kernels take the rows of both its input and its result."""
+    sizes = product.inputs[1].shape or ("",)
+    return all(isinstance(size, int) and size % _VECTOR == 0 for size in sizes)
 
 
 def _continues_region(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Turn the layer norms in a region into LayerNorm, whether they are one op or spelled out."""
+"""Turn the layer norms of a region or a hybrid network into LayerNorm, in either spelling."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfuse.analysis.activations import channel_vector, scalar
+from onnxfuse.analysis.hybrids import has_tokens
 from onnxfuse.analysis.patterns import Pattern, matches, op
 from onnxfuse.ir.graph import FLOAT, FLOAT_TYPES, Array, Graph, Node, Tensor
 from onnxfuse.ops import schema
@@ -22,10 +23,13 @@ class _Norm:
 
 
 def lower_norms(graph: Graph) -> None:
+    is_hybrid = has_tokens(graph)
     for node in list(graph.nodes):
         match = _MATCHERS.get(node.kind)
         norm = match(node) if match else None
         if norm is None or not 0 <= norm.epsilon < math.inf:
+            continue
+        if not (is_hybrid or norm.x.in_region):
             continue
         y = norm.nodes[-1].outputs[0]
         vectors = [
@@ -41,7 +45,7 @@ def lower_norms(graph: Graph) -> None:
 
 def _channels(x: Tensor) -> int:
     """The length of the last axis, or 0 if LayerNorm is not for this tensor."""
-    if not x.in_region or x.dtype not in FLOAT_TYPES or not x.shape or not 2 <= len(x.shape) <= 5:
+    if x.dtype not in FLOAT_TYPES or not x.shape or not 2 <= len(x.shape) <= 5:
         return 0
     return x.shape[-1] if isinstance(x.shape[-1], int) else 0
 

@@ -177,7 +177,7 @@ def _pad_node(graph: Graph, node: Node, read: _Padding | None, written: _Padding
     elif node.kind == schema.CHANNEL_GATHER:
         indices = node.constant(1)
         assert indices is not None
-        indices = read.positions()[indices] if read else indices
+        indices = np.where(indices < 0, -1, read.positions()[indices]) if read else indices
         indices = written.repeat(indices, 0) if written else indices
         node.inputs[1] = graph.constant(f"{node.inputs[1].name}_padded", indices.astype(np.int32))
     elif node.kind == "Reshape" and written:

@@ -29,7 +29,14 @@ from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input, TensorOrigin
 from onnxfuse.report import Leftover
 
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", *schema.WEIGHTED_OPS)
+_PRODUCTS = (
+    "Conv",
+    "ConvTranspose",
+    "Gemm",
+    "MatMul",
+    *schema.WEIGHTED_OPS,
+    schema.FUSED_ATTENTION,
+)
 # Ops that both the CPU and the CUDA provider run in bfloat16.
 _MOVES = frozenset(
     "Concat Flatten Gather Identity Reshape Slice Split Squeeze Transpose Unsqueeze".split()  # noqa: SIM905
@@ -160,6 +167,8 @@ class _Converter:
             return present
         if node.op == schema.NORM_STATISTICS:
             return [index for index in present if index in NORM_DATA]
+        if node.op == schema.FUSED_ATTENTION:
+            return present[:3]
         if node.domain == schema.DOMAIN:
             typed = [Input.X, Input.Z, Input.INPUT_GATE]
             typed += [Input.W] if node.op in schema.WEIGHTED_OPS else []

@@ -1,0 +1,1 @@
+"""Fuses the transformer layers of a model that also has convolutions."""

@@ -1,0 +1,135 @@
+"""The transformer layers of hybrid networks: products, norms, attention and the moves between."""
+
+import os
+
+import numpy as np
+import pytest
+
+from onnxfuse.pipeline import optimize
+from tests.support.graphs import ALL_MODES, attributes, build, check, nodes, ops, run
+from tests.support.hybrid_graphs import CHOICES, HybridGraph
+
+COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 200)) // 5
+PLAIN = {name: values[0] for name, values in CHOICES.items()} | {"opset": 18, "heads": 2}
+OURS = {"FusedConv", "FusedGemm", "LayerNorm", "FusedAttention"}
+
+
+def checked(graph, model=None, **options):
+    return check(model or graph.model(), inputs=graph.feeds, **{"precision": "fp16"} | options)
+
+
+def reasons(result):
+    return {item.reason for item in result.report.unfused_attention}
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_a_random_network_is_left_with_our_ops_alone(seed):
+    result = checked(HybridGraph(seed), modes=ALL_MODES)
+    counts = ops(result)
+    assert counts.pop("Transpose", 0) <= 1  # The model's own output.
+    assert counts.pop("Cast", 0) <= 1
+    assert counts.keys() == OURS
+    assert (counts["FusedAttention"], counts["LayerNorm"]) == (2, 4)
+    assert result.report.blocks["attention"] == 2
+
+
+@pytest.mark.parametrize("seed", range(COUNT, COUNT + COUNT // 2))
+def test_float32_keeps_its_attention_and_its_result(seed):
+    result = checked(HybridGraph(seed, casts=False), precision="keep", modes=ALL_MODES)
+    counts = ops(result)
+    assert (counts["MatMul"], counts["Softmax"], counts["LayerNorm"]) == (4, 2, 4)
+    assert reasons(result) == {"only fp16 and bf16 have a faster kernel"}
+
+
+@pytest.mark.parametrize("seed", range(2 * COUNT, 2 * COUNT + COUNT // 2))
+def test_any_tensor_may_be_an_output_too(seed):
+    graph = HybridGraph(seed, casts=False)
+    kinds = ("Transpose", "Reshape", "Add", "MatMul", "Softmax")
+    names = [node.output[0] for node in graph.nodes if node.op_type in kinds]
+    chosen = np.random.default_rng(seed).choice(names, 4, replace=False).tolist()
+    probe = graph.model([(name, 0) for name in chosen])
+    for output in probe.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    ranks = [y.ndim for y in run(probe, graph.feeds)[1:]]
+    result = checked(graph, graph.model(zip(chosen, ranks, strict=True)))
+    assert ops(result)["LayerNorm"] == 4
+
+
+def test_open_sizes_may_change_and_the_batch_may_be_empty():
+    graph = HybridGraph(0, **PLAIN | {"open_axes": (0, 2, 3), "projection": "reduced"})
+    graph.feeds = {"x": np.random.default_rng(0).normal(size=(2, 3, 6, 10)).astype(np.float32)}
+    result = checked(graph)
+    for library in (False, True):
+        (y,) = run(result.model, {"x": graph.feeds["x"][:0]}, library=library)
+        assert y.shape == (0, 16, 6, 10)
+
+
+def test_siblings_are_one_product_and_heads_fill_whole_vectors():
+    result = checked(HybridGraph(0, **PLAIN | {"channels": 24}))
+    assert ops(result)["FusedGemm"] == 8
+    for node in nodes(result, "FusedAttention"):
+        settings = attributes(node)
+        assert len(set(node.input)) == 1
+        assert (settings["key_channels"], settings["starts"]) == (16, [0, 32, 64])
+        assert settings["scale"] == pytest.approx(12**-0.5)
+
+
+def test_bfloat16():
+    result = checked(HybridGraph(0, **PLAIN | {"tokens": "shifted"}), precision="bf16")
+    assert result.report.blocks["attention with its windows"] == 2
+
+
+def test_attention_is_left_with_its_reason():
+    graph = HybridGraph(0, **PLAIN)
+    shown = checked(graph, graph.model([(graph.softmax, 4)]))
+    assert reasons(shown) == {"its scores or weights have other readers"}
+    assert reasons(checked(graph, keep_fp32=[graph.softmax])) == {"it matches a keep-fp32 pattern"}
+    assert "Attention left unfused: 1" in shown.report.to_text()
+    wide = checked(HybridGraph(0, **PLAIN | {"channels": 168, "heads": 1}))
+    assert reasons(wide) == {"its heads are not known to have from 2 to 160 channels"}
+
+
+def test_a_softmax_along_the_queries_is_left():
+    graph = HybridGraph(0, **PLAIN)
+    for node in (node for node in graph.nodes if node.op_type == "Softmax"):
+        node.attribute[0].i = 2
+    assert reasons(checked(graph)) == {"it does not run along the keys"}
+
+
+def test_a_transformer_without_convs_is_left_alone():
+    body = """
+        n = LayerNormalization (x, gamma) q = MatMul (n, w) k = Transpose <perm = [0, 2, 1]> (q)
+        s = MatMul (q, k) p = Softmax (s) y = MatMul (p, q)
+    """
+    model = build(body, "float[2,5,8] x", "float[2,5,8] y", gamma=(8,), w=(8, 8))
+    assert optimize(model).model == model
+    assert not optimize(model, precision="fp16").model.functions
+
+
+def test_heads_that_no_layer_makes_are_copied_and_a_mask_keeps_its_range():
+    body = """
+        c = Conv (x, w) r = Reshape (c, rows) t = Transpose <perm = [0, 1, 3, 2]> (r)
+        q = Tanh (t) s = MatMul (q, r) masked = Add (s, mask) p = Softmax (masked) y = MatMul (p, t)
+    """
+    mask = np.zeros((2, 1, 35, 35), np.float32)
+    mask[0, :, 3], mask[1, :, :, 20:] = (np.finfo(np.float32).min,) * 2
+    result = check(build(body, w=(12, 4, 1, 1), rows=[2, 2, 6, 35], mask=mask), precision="fp16")
+    assert (ops(result)["FusedAttention"], ops(result)["ChannelGather"]) == (1, 3)
+
+
+PYRAMID = """
+    a = Conv (x, w0) r = Relu (a) b = Conv <strides = [2, 2]> (r, w1) s = Relu (b)
+    fine = Conv (r, w2, b2) coarse = Conv (s, w3, b3)
+    up = Resize <mode = "linear"> ({}, "", "", sizes) joined = Concat <axis = 1> (up, fine)
+    mixed = Conv (joined, w4, b4) y = Relu (mixed)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "filters", "folds"), [("coarse", 8, 1), ("coarse", 24, 0), ("s", 8, 0)]
+)
+def test_a_pyramid_of_projections_becomes_a_sum(source, filters, folds):
+    weights = {"w0": (8, 4, 1, 1), **{f"w{i}": (8, 8, 1, 1) for i in (1, 2, 3)}}
+    weights |= {"w4": (filters, 16, 1, 1), "b2": (8,), "b3": (8,), "b4": (filters,)}
+    result = check(build(PYRAMID.format(source), sizes=[2, 8, 5, 7], **weights))
+    assert result.report.blocks["pyramid of projections as a sum"] == folds
