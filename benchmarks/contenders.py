@@ -69,7 +69,8 @@ def compiled(case: Case, quiet_gpu: AbstractContextManager[Any]) -> Run:
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_tf32 = True
     torch.set_grad_enabled(False)
-    layout = torch.channels_last if len(case.shape) == 4 else torch.channels_last_3d
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    layout = layouts.get(len(case.shape), torch.contiguous_format)
     network = torch_network(case).cuda().to(memory_format=layout)
     x = torch.randn(case.shape, dtype=next(network.parameters()).dtype, device="cuda")
     with torch.backends.cudnn.flags(enabled=True, benchmark=False):

@@ -2,14 +2,18 @@
 
 A time is the median of the kernels' own microseconds, in fp16 and channels-last, with L2 emptied
 before each call. cuDNN runs through torch: "fused" is its one call for bias, residual and Relu, and
-"bare" the convolution alone. The copy is an elementwise kernel that moves as many bytes.
+"bare" the convolution alone. "CUTLASS" is the best of four tiles of its stock Ampere kernel, which
+nvcc compiles first. The copy is an elementwise kernel that moves as many bytes.
 """
 
 import contextlib
 import math
+import os
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,8 +21,9 @@ from torch.autograd import DeviceType
 from torch.nn import functional
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks import stock_cutlass
 from benchmarks.markdown import markdown
-from benchmarks.tables import floor_ms
+from benchmarks.tables import floor_ms, geometric_mean
 from onnxfuse.runtime import native
 
 _CALLS = 9
@@ -40,6 +45,12 @@ class Layer:
     @property
     def pad(self) -> int:
         return 0 if self.transposed else self.kernel // 2 * self.dilation
+
+    @property
+    def suits_cutlass(self) -> bool:
+        """Whether it is dense, in one or two dimensions, with channels in runs of 16 bytes."""
+        is_plain = self.groups == self.dilation == 1 and not self.transposed
+        return is_plain and len(self.shape) < 5 and self.shape[-1] % 8 == self.filters % 8 == 0
 
 
 LAYERS = (
@@ -116,7 +127,9 @@ def problem_text(layer: Layer, output: Tensor) -> str:
     return "type=f16 input_type=f16 constant=1 " + " ".join(f"{k}={v}" for k, v in fields.items())
 
 
-def compare(layer: Layer) -> list[str]:
+def compare(layer: Layer, stock: list[stock_cutlass.Kernel]) -> dict[str, float]:
+    """Microseconds by contender."""
+
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=torch.half, device="cuda")
 
@@ -154,41 +167,54 @@ def compare(layer: Layer) -> list[str]:
     expected = expected.squeeze(1) if rank == 1 else expected
     y, wide_bias = torch.empty(expected.shape, dtype=torch.half, device="cuda"), bias.float()
     problem = problem_text(layer, y)
-    kernel = native.kernels(problem)[0].name
-    tensors = [x, w, wide_bias, z, *[None] * 7, y]
-    pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-    pointers += [None] * (native.LAUNCH_BUFFER_COUNT - len(pointers))
-    ours = microseconds(lambda: native.launch(problem, kernel, pointers))
-    torch.testing.assert_close(y, expected, rtol=2**-8, atol=2**-7)
+    tensors = {"X": x, "W": w, "B": wide_bias, "Y": y} | ({} if z is None else {"Z": z})
+    pointers = {name: tensor.data_ptr() for name, tensor in tensors.items()}
 
-    size = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+    def checked(call: Callable[[], object], expected: Tensor) -> float:
+        y.fill_(math.nan)
+        time = microseconds(call)
+        torch.testing.assert_close(y, expected, rtol=2**-8, atol=2**-7)
+        return time
+
+    times = {"cuDNN bare": microseconds(unfused)}
+    for name, family in (("onnxfuse", ""), ("As sm86", "sm86")):
+        with mock.patch.dict(os.environ, ONNXFUSE_FAMILY=family):
+            kernel = native.kernels(problem)[0].name
+            times[name] = checked(partial(native.launch, problem, kernel, pointers), expected)
+    if not layer.transposed:
+        with contextlib.suppress(RuntimeError):  # cuDNN has no fused kernel for some shapes
+            times["cuDNN fused"] = microseconds(fused)
+    if layer.suits_cutlass:
+        operands = (tx, tw, bias, z, for_torch(y), stride, pad)
+        times["CUTLASS"] = min(checked(partial(tile, *operands), expected.relu()) for tile in stock)
+
+    size = sum(tensor.nbytes for tensor in tensors.values())
     flops = 2 * (x if layer.transposed else y)[..., 0].numel() * w.numel()
     source = torch.empty(size // 8 * 4, dtype=torch.uint8, device="cuda").view(torch.float)
     target = torch.empty_like(source)
     copy = microseconds(lambda: torch.neg(source, out=target))
-    cudnn = ["", f"{microseconds(unfused):.1f}"]
-    if not layer.transposed:
-        with contextlib.suppress(RuntimeError):  # cuDNN has no fused kernel for some shapes
-            cudnn[0] = f"{microseconds(fused):.1f}"
-    floor = 1e3 * floor_ms(flops, size)
-    sizes = f"{'x'.join(map(str, layer.shape))} to {layer.filters}"
-    return [layer.kind, sizes, *cudnn, f"{ours:.1f}", f"{floor:.1f}", f"{copy / ours:.0%}"]
+    return times | {"Floor": 1e3 * floor_ms(flops, size), "Copy": copy}
 
 
 def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    header = [
-        "Layer",
-        "Sizes",
-        "cuDNN fused",
-        "cuDNN bare",
-        "onnxfuse",
-        "Floor",
-        "Of copy bandwidth",
+    stock = stock_cutlass.build()
+    results = {layer: compare(layer, stock) for layer in LAYERS}
+    columns = ("cuDNN fused", "cuDNN bare", "onnxfuse", "CUTLASS", "As sm86", "Floor", "Copy")
+
+    def cells(times: dict[str, float]) -> list[str]:
+        return [f"{times[name]:.1f}" if name in times else "" for name in columns]
+
+    lines = [
+        [layer.kind, f"{'x'.join(map(str, layer.shape))} to {layer.filters}", *cells(times)]
+        for layer, times in results.items()
     ]
+    shared = [times for times in results.values() if "CUTLASS" in times]
+    means = {name: geometric_mean(t.get(name, math.nan) for t in shared) for name in columns}
+    lines.append(["**Geometric mean**", f"The {len(shared)} that CUTLASS runs", *cells(means)])
     print(torch.cuda.get_device_name(), "with cuDNN", torch.backends.cudnn.version())
-    print(markdown(header, map(compare, LAYERS)))
+    print(markdown(["Layer", "Sizes", *columns], lines))
 
 
 if __name__ == "__main__":

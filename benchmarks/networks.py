@@ -1,6 +1,7 @@
 """The benchmarks' networks, built from a seed, and the cases made of them."""
 
 import io
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import onnx
 import torch
 
 from benchmarks.torch_networks import build
+from benchmarks.wide_networks import SHAPES, WIDE_OTHERS, WIDE_SUITE
 from onnxfuse.pipeline import convert_precision
 
 SUITE = (
@@ -20,7 +22,18 @@ SUITE = (
     "mobilenet_v3_large",
     "efficientnet_b0",
 )
-_SAMPLE_SHAPES = {"r3d_18": (3, 16, 112, 112), "unet": (3, 256, 256), "inception_v3": (3, 299, 299)}
+_SAMPLE_SHAPES = {
+    "r3d_18": (3, 16, 112, 112),
+    "unet": (3, 256, 256),
+    "inception_v3": (3, 299, 299),
+    **{name: shape[1:] for name, shape in SHAPES.items()},
+}
+#: The other ways in which a model may reach onnxfuse, and how tables name them.
+SOURCES = {
+    "script": "float32 export",
+    "dynamo": "float32 dynamo export",
+    "diffusion": "ORT's diffusion optimizer",
+}
 
 
 @dataclass(frozen=True)
@@ -30,15 +43,34 @@ class Case:
     model: str
     shape: tuple[int, ...]
     precision: str = "fp16"
+    source: str = ""
 
     @staticmethod
     def parse(text: str) -> "Case":
-        """Reads `NAME:BATCH[:tf32]` or `FILE.onnx:1x3x640x640[:tf32]`."""
-        model, size, *precision = text.split(":")
+        """Reads `NAME:BATCH` or `FILE.onnx:1x3x640x640`, perhaps with `:tf32` or `:SOURCE`."""
+        model, size, *rest = text.split(":")
         shape = tuple(map(int, size.split("x")))
         if len(shape) == 1:
             shape += _SAMPLE_SHAPES.get(model, (3, 224, 224))
-        return Case(model, shape, *precision)
+        if rest and rest[0] in SOURCES:
+            return Case(model, shape, source=rest[0])
+        return Case(model, shape, *rest)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.model in SHAPES
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether it is exported in float32, for `--precision fp16` to convert."""
+        return self.source in ("script", "dynamo")
+
+    @property
+    def scale(self) -> float:
+        """A rough measure of its activations: the elements of a classifier's input as costly."""
+        if self.is_wide:
+            return 8e6 * math.prod(self.shape) / math.prod(SHAPES[self.model])
+        return math.prod(self.shape)
 
     @property
     def is_file(self) -> bool:
@@ -50,21 +82,32 @@ class Case:
 
 
 def parse_cases(texts: list[str]) -> list[Case]:
-    """`suite` stands for the eight networks at batch 1 and 32."""
-    suite = [f"{name}:{batch}" for batch in (1, 32) for name in SUITE]
+    """`suite` is the eight classifiers at batch 1 and 32, `wide` the wide suite, and `others` more
+    networks of its kinds. An ending, as in `wide:dynamo`, applies to each."""
+    groups = {
+        "suite": [f"{name}:{batch}" for batch in (1, 32) for name in SUITE],
+        "wide": [f"{name}:{SHAPES[name][0]}" for name in WIDE_SUITE],
+        "others": [f"{name}:{SHAPES[name][0]}" for name in WIDE_OTHERS],
+    }
+    split = (text.partition(":") for text in texts)
     return [
-        Case.parse(text) for given in texts for text in (suite if given == "suite" else [given])
+        Case.parse(member + colon + rest)
+        for name, colon, rest in split
+        for member in groups.get(name, [name])
     ]
 
 
 def torch_network(case: Case) -> torch.nn.Module:
     network, _ = build(case.model)
-    return network.half() if case.precision == "fp16" else network
+    is_half = case.precision == "fp16" and not case.source
+    return network.half() if is_half else network
 
 
 def unfused_model(case: Case) -> onnx.ModelProto:
     """What a user of plain ONNX Runtime would run: at the case's precision, its shape frozen."""
     model = onnx.load(case.model) if case.is_file else _export(case)
+    if case.source == "diffusion":
+        model = _through_diffusion_optimizer(model)
     for dimension, size in zip(
         model.graph.input[0].type.tensor_type.shape.dim, case.shape, strict=True
     ):
@@ -73,16 +116,29 @@ def unfused_model(case: Case) -> onnx.ModelProto:
 
 
 def _export(case: Case) -> onnx.ModelProto:
-    network, file = torch_network(case), io.BytesIO()
-    example = torch.zeros(1, *case.shape[1:], dtype=next(network.parameters()).dtype)
-    torch.onnx.export(
-        network.cuda(),
-        (example.cuda(),),
-        file,
-        dynamo=False,
-        opset_version=20,
-        input_names=["x"],
-        output_names=["y"],
-        dynamic_axes={"x": {0: "batch"}, "y": {0: "batch"}},
-    )
+    """A classifier has an open batch, and a network of the wide suite a fixed shape."""
+    network, file = torch_network(case).cuda(), io.BytesIO()
+    shape = case.shape if case.is_wide else (1, *case.shape[1:])
+    example = torch.zeros(shape, dtype=next(network.parameters()).dtype, device="cuda")
+    options = {
+        "opset_version": 18 if case.is_wide else 20,
+        "input_names": ["x"],
+        "output_names": ["y"],
+    }
+    with torch.no_grad():
+        if case.source == "dynamo":
+            return torch.onnx.export(network, (example,), verbose=False, **options).model_proto
+        axes = None if case.is_wide else {"x": {0: "batch"}, "y": {0: "batch"}}
+        torch.onnx.export(network, (example,), file, dynamo=False, dynamic_axes=axes, **options)
+    torch.cuda.empty_cache()
     return onnx.load_from_string(file.getvalue())
+
+
+def _through_diffusion_optimizer(model: onnx.ModelProto) -> onnx.ModelProto:
+    """As ONNX Runtime's own script for Stable Diffusion treats a VAE."""
+    from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+    optimized = optimize_by_fusion(model, "vae")
+    optimized.convert_float_to_float16(keep_io_types=False)
+    optimized.topological_sort()
+    return optimized.model

@@ -2,14 +2,15 @@
 
     python -m benchmarks.suite [CASE ...] [--output results.json]
 
-A case is NAME:BATCH, NAME:BATCH:tf32 or FILE.onnx:1x3x640x640, and `suite` stands for the eight
-networks at batch 1 and 32. Needs torch, torchvision and timm. Building the contenders is what takes
-time, so each case builds in processes of its own, and then they take turns on an idle GPU.
+A case is NAME:BATCH or FILE.onnx:1x3x640x640, or one of the groups `suite`, `wide` and `others`.
+It may end in :tf32; in :script or :dynamo, for a float32 export that onnxfuse converts to fp16; or
+in :diffusion, for ONNX Runtime's diffusion optimizer. Needs torch, torchvision and timm, and for
+the wide suite transformers, diffusers and monai. Building the contenders is what takes time, so
+each case builds in processes of its own, and then they take turns on an idle GPU.
 """
 
 import argparse
 import json
-import math
 import multiprocessing
 import os
 import sys
@@ -49,8 +50,9 @@ def onnx_job(case: Case, options: argparse.Namespace, _: Lock) -> Iterator[dict[
     model = unfused_model(case)
     feeds = contenders.input_of(model, case)
     shapes = dict.fromkeys(feeds, case.shape)
-    fused = onnxfuse.optimize(model, shapes=shapes).model
-    apart = onnxfuse.optimize(model, shapes=shapes, block_fusion=False).model
+    given = {"shapes": shapes, "precision": "fp16" if case.is_converted else "keep"}
+    fused = onnxfuse.optimize(model, **given).model
+    apart = onnxfuse.optimize(model, **given, block_fusion=False).model
     launches = traced(fused, feeds)
     convs = [launch for launch in traced(apart, feeds) if launch.problem]
     facts: dict[str, Any] = {
@@ -67,7 +69,8 @@ def onnx_job(case: Case, options: argparse.Namespace, _: Lock) -> Iterator[dict[
         "onnxfuse": contenders.replayed(fused, feeds),
         "onnxfuse_apart": contenders.replayed(apart, feeds),
     }
-    for name, settings in contenders.ORT_SETTINGS.items() if options.peers else ():
+    has_peers = options.peers and not case.is_converted
+    for name, settings in contenders.ORT_SETTINGS.items() if has_peers else ():
         try:
             runs[name] = contenders.bound_session(model, feeds, settings)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
@@ -106,7 +109,7 @@ def waves(tasks: list[Task]) -> Iterator[list[Task]]:
     wave: list[Task] = []
     used = 0.0
     for job, case in tasks:
-        size = 1.5e9 + math.prod(case.shape) * (100 if job is torch_job else 700)
+        size = 1.5e9 + case.scale * (100 if job is torch_job else 700)
         if wave and used + size > room:
             yield wave
             wave, used = [], 0.0
@@ -124,9 +127,12 @@ def measure(cases: list[Case], options: argparse.Namespace) -> Iterator[list[dic
     tasks: list[Task] = [
         (torch_job, case)
         for case in cases
-        if options.peers and options.torch and case.model in SUITE
+        if options.peers
+        and options.torch
+        and (case.model in SUITE or case.is_wide)
+        and not case.source
     ]
-    tasks += [(onnx_job, case) for case in sorted(cases, key=lambda case: math.prod(case.shape))]
+    tasks += [(onnx_job, case) for case in sorted(cases, key=lambda case: case.scale)]
     for wave in waves(tasks):
         workers = []
         for job, case in wave:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmarks.markdown import markdown
-from benchmarks.networks import SUITE
+from benchmarks.networks import SOURCES, SUITE
+from benchmarks.wide_networks import SHAPES, WIDE_SUITE
 
 Row = dict[str, Any]
 
@@ -34,11 +35,24 @@ def ort_best(row: Row) -> float:
     return min((row[name] for name in settings if name in row), default=math.nan)
 
 
+def label(row: Row) -> str:
+    """The model, with whatever sets its case apart from the usual one."""
+    notes = [row["precision"]] * (row["precision"] != "fp16")
+    notes += [SOURCES[row["source"]]] if row.get("source") else []
+    if tuple(row["shape"][1:]) != SHAPES.get(row["model"], tuple(row["shape"]))[1:]:
+        notes.append("x".join(map(str, row["shape"][1:])))
+    return ", ".join([row["model"], *notes])
+
+
 def in_suite(rows: Iterable[Row], batch: int) -> list[Row]:
+    return [row for row in rows if label(row) in SUITE and row["shape"][0] == batch]
+
+
+def in_wide_suite(rows: Iterable[Row]) -> list[Row]:
     return [
         row
         for row in rows
-        if row["model"] in SUITE and row["shape"][0] == batch and row["precision"] == "fp16"
+        if label(row) in WIDE_SUITE and tuple(row["shape"]) == SHAPES[row["model"]]
     ]
 
 
@@ -47,15 +61,17 @@ def geometric_mean(values: Iterable[float]) -> float:
 
 
 def comparison(rows: Sequence[Row]) -> str:
-    """Milliseconds by case, with a geometric mean for each batch at which the suite is whole."""
-    lines = []
-    for row in rows:
-        name = row["model"] + ("" if row["precision"] == "fp16" else f", {row['precision']}")
-        lines.append((name, row["shape"][0], [_time(row, key) for key in _COLUMNS]))
+    """Milliseconds by case, with a geometric mean for each suite that is whole."""
+
+    def means(group: Sequence[Row]) -> list[float]:
+        return [geometric_mean(_time(row, key) for row in group) for key in _COLUMNS]
+
+    lines = [(label(row), row["shape"][0], means([row])) for row in rows]
     for batch in sorted({row["shape"][0] for row in rows}):
         if len(suite := in_suite(rows, batch)) == len(SUITE):
-            means = [geometric_mean(_time(row, key) for row in suite) for key in _COLUMNS]
-            lines.append(("**Suite, geometric mean**", batch, means))
+            lines.append(("**Suite, geometric mean**", batch, means(suite)))
+    if len(wide := in_wide_suite(rows)) == len(WIDE_SUITE):
+        lines.append(("**Wide suite, geometric mean**", "", means(wide)))
     table = [["Model", "Batch", *_COLUMNS.values(), "Speedup"]]
     for name, batch, times in lines:
         named = dict(zip(_COLUMNS, times, strict=True))

@@ -5,6 +5,8 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
+from benchmarks import wide_networks
+
 
 class UNet(nn.Module):
     """Four levels of two 3x3 convolutions each, with transposed convolutions on the way up."""
@@ -42,8 +44,8 @@ def build(name: str) -> tuple[nn.Module, Tensor]:
         return timm.create_model(name, pretrained=True).eval(), example
     if name == "unet":
         model = UNet()
-    elif name == "deeplabv3_resnet50":
-        model = torchvision.models.get_model(name, weights_backbone=None)
+    elif name in wide_networks.BUILDERS:
+        model = wide_networks.BUILDERS[name]()
     elif name in torchvision.models.list_models() and name != "inception_v3":
         model = torchvision.models.get_model(name)
     else:
@@ -67,7 +69,8 @@ def _randomise(model: nn.Module, example: Tensor) -> None:
         norm.momentum = 1.0
         norm.train()
     # One training step sets the statistics, so that activations keep their size with depth.
-    model(example)
+    if norms:
+        model(example)
     for norm in norms:
         norm.running_mean.add_(0.1 * norm.running_var.sqrt() * torch.randn_like(norm.running_mean))
         norm.running_var.mul_(torch.empty_like(norm.running_var).uniform_(0.8, 1.25)).add_(0.01)

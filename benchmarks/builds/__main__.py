@@ -38,7 +38,9 @@ def finished(futures: Mapping[Any, Future]) -> dict[Any, Any]:
 
 def optimized(builds: list[Build], cases: list[Case], folder: Path) -> dict[tuple[str, Case], Path]:
     """Each source tree's model of each case. The batches of a network share its export."""
-    originals = {c: c if c.is_file else replace(c, shape=(1, *c.shape[1:])) for c in cases}
+    originals = {
+        c: c if c.is_file or c.is_wide else replace(c, shape=(1, *c.shape[1:])) for c in cases
+    }
     sources = {case: folder / f"{i}.onnx" for i, case in enumerate(originals.values())}
     here = Build("here", builds[0].library)
     trees = {build.tree: build for build in (*builds, here)}
@@ -52,7 +54,8 @@ def optimized(builds: list[Build], cases: list[Case], folder: Path) -> dict[tupl
         for case in cases:
             finished({case: exports[originals[case]]})
             for tree in {build.tree for build in builds}:
-                job = sources[originals[case]], case.shape, targets[tree, case]
+                precision = "fp16" if case.is_converted else "keep"
+                job = sources[originals[case]], case.shape, precision, targets[tree, case]
                 jobs[tree, case] = pools[tree].submit(optimizing.optimize, *job)
         return {pair: targets[pair] for pair in finished(jobs)}
 
@@ -72,7 +75,7 @@ def table(builds: list[Build], rows: list[tables.Row]) -> str:
             for b in builds
         ]
 
-    lines = [line(f"{row['model']}, {row['precision']}", row["shape"][0], [row]) for row in rows]
+    lines = [line(tables.label(row), row["shape"][0], [row]) for row in rows]
     for batch in sorted({row["shape"][0] for row in rows}):
         if len(suite := tables.in_suite(rows, batch)) == len(SUITE):
             lines.append(line("**Suite, geometric mean**", batch, suite))
