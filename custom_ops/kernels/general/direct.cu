@@ -1,3 +1,4 @@
+#include "kernels/device/architecture.cuh"
 #include "kernels/device/launch.cuh"
 #include "kernels/general/direct.hpp"
 #include "ops/conv_reference.hpp"
@@ -8,13 +9,14 @@ namespace {
 template <class T>
 __global__ void conv(const __grid_constant__ ConvProblem problem,
                      const __grid_constant__ ConvBuffers buffers) {
+  if constexpr (!kHasType<T>) return absent();
   release_next_kernel();
   wait_for_inputs();
   const int64_t count = problem.output_pixels() * problem.filters;
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count;
        i += int64_t{gridDim.x} * kThreads)
-    store_element<T>(problem, buffers, i + i / problem.filters * problem.output_gap,
-                     output_element<T>(problem, buffers, i));
+    if (const int64_t at = stored_position(problem, i); at >= 0)
+      store_element<T>(problem, buffers, at, output_element<T>(problem, buffers, i));
 }
 
 }  // namespace

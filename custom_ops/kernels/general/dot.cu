@@ -7,6 +7,7 @@ namespace {
 
 template <class T, int kRun>
 __global__ __launch_bounds__(kThreads) void conv(const __grid_constant__ Params p) {
+  if constexpr (!kHasType<T>) return absent();
   using Run = Vector<T, kRun>;
   release_next_kernel();
   const int thread = blockIdx.x * kThreads + threadIdx.x, output = thread >> p.lane_shift;

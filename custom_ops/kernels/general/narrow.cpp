@@ -101,7 +101,7 @@ void add_variant(KernelTable& table, const Variant& variant) {
       kPlanarWindow | kGeneralEpilogue |
       Features{on_tensor_cores(variant.type), kInputRange, kTransposed, kGroups, kVariableWeights};
   table.add({join_text("narrow_", tensor_core_name_of(variant.type), "_", variant.rows),
-             {Ability::kAsyncCopy, Ability::kMma},
+             mma_for(variant.type),
              {{{features}}}},
             variant, KernelFunctions{schedule, estimate, run});
 }

@@ -1,5 +1,4 @@
-#include <cuda_pipeline_primitives.h>
-
+#include "kernels/device/copies.cuh"
 #include "kernels/device/launch.cuh"
 #include "kernels/device/mma.cuh"
 #include "kernels/epilogue/general.cuh"
@@ -91,9 +90,7 @@ template <class T, int kTilesM> struct ThreadBlock {
       const uint4* from =
           static_cast<const uint4*>(p.weights) + (int64_t{filter} * spread + tap) * p.units;
       auto* to = reinterpret_cast<uint4*>(memory + p.weights_offset + row * p.weight_pitch);
-#pragma unroll 2
-      for (int unit = threadIdx.x % 8; unit < p.units; unit += 8)
-        __pipeline_memcpy_async(to + unit, from + unit, 16);
+      copy_each<4>(threadIdx.x % 8, p.units, 8, [&](int i) { return Copy{to + i, from + i}; });
       if (threadIdx.x % 8 == 0) to[p.units] = {};
     }
   }
@@ -113,16 +110,12 @@ template <class T, int kTilesM> struct ThreadBlock {
     for (int band = 0; band < bands && own < step; ++band) {
       const int start = corner + band * p.x.input * p.y.dilation.value();
       const int end = min(length, p.input_pixels - start);
-      int slot = max(-start, 0) + own;
-      const T* from = input + int64_t{start + slot} * p.input_pitch;
-      char* to = memory + p.slots_offset + (band * p.band + slot) * p.slot_pitch + part * 16;
-#pragma unroll 1
-      for (; slot < end; slot += step, to += step * p.slot_pitch) {
-        __pipeline_memcpy_async(to, from, 16);
-        from += int64_t{step} * p.input_pitch;
-      }
+      char* const to = memory + p.slots_offset + band * p.band * p.slot_pitch + part * 16;
+      copy_each<4>(max(-start, 0) + own, end, step, [&](int slot) {
+        return Copy{to + slot * p.slot_pitch, input + int64_t{start + slot} * p.input_pitch};
+      });
     }
-    __pipeline_commit();
+    commit_copies();
   }
 
   // Lane l addresses row l % 16 of each block of 16 rows.
@@ -222,6 +215,7 @@ template <class T, int kTilesM> struct ThreadBlock {
 template <class T, int kTilesM>
 __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kRows)) void conv(
     const __grid_constant__ Params p) {
+  if constexpr (!kMultiplies<T>) return absent();
   extern __shared__ __align__(1024) char memory[];
   constexpr int kUnit = ThreadBlock<T, kTilesM>::kUnit;
   release_next_kernel();
@@ -234,7 +228,7 @@ __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kR
 #pragma unroll 1
   for (int tile = block.first_tile; tile < p.tiles; tile += p.tile_step) {
     const auto rows = block.find_rows(tile);
-    __pipeline_wait_prior(0);
+    await_copies<0>();
     __syncthreads();
     if (block.columns <= 8)
       block.template multiply<1>(rows);
