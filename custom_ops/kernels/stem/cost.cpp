@@ -6,6 +6,8 @@
 
 #include "kernels/stem/image.hpp"
 #include "kernels/stem/stem.hpp"
+#include "kernels/stem/unfold.hpp"
+#include "plan/planner.hpp"
 
 namespace onnxfuse::image {
 namespace {
@@ -107,7 +109,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double tile =
       price[terms.tensor_share] * tensor_clocks(area, p.products * kProductBytes, price) +
       p.planes * p.plane_words *
-          price[p.pixel_stride > kNarrowPixel ? terms.wide_word : terms.narrow_word] +
+          price[p.source.pixel_stride > kNarrowPixel ? terms.wide_word : terms.narrow_word] +
       price[terms.sum] * area;
   const double clocks = (variant.rows > kShortTileRows ? price[terms.tall_tile] : 1) *
                             overlapped(per_sm * tile, turns * (tile + price[terms.tile_latency])) +
@@ -117,3 +119,31 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
 }
 
 }  // namespace onnxfuse::stem
+
+namespace onnxfuse::unfold {
+namespace {
+
+using namespace cost;
+
+const Model model{"unfold"};
+
+// Clocks for each element of the matrix.
+const Term kElement = model("element", 0.3);
+// Microseconds, and a factor on the time to read the input and write the matrix.
+const Term kStart = model("start", 2.5);
+const Term kMemory = model("memory", 1);
+
+}  // namespace
+
+double estimate(const Variant&, const Schedule& plan, const Block& block, const Pricing& price) {
+  const ConvProblem& problem = block.layer();
+  const double written = plan.matrix_bytes + plan.weight_bytes;
+  const double clocks =
+      price[kElement] * written / size_of(problem.types.weights) / price.device.multiprocessors;
+  const double bytes = written + extent_of(problem, Operand::kX).bytes();
+  return price[kStart] +
+         overlapped(from_clocks(clocks, price), price[kMemory] * l2_traffic(bytes, price)) +
+         rank_candidates(Block(plan.product), price).front().microseconds;
+}
+
+}  // namespace onnxfuse::unfold

@@ -44,6 +44,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   p.height = int(height.input), p.width = int(width.input);
   p.pad_top = int(height.pad), p.pad_left = int(width.pad);
   p.stride_x = int(width.stride), p.dilation_x = int(width.dilation);
+  p.pad_mode = problem.pad_mode;
   p.kernel_width = Divisor(width.kernel);
   if (variant.pools) p.pool_top = int(last.axes[1].pad), p.pool_left = int(last.axes[2].pad);
   p.stored_height = int(last.axes[1].output);
@@ -82,13 +83,14 @@ void add_variant(KernelTable& table, const Variant& variant) {
   const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
   Pattern pattern = {{operands | kUserInput | kInputRange | kPlanarWindow | kCommonEpilogue,
                       {.stored = !variant.pools}}};
+  if (takes_pad_modes(variant.stride)) pattern[0].features = pattern[0].features | kEveryPadding;
   if (variant.pools)
     pattern.push_back(
         {operands | Features{kGroups, kWindow, kStride, kZeroPadding}, {StepKind::kMaxPool, 1}});
   table.add({join_text(name_of(variant.family), "_image_", tensor_core_name_of(variant.type), "_",
                        variant.height, "s", variant.stride, "_", variant.columns,
                        variant.pools ? "_pool" : "", "_blocks", variant.blocks_per_sm),
-             variant.family == Family::kSm90 ? Ability::kWgmma : Ability::kMma,
+             variant.family == Family::kSm90 ? Abilities{Ability::kWgmma} : mma_for(variant.type),
              {pattern}},
             variant, KernelFunctions{schedule, estimate, run});
 }

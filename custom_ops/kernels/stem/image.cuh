@@ -51,6 +51,7 @@ __device__ __forceinline__ void arrange_weights(const Params& p, char* tiles) {
 template <class T, int kHeight, int kStride, int kSlots, int kColumns, bool kPools, class Products,
           int kBlocks>
 __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant__ Params p) {
+  if constexpr (!kMultiplies<T>) return absent();
   using Rows = Window<T, kHeight, kStride, kSlots>;
   using Sums = Accumulator<T, 1, kColumns>;
   using Pool = Pooler<T, kColumns>;
@@ -82,11 +83,13 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
 
     Rows window(p, sample, x, kPools ? 1 : 8);
     typename Rows::template Raw<kStride> raw;
-    {
+    if constexpr (kKept > 0) {
       typename Rows::template Raw<kKept> kept;
       window.load(top, kept);
       window.prefetch(top + kKept, p.steps * kStride);
       window.push(top, kept);
+    } else {
+      window.prefetch(top, p.steps * kStride);
     }
     window.load(top += kKept, raw);
 

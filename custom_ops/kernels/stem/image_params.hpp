@@ -2,10 +2,14 @@
 #pragma once
 
 #include "kernels/epilogue/stage.hpp"
+#include "kernels/stem/source.hpp"
 
 namespace onnxfuse::image {
 
 inline constexpr int kPooledColumns = 7;  // what a 3x3 pool of stride 2 makes of one strip
+
+// The classifiers' strided stems pad with zeros, and are spared the other modes' arithmetic.
+constexpr bool takes_pad_modes(int stride) { return stride == 1; }
 
 struct Params {
   OutputStage out;  // with a common epilogue and no residual
@@ -13,6 +17,7 @@ struct Params {
   int float_input, constant_weights, channels;
   unsigned sample_stride, channel_stride, row_stride, pixel_stride;
   int height, width, pad_top, pad_left, stride_x, dilation_x;
+  PadMode pad_mode;
   Divisor kernel_width;
   Divisor strips, bands;  // an item is one warp's work: a strip of a band of a sample
   int band_rows, steps;   // stored rows, and rows of the convolution, of one band

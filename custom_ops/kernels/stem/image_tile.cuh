@@ -26,7 +26,8 @@ template <class T, int kHeight, int kStride, int kSlots> class Window {
     for (int i = 0; i < 2 * kSlots; ++i) {
       int channel = i / 2 * 4 + threadIdx.x % 4;
       const int tap = p.kernel_width.peel(channel);
-      const int column = (x + i % 2 * distance) * p.stride_x + tap * p.dilation_x - p.pad_left;
+      int column = (x + i % 2 * distance) * p.stride_x + tap * p.dilation_x - p.pad_left;
+      if (repeats_pixels()) column = stem::folded(column, p.width, p.pad_mode);
       offsets_[i / 2][i % 2] = min(channel, p.channels - 1) * p.channel_stride +
                                min(max(column, 0), p.width - 1) * p.pixel_stride;
       if (channel < p.channels && unsigned(column) < p.width)
@@ -73,11 +74,17 @@ template <class T, int kHeight, int kStride, int kSlots> class Window {
  private:
   __device__ __forceinline__ uint32_t& at(int i) { return operands[i / 4][i % 4]; }
 
+  __device__ __forceinline__ bool repeats_pixels() const {
+    return takes_pad_modes(kStride) && p_.pad_mode != PadMode::kZeros;
+  }
+
   template <class Bits, int kRows>
   __device__ __forceinline__ void load_as(int top, Raw<kRows>& raw) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const unsigned row = image_ + min(max(top + r, 0), p_.height - 1) * p_.row_stride;
+      const int y =
+          stem::folded(top + r, p_.height, repeats_pixels() ? p_.pad_mode : PadMode::kEdge);
+      const unsigned row = image_ + y * p_.row_stride;
 #pragma unroll
       for (int i = 0; i < 2 * kSlots; ++i)
         raw[r][i / 2][i % 2] = static_cast<const Bits*>(p_.input)[row + offsets_[i / 2][i % 2]];
@@ -88,7 +95,7 @@ template <class T, int kHeight, int kStride, int kSlots> class Window {
   __device__ __forceinline__ void append(int top, const Raw<kRows>& raw, Pack pack) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const uint32_t inside = opaque(unsigned(top + r) < p_.height ? ~0u : 0);
+      const uint32_t inside = opaque(repeats_pixels() || unsigned(top + r) < p_.height ? ~0u : 0);
 #pragma unroll
       for (int i = 0; i < 2 * kWords; ++i) {
         const int slot = i / 2 * kPerWord;

@@ -10,9 +10,8 @@ namespace onnxfuse::stem {
 namespace {
 
 bool accepts(const Variant& variant, const ConvProblem& problem) {
-  return problem.input_area() * problem.channels < 1 << 30 && problem.channels <= 16 &&
-         problem.taps() <= 4096 && problem.filters * size_of(problem.types.weights) % 16 == 0 &&
-         problem.filters <= 4096 &&
+  return Source::fits(problem) && problem.channels <= 16 && problem.taps() <= 4096 &&
+         problem.filters * size_of(problem.types.weights) % 16 == 0 && problem.filters <= 4096 &&
          (variant.columns == 32 || problem.filters > variant.columns / 2);
 }
 
@@ -22,19 +21,10 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   Schedule plan{};
   Params& p = plan.params;
   const auto& [depth, height, width] = problem.axes;
-  p.float_input = problem.types.input == DataType::kFloat32, p.channels = int(problem.channels);
+  p.source = Source(problem), p.channels = int(problem.channels);
   p.constant_weights = problem.constant_weights;
-  p.sample_stride = problem.input_area() * problem.channels;
-  p.channel_stride = problem.channels_first_input ? int(problem.input_area()) : 1;
-  p.pixel_stride = problem.channels_first_input ? 1 : p.channels;
-  for (int i = 0; i < 3; ++i) {
-    const Axis& axis = problem.axes[i];
-    p.input_size[i] = int(axis.input), p.stride[i] = int(axis.stride), p.pad[i] = int(axis.pad);
-    p.dilation[i] = int(axis.dilation), p.kernel[i] = Divisor(axis.kernel);
-  }
-  p.channel_words = Divisor(ceil_div(p.channels * size_of(problem.types.weights), 4));
-  p.planes = int(depth.kernel) * p.channel_words.value();
-  p.words = int(problem.taps()) * p.channel_words.value(), p.products = ceil_div(p.words, 8);
+  p.planes = ceil_div(p.channels * size_of(problem.types.weights), 4);
+  p.words = int(problem.taps()) * p.planes, p.products = ceil_div(p.words, 8);
 
   // Tiles are 16 wide, or wider where the output is too low to fill them.
   for (p.width_shift = 4; (variant.rows >> p.width_shift) >= 2 * height.output;) ++p.width_shift;
@@ -42,9 +32,10 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   const auto reach = [](const Axis& axis, int outputs) {
     return (outputs - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1;
   };
-  if (double(reach(width, columns)) * reach(height, rows) * p.planes > 1 << 16) return {};
+  if (double(reach(width, columns)) * reach(height, rows) * depth.kernel * p.planes > 1 << 16)
+    return {};
   p.tile_width = Divisor(reach(width, columns)), p.tile_height = Divisor(reach(height, rows));
-  p.plane_words = p.tile_width.value() * p.tile_height.value();
+  p.plane_words = p.tile_width.value() * p.tile_height.value() * int(depth.kernel);
   p.tiles_x = Divisor(ceil_div(int(width.output), columns));
   p.tiles_y = Divisor(ceil_div(int(height.output), rows));
   p.tiles = p.tiles_x.value() * p.tiles_y.value() * int(depth.output * problem.batch);
@@ -61,7 +52,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
 void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
   const auto& [name, wiring, problem, buffers] = block.main();
   Params& p = plan.params;
-  p.out = OutputStage(problem, buffers), p.input = buffers.get(Operand::kX),
+  p.out = OutputStage(problem, buffers), p.source.data = buffers.get(Operand::kX),
   p.weights = buffers.get(Operand::kW);
   launch(variant.function, {plan.grid, dim3(kThreads), plan.shared_bytes}, queue.device,
          queue.stream, p);
@@ -71,11 +62,11 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
 
 void add_variant(KernelTable& table, const Variant& variant) {
   const Features features =
-      kUserInput | kPlanarWindow | kGeneralEpilogue |
+      kUserInput | kPlanarWindow | kEveryPadding | kGeneralEpilogue |
       Features{on_tensor_cores(variant.type), Feature::kDepth, Feature::kVariableWeights};
   table.add({join_text(name_of(variant.family), "_stem_", tensor_core_name_of(variant.type), "_",
                        variant.rows, "x", variant.columns),
-             variant.family == Family::kSm90 ? Ability::kWgmma : Ability::kMma,
+             variant.family == Family::kSm90 ? Abilities{Ability::kWgmma} : mma_for(variant.type),
              {{{features}}}},
             variant, KernelFunctions{schedule, estimate, run});
 }

@@ -22,23 +22,24 @@ template <class T, int kColumns>
 __device__ __forceinline__ void arrange_weights(const Params& p, char* tiles, int* offsets) {
   constexpr int kPerWord = 4 / sizeof(T), kAtOnce = kColumns / 16;
   const int first = blockIdx.y * kColumns, filters = min(kColumns, p.out.filters - first);
-  const int length = p.words / p.channel_words.value() * p.channels;
+  const int length = p.words / p.planes * p.channels;
   const T* weights = static_cast<const T*>(p.weights) + first * length;
   for (int i = threadIdx.x * 32 / sizeof(T); i < filters * length; i += kThreads * 32 / sizeof(T))
     asm volatile("prefetch.global.L1 [%0];" ::"l"(weights + i));
 #pragma unroll 4
   for (int word = threadIdx.x % 8; word < p.products * 8; word += 8) {
     int plane = word;
-    const int s = p.kernel[2].peel(plane), r = p.kernel[1].peel(plane);
-    int t = plane;
-    const int channel = p.channel_words.peel(t) * kPerWord;
-    const int tap = (t * p.kernel[1].value() + r) * p.kernel[2].value() + s;
+    const int s = p.source.kernel[2].peel(plane), r = p.source.kernel[1].peel(plane);
+    const int t = p.source.kernel[0].peel(plane), channel = plane * kPerWord;
+    const int tap = (t * p.source.kernel[1].value() + r) * p.source.kernel[2].value() + s;
     const bool exists = word < p.words;
     if (threadIdx.x < 8)  // words q and q + 4 of a product lie side by side
       offsets[word / 8 * 8 + word % 4 * 2 + word % 8 / 4] =
-          exists ? 4 * (plane * p.plane_words + r * p.dilation[1] * p.tile_width.value() +
-                        s * p.dilation[2])
-                 : -1;
+          exists
+              ? 4 * (plane * p.plane_words +
+                     (t * p.tile_height.value() + r * p.source.dilation[1]) * p.tile_width.value() +
+                     s * p.source.dilation[2])
+              : -1;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int filter = i * 16 + threadIdx.x / 8;
@@ -53,57 +54,69 @@ __device__ __forceinline__ void arrange_weights(const Params& p, char* tiles, in
   }
 }
 
-// Copies the input that a tile reads, four channels of kAtOnce pixels at a time.
-template <class T, class Input>
-__device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, int sample, int z,
-                                          int top, int left) {
-  constexpr int kPerWord = 4 / sizeof(T), kAtOnce = 7;
-  const int pixels = p.plane_words;
-  const Input* image = static_cast<const Input*>(p.input) + sample * p.sample_stride;
+// Copies four channels of each pixel that starts at an element of `sources`, or zeros for -1.
+template <class T, class Input, int kAtOnce>
+__device__ __forceinline__ void copy_pixels(const Params& p, uint32_t* to, int count,
+                                            const Input* image, const int (&sources)[kAtOnce],
+                                            int channels) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  Input values[kAtOnce][4] = {};
+#pragma unroll
+  for (int c = 0; c < 4 && c < channels; ++c, image += p.source.channel_stride) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      if (sources[i] >= 0) values[i][c] = image[sources[i]];
+  }
+#pragma unroll
+  for (int c = 0; c < 4 && c < channels; c += kPerWord, to += p.plane_words) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      uint32_t word;
+      if constexpr (sizeof(Input) == 2)
+        word = values[i][c] | uint32_t(values[i][c + 1]) << 16;
+      else
+        word = make_word<T>(values[i][c], values[i][c + kPerWord - 1]);
+      if (i * kThreads < count) to[i * kThreads] = word;
+    }
+  }
+}
+
+// Copies the input that a tile reads, whose first pixel is at `corner`.
+template <class T>
+__device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, int sample,
+                                          const int (&corner)[3]) {
+  constexpr int kAtOnce = 8;
 #pragma unroll 1
-  for (int t = 0; t < p.kernel[0].value(); ++t) {
-    const int d = z * p.stride[0] - p.pad[0] + t * p.dilation[0];
-    const int height = unsigned(d) < p.input_size[0] ? p.input_size[1] : 0;
+  for (int first = opaque(threadIdx.x); first < p.plane_words; first += kAtOnce * kThreads) {
+    int sources[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      int rest = first + i * kThreads;
+      sources[i] = -1;
+      if (rest >= p.plane_words) continue;
+      const int x = p.tile_width.peel(rest), y = p.tile_height.peel(rest);
+      sources[i] =
+          p.source.offset_of(corner[0] + rest * p.source.dilation[0], corner[1] + y, corner[2] + x);
+    }
 #pragma unroll 1
     for (int channel = 0; channel < p.channels; channel += 4) {
-      uint32_t* planes = tile + (t * p.channel_words.value() + channel / kPerWord) * p.plane_words;
-#pragma unroll 1
-      for (int first = opaque(threadIdx.x); first < pixels; first += kAtOnce * kThreads) {
-        Input values[kAtOnce][4];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          int y = first + i * kThreads;
-          const bool in_tile = y < pixels;
-          const int x = p.tile_width.peel(y) + left;
-          y += top;
-          const bool inside = in_tile && unsigned(y) < height && unsigned(x) < p.input_size[2];
-          const int at = ((d * height + y) * p.input_size[2] + x) * p.pixel_stride;
-#pragma unroll
-          for (int c = 0; c < 4; ++c)
-            values[i][c] = inside && channel + c < p.channels
-                               ? image[at + (channel + c) * p.channel_stride]
-                               : Input{};
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-#pragma unroll
-          for (int c = 0; c < 4; c += kPerWord) {
-            uint32_t word;
-            if constexpr (sizeof(Input) == 2)
-              word = values[i][c] | uint32_t(values[i][c + 1]) << 16;
-            else
-              word = make_word<T>(values[i][c], values[i][c + kPerWord - 1]);
-            if (first + i * kThreads < pixels && channel + c < p.channels)
-              planes[c / kPerWord * p.plane_words + first + i * kThreads] = word;
-          }
-        }
-      }
+      const auto copy = [&](const auto* input) {
+        copy_pixels<T>(p, tile + channel * int(sizeof(T)) / 4 * p.plane_words + first,
+                       p.plane_words - first,
+                       input + sample * p.source.sample_stride + channel * p.source.channel_stride,
+                       sources, p.channels - channel);
+      };
+      if (sizeof(T) == 4 || p.source.is_float)
+        copy(static_cast<const float*>(p.source.data));
+      else if constexpr (sizeof(T) == 2)
+        copy(static_cast<const uint16_t*>(p.source.data));
     }
   }
 }
 
 template <class T, int kTilesM, int kColumns, class Products, int kBlocks>
 __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant__ Params p) {
+  if constexpr (!kMultiplies<T>) return absent();
   extern __shared__ __align__(1024) char memory[];
   int* const offsets = reinterpret_cast<int*>(memory + p.products * kColumns * 32);
   uint32_t* const tile = reinterpret_cast<uint32_t*>(offsets + p.products * 8);
@@ -113,11 +126,15 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
   Products::publish_weights();
   wait_for_inputs();
 
-  const int first_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const auto x_of = [&](int i) {
-    return (first_row + i / 2 * 64 + i % 2 * 8) & ((1 << p.width_shift) - 1);
+  // Calls visit(i, y, x) for each of this thread's rows. Working these out again saves registers.
+  const auto each_row = [&](auto visit) {
+    const int first = opaque(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4);
+#pragma unroll
+    for (int i = 0; i < 2 * kTilesM; ++i) {
+      const int row = first + i / 2 * 64 + i % 2 * 8;
+      visit(i, row >> p.width_shift, row & ((1 << p.width_shift) - 1));
+    }
   };
-  const auto y_of = [&](int i) { return (first_row + i / 2 * 64 + i % 2 * 8) >> p.width_shift; };
   const Products products(memory);
 #pragma unroll 1
   for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
@@ -125,20 +142,19 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
     const int left = p.tiles_x.peel(sample) << p.width_shift;
     const int top = p.tiles_y.peel(sample) * (kTilesM * 64 >> p.width_shift);
     const int slice = sample, z = p.out.extents[0].peel(sample);
-    const int input_top = top * p.stride[1] - p.pad[1], input_left = left * p.stride[2] - p.pad[2];
     if (index != blockIdx.x) __syncthreads();
-    if (sizeof(T) == 4 || p.float_input)
-      load_tile<T, float>(p, tile, sample, z, input_top, input_left);
-    else if constexpr (sizeof(T) == 2)
-      load_tile<T, uint16_t>(p, tile, sample, z, input_top, input_left);
+    load_tile<T>(
+        p, tile, sample,
+        {z * p.source.stride[0] - p.source.pad[0], top * p.source.stride[1] - p.source.pad[1],
+         left * p.source.stride[2] - p.source.pad[2]});
 
     Accumulator<T, kTilesM, kColumns> accumulator;
     accumulator.start(blockIdx.y * kColumns, p.out.filters, p.out.bias);
     const char* corners[2 * kTilesM];
-#pragma unroll
-    for (int i = 0; i < 2 * kTilesM; ++i)
+    each_row([&](int i, int y, int x) {
       corners[i] = reinterpret_cast<const char*>(
-          tile + y_of(i) * p.stride[1] * p.tile_width.value() + x_of(i) * p.stride[2]);
+          tile + y * p.source.stride[1] * p.tile_width.value() + x * p.source.stride[2]);
+    });
     __syncthreads();
 
     Products::pin(accumulator.sums);
@@ -158,12 +174,16 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
     Products::pin(accumulator.sums);
 
     const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
-#pragma unroll
-    for (int i = 0; i < 2 * kTilesM; ++i) {
-      const int x = left + x_of(i), y = top + y_of(i);
+    each_row([&](int i, int y, int x) {
+      y += top, x += left;
       accumulator.pixels[i] = x < width && y < height ? (slice * height + y) * width + x : -1;
-    }
-    accumulator.template store<16>(p.out);
+    });
+    if constexpr (sizeof(T) == 4)
+      accumulator.template store<16>(p.out);
+    else
+      choose_epilogue(
+          p.out, [&] { accumulator.store_common(p.out, nullptr); },
+          [&] { accumulator.template store<16>(p.out); });
   }
 }
 

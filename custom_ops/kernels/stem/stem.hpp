@@ -3,7 +3,7 @@
 // Rows of three channels are too short for TMA or cp.async, so a block copies a tile of the input
 // to shared memory itself, as planes of 32-bit words: a word is one float, or two 16-bit channels.
 // The sum runs over (plane, tap) words, which each thread gathers into registers through a table of
-// offsets. Depth taps count as further planes.
+// offsets. A plane holds a slice for each of the depth's taps.
 #pragma once
 
 #include <vector_types.h>
@@ -11,6 +11,7 @@
 #include "core/data_type.hpp"
 #include "core/family.hpp"
 #include "kernels/epilogue/stage.hpp"
+#include "kernels/stem/source.hpp"
 #include "plan/forward.hpp"
 
 namespace onnxfuse::stem {
@@ -19,12 +20,9 @@ inline constexpr int kThreads = 128;
 
 struct Params {
   OutputStage out;
-  const void *input, *weights;
-  int float_input, constant_weights, channels;
-  int64_t sample_stride;
-  int channel_stride, pixel_stride;  // within a sample
-  int input_size[3], stride[3], dilation[3], pad[3];
-  Divisor kernel[3], channel_words;
+  Source source;
+  const void* weights;
+  int constant_weights, channels;
   int words, products;              // of one filter; eight words make a product
   int width_shift;                  // a tile is 2^width_shift outputs wide
   Divisor tile_width, tile_height;  // of the input that it reads

@@ -6,7 +6,7 @@ namespace {
 
 // Registers decide this.
 constexpr int blocks_per_sm(int size, int height, int columns) {
-  return height > 3 ? (size == 4 ? 2 : 3) : columns > 32 ? 4 : 6;
+  return height > 4 ? (size == 4 ? 2 : 3) : columns > 32 ? 4 : 6;
 }
 
 template <class T, int kHeight, int kStride, int kSlots, int kColumns, bool kPools = false>
@@ -26,6 +26,11 @@ template <class T> void add_filters(KernelTable& table) {
   add_filter<T, 7, 2, 6, 32>(table);
   add_filter<T, 7, 2, 6, 64>(table);
   add_filter<T, 7, 2, 6, 64, true>(table);
+  if constexpr (sizeof(T) == 2) {
+    add_filter<T, 4, 4, 3, 64>(table);
+    add_filter<T, 7, 4, 6, 32>(table);
+    add_filter<T, 9, 1, 7, 32>(table);
+  }
 }
 
 }  // namespace
