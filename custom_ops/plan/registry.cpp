@@ -16,6 +16,8 @@ namespace sm80_image { void add_kernels(KernelTable&); }
 namespace sm80_depthwise { void add_kernels(KernelTable&); }
 namespace strip { void add_kernels(KernelTable&); }
 namespace narrow { void add_kernels(KernelTable&); }
+namespace head { void add_kernels(KernelTable&); }
+namespace unfold { void add_kernels(KernelTable&); }
 namespace dot { void add_kernels(KernelTable&); }
 namespace direct { void add_kernels(KernelTable&); }
 // clang-format on
@@ -30,9 +32,10 @@ const KernelTable& conv_kernels() {
           sm90_band::add_kernels, sm90_depthwise::add_expand_f16, sm90_depthwise::add_expand_bf16})
       add(table);
 #endif
-    for (auto add : {sm80::add_half, sm80::add_float, sm80_gemm::add_kernels,
-                     sm80_image::add_kernels, sm80_depthwise::add_kernels, strip::add_kernels,
-                     narrow::add_kernels, dot::add_kernels, direct::add_kernels})
+    for (auto add :
+         {sm80::add_half, sm80::add_float, sm80_gemm::add_kernels, sm80_image::add_kernels,
+          sm80_depthwise::add_kernels, strip::add_kernels, narrow::add_kernels, head::add_kernels,
+          unfold::add_kernels, dot::add_kernels, direct::add_kernels})
       add(table);
     return table;
   }();

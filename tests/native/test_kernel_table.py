@@ -66,7 +66,7 @@ def test_the_family_switch_leaves_hopper_out(family, monkeypatch):
     ids=["segmentation", "restoration", "text_detection"],
 )
 def test_a_head_with_few_filters_gets_the_kernel_for_them(head):
-    assert names(head)[0].startswith("narrow")
+    assert names(head)[0].startswith(("head", "narrow"))
 
 
 @pytest.mark.parametrize(

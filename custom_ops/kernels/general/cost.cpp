@@ -4,6 +4,7 @@
 #include "kernels/general/cost.hpp"
 #include "kernels/general/direct.hpp"
 #include "kernels/general/dot.hpp"
+#include "kernels/general/head.hpp"
 #include "kernels/general/narrow.hpp"
 
 namespace onnxfuse::cost {
@@ -66,6 +67,65 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
 }
 
 }  // namespace onnxfuse::narrow
+
+namespace onnxfuse::head {
+namespace {
+
+using namespace cost;
+
+const Model model{"head"};
+
+// A factor on the tensor cores' time.
+const Term kTensorShare = model("tensor_share", 1.6);
+// Clocks for each chunk of a pixel: to load it, and for a prologue that clamps or does more.
+const Term kChunk = model("chunk", 0.7);
+const Term kPrologueChunk = model("prologue_chunk", 1.5);
+const Term kSmoothChunk = model("smooth_chunk", 2.5);
+// Clocks for each position of a tile, each staged sum, and each four filters of an output.
+const Term kPosition = model("position", 0.5);
+const Term kSum = model("sum", 0.08);
+const Term kOutput = model("output", 1.2);
+// The clocks that a block waits for each tile, each step and each slide, and for 16 bytes of
+// weights.
+const Term kTileLatency = model("tile_latency", 2000);
+const Term kStepLatency = model("step_latency", 700);
+const Term kSlideLatency = model("slide_latency", 300);
+const Term kWeightUnit = model("weight_unit", 0.8);
+// Microseconds, and a factor on the time to move each operand once.
+const Term kStart = model("start", 1.2);
+const Term kMemory = model("memory", 0.8);
+
+}  // namespace
+
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& price) {
+  const Params& p = plan.params;
+  const double steps = p.depth_taps * p.chunks.value(), slides = p.slides.value();
+  const double pixels = variant.warps * strips_for(variant.columns) * kStripPixels;
+  const bool smooth =
+      !p.input_activation.is_clamp() && p.input_activation.kind != ActivationKind::kLeakyRelu;
+  const double chunk =
+      price[kChunk] + p.has_prologue * price[kPrologueChunk] + smooth * price[kSmoothChunk];
+  const double step = overlapped(
+      p.positions * chunk,
+      price[kTensorShare] * tensor_clocks(pixels * variant.columns, slides * kChunkBytes, price));
+  const double tile =
+      steps * step + price[kPosition] * p.positions +
+      price[kSum] * pixels * p.y.taps.value() * p.x.taps.value() * p.block_filters.value() +
+      price[kOutput] * p.y.outputs.value() * p.x.outputs.value() *
+          ceil_div(p.block_filters.value(), 4);
+  const double wait =
+      price[kTileLatency] + steps * (price[kStepLatency] + slides * price[kSlideLatency]);
+  const double clocks =
+      overlapped(
+          ceil_div<int64_t>(int64_t{p.tiles} * plan.grid.y, price.device.multiprocessors) * tile,
+          ceil_div<int>(p.tiles, plan.grid.x) * (tile + wait)) +
+      price[kWeightUnit] * steps * slides * variant.columns * kChunkBytes / 16;
+  return price[kStart] + exposed_start(price) +
+         overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
+}
+
+}  // namespace onnxfuse::head
 
 namespace onnxfuse::dot {
 namespace {
