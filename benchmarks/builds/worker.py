@@ -25,14 +25,17 @@ def start() -> None:
     """Imports this module ahead of its use."""
 
 
-def load(case: Case, source: Path) -> list[tuple[str, str | None]]:
-    """Returns each launch's kernel and problem."""
+def load(case: Case, source: Path) -> list[tuple[str, str | None, str, str]]:
+    """Returns each launch's kernel, problem and node, and the block that it is a part of."""
     model = onnx.load(source)
     with native.trace() as launches:
         _runs[case] = contenders.replayed(model, contenders.input_of(model, case))
     # Capturing a graph runs the model more than once.
-    once = dict.fromkeys((launch.node, launch.kernel, launch.problem) for launch in launches)
-    return [(kernel, problem) for _, kernel, problem in once]
+    rows = (
+        (launch.kernel, launch.problem, launch.node, "".join(launch.blocks[:1]))
+        for launch in launches
+    )
+    return list(dict.fromkeys(rows))
 
 
 def sample_ms(case: Case, seconds: float) -> list[float]:

@@ -1,4 +1,4 @@
-"""The list of layers in layers.txt.
+"""The lists of layers: layers.txt, which draw.py writes, and recorded.txt, from record.py.
 
 A line that starts with `#` names a workload: the architecture, then its size, batch and precision.
 Each line under it is a count and a problem, and a block's parts follow it, indented.
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 PATH = Path(__file__).with_name("layers.txt")
+RECORDED = PATH.with_name("recorded.txt")
 _INDENT = "  "
 
 
@@ -51,8 +52,8 @@ def to_text(workloads: Iterable[Workload]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def read(path: Path = PATH) -> list[Workload]:
-    pending = path.read_text().splitlines()[::-1]
+def read(paths: Iterable[Path] = (PATH, RECORDED)) -> list[Workload]:
+    pending = [line for path in paths for line in path.read_text().splitlines()][::-1]
 
     def layer(problem: str, depth: int) -> Layer:
         parts = []

@@ -23,7 +23,7 @@ def timer(problem):
 
 
 def test_the_committed_list_is_the_one_that_is_drawn():
-    assert layers.read() == list(draw.workloads())
+    assert layers.read([layers.PATH]) == list(draw.workloads())
 
 
 def test_each_architecture_is_measured_before_any_is_measured_further():
