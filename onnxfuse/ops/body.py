@@ -198,8 +198,8 @@ class Body:
             return self.op("Add", x, self.apply("Mul", self.op("Mul", wave, wave), slope))
         values = self.attrs.get(f"{attribute}_params", ())
         params = dict(zip(schema.ACTIVATIONS[name], values, strict=True))
-        if name in _SPELLED_ACTIVATIONS:
-            return _SPELLED_ACTIVATIONS[name](self, x, **params)
+        if name in SPELLED_ACTIVATIONS:
+            return SPELLED_ACTIVATIONS[name](self, x, **params)
         return self.op(name, x, **params)
 
 
@@ -231,7 +231,7 @@ def _gelu_tanh(body: Body, x: str) -> str:
 
 
 # Activations that are not one op of the same name and attributes in every opset.
-_SPELLED_ACTIVATIONS: dict[str, Callable[..., str]] = {
+SPELLED_ACTIVATIONS: dict[str, Callable[..., str]] = {
     "Identity": lambda body, x: x,
     "Clip": clip,
     "GatedHardSigmoid": _gated_hard_sigmoid,

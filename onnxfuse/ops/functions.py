@@ -11,9 +11,11 @@ import onnx
 from onnx import helper
 
 from onnxfuse.ops import attention_body, conv_bodies, norm_bodies, schema
-from onnxfuse.ops.body import GEOMETRY, Body, Call, clip, operand_position
+from onnxfuse.ops.body import GEOMETRY, SPELLED_ACTIVATIONS, Body, Call, clip, operand_position
 
 __all__ = ["Call", "Functions", "operand_position"]
+
+_SPELLED_ACTIVATIONS = SPELLED_ACTIVATIONS  # Its released name.
 
 
 class Functions:

@@ -93,6 +93,8 @@ class Candidate:
     predicted: float | None
     #: A small kernel ahead of this one brings the input to a form that it can read.
     prepares_input: bool = False
+    #: A small kernel after this one ends its epilogue, or stores its result.
+    finishes_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,12 @@ def declarations() -> list[Declaration]:
 def candidates(problem: str) -> list[Candidate]:
     """The ways to run `problem`, best first: its kernels, and `APART` for a block."""
     return [
-        Candidate(entry["name"], entry.get("predicted"), entry.get("prepares_input", False))
+        Candidate(
+            entry["name"],
+            entry.get("predicted"),
+            entry.get("prepares_input", False),
+            entry.get("finishes_output", False),
+        )
         for entry in call("OnnxfuseKernels", problem.encode())["kernels"]
     ]
 
@@ -202,8 +209,11 @@ def launch(
     """Runs one candidate to completion on device pointers; an absent operand is None or 0.
 
     Operands have the names of FusedConv's inputs, and the output is "Y". Those of a block's other
-    steps follow the step's name, as in "expand.W". A list holds FusedConv's first eleven inputs,
-    its output, the shortcut and its weights, MobileConv's last six inputs, and its gate.
+    steps follow the step's name, as in "expand.W". A norm is "norm.Y", and is made with
+    "norm.scale", "norm.B", "norm.sample_scale" and "norm.sample_shift".
+
+    A list holds FusedConv's first eleven inputs, its output, the shortcut and its weights,
+    MobileConv's last six inputs, and its gate.
     """
     if not isinstance(buffers, Mapping):
         if len(buffers) != LAUNCH_BUFFER_COUNT:

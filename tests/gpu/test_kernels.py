@@ -11,19 +11,24 @@ from onnxfuse.runtime import native
 from tests.gpu.device_memory import Buffer
 from tests.support.conv_cases import (
     ACTIVATIONS,
+    INPUT_ACTIVATIONS,
+    LAUNCH_NAMES,
     TYPES,
     Case,
     make_operands,
     reference,
     reference_gate,
+    reference_norm,
     rounded,
 )
 from tests.support.conv_shapes import AWKWARD, BLOCKS, STEM, random_case
 from tests.support.families import skip_bf16_on_turing
+from tests.support.norms import is_same_norm
 
 pytestmark = pytest.mark.gpu
 
 GUARD_BYTES = 256
+OPERANDS = [LAUNCH_NAMES.get(name, name) for name in make_operands(Case(1, (1,), 1, 1))]
 FLOAT32_ERROR = 2e-5  # of sums near 1 in float32, through two activations and a scale
 
 
@@ -35,7 +40,7 @@ def upload(case, operands):
             continue
         narrow = (
             name.endswith("w")
-            or name in ("z", "input_gate", "shortcut")
+            or name in ("z", "input_gate", "shortcut", "norm_sample_scale", "norm_sample_shift")
             or (name == "x" and not case.float_input)
         )
         gap = {"x": case.input_gap, "z": case.residual_gap}.get(name, 0)
@@ -47,37 +52,50 @@ def upload(case, operands):
     return buffers
 
 
-def launch(case, kernel, inputs, output, gate=None):
-    buffers = [*inputs[:11], output, *inputs[11:], gate]
-    native.launch(case.text, kernel, [buffer and buffer.address for buffer in buffers])
+def launch(case, kernel, inputs, output, second=None):
+    """`inputs` are in the order of OPERANDS. The second output is the gate or the norm."""
+    buffers = dict(zip(OPERANDS, inputs, strict=True)) | {"Y": output}
+    if case.squeeze or case.norm:
+        buffers["norm.Y" if case.norm else "excite.Y"] = second
+    native.launch(case.text, kernel, {name: b and b.address for name, b in buffers.items()})
 
 
 def outputs(case, operands):
-    """Yields each candidate's name, output and gate. These start out poisoned, and have guards."""
+    """Yields each candidate's name and both outputs. These start out poisoned, and have guards."""
     if case.type == "bf16":
         skip_bf16_on_turing()
-    dtype = np.dtype(TYPES[case.type])
+    batch, *sizes, channels = case.stored_shape
+    first = (batch, *sizes, channels + case.output_gap)
     shapes = [
-        (*case.stored_shape[:-1], case.filters + case.output_gap),
-        (case.batch, case.filters * bool(case.squeeze)),
+        (batch, channels, *sizes) if case.channels_first_output else first,
+        (batch, 2, channels) if case.norm else (batch, case.filters * bool(case.squeeze)),
     ]
-    sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
-    results = [Buffer(size + GUARD_BYTES, 0 if case.aligned else dtype.itemsize) for size in sizes]
+    types = [np.dtype("f" if wide else TYPES[case.type]) for wide in (case.float_output, case.norm)]
+    layouts = [(t, s, math.prod(s) * t.itemsize) for t, s in zip(types, shapes, strict=True)]
+    results = [
+        Buffer(size + GUARD_BYTES, 0 if case.aligned else t.itemsize) for t, _, size in layouts
+    ]
     inputs = upload(case, operands)
+
+    def run(name):
+        for result in results:
+            result.poison()
+        launch(case, name, inputs, *results)
+        for result, (dtype, shape, size) in zip(results, layouts, strict=True):
+            guard = result.read(np.uint8, GUARD_BYTES, at=size)
+            assert (guard == 0xFF).all(), f"{name} wrote outside the output"
+            yield result.read(dtype, shape)
+
     candidates = native.candidates(case.text)
     assert candidates, f"nothing runs {case}"
     for kernel in candidates:
-        for result in results:
-            result.poison()
-        launch(case, kernel.name, inputs, *results)
-        y, gate = (result.read(dtype, shape) for result, shape in zip(results, shapes, strict=True))
-        guards = [
-            result.read(np.uint8, GUARD_BYTES, at=size)
-            for result, size in zip(results, sizes, strict=True)
-        ]
-        for untouched in (*guards, y[..., case.filters :]):
-            assert set(untouched.tobytes()) <= {0xFF}, f"{kernel.name} wrote outside the output"
-        yield kernel.name, y[..., : case.filters], gate
+        y, second = run(kernel.name)
+        if case.norm:  # whose sums, unlike the others here, depend on their order
+            _, again = run(kernel.name)
+            assert second.tobytes() == again.tobytes(), f"{kernel.name} does not repeat its norm"
+        y = np.moveaxis(y, 1, -1) if case.channels_first_output else y
+        assert set(y[..., channels:].tobytes()) <= {0xFF}, f"{kernel.name} wrote outside the range"
+        yield kernel.name, y[..., :channels], second
 
 
 def wrong_elements(actual, expected, error=FLOAT32_ERROR):
@@ -93,13 +111,29 @@ def epsilon(case):
     return float(ml_dtypes.finfo(TYPES[case.type]).eps)
 
 
+def is_rounded(case, values):
+    return np.array_equal(values, rounded(case, values), equal_nan=True)
+
+
 def check(case, operands=None, error=FLOAT32_ERROR):
     operands = operands or make_operands(case)
+    if case.input_activation not in INPUT_ACTIVATIONS:
+        # An input may round the other way, to the type or to TF32.
+        error = max(error, 2 * epsilon(case.but(type="f16") if case.type == "tf32" else case))
     whole = reference(case, operands)
+    has_snake = "Snake" in (case.activation, case.activation2)
+    finished = {entry.name for entry in native.candidates(case.text) if entry.finishes_output}
     faults, accepted = [], None
     for name, actual, gate in outputs(case, operands):
         apart = name == native.APART
-        expected = reference(case, operands, apart=True) if apart and case.shortcut else whole
+        # The parts of a block are the planner's choice, and may have passes of their own.
+        shortcuts = [True, False][: 1 + bool(case.norm)] if apart and case.shortcut else [False]
+        has_pass = name in finished or apart
+        ways = list(itertools.product(shortcuts, [False, True][: 1 + (has_snake and has_pass)]))
+        if case.float_output and has_pass and is_rounded(case, actual):
+            actual = actual.astype(TYPES[case.type])
+        if case.norm and not is_same_norm(gate, reference_norm(case, operands, actual), actual):
+            faults.append(f"{name}: the norm is wrong")
         if case.squeeze:
             # Apart, the mean is of the stored result. It and the hidden layer may each round the
             # other way.
@@ -108,7 +142,11 @@ def check(case, operands=None, error=FLOAT32_ERROR):
                 faults.append(f"{name}: the gate is wrong")
         if not apart and actual.tobytes() == accepted:  # sums are exact, so most agree to the bit
             continue
-        wrong = wrong_elements(actual, expected, error)
+        answers = (reference(case, operands, *way) if any(way) else whole for way in ways)
+        wrong, expected = min(
+            ((wrong_elements(actual, answer, error), answer) for answer in answers),
+            key=lambda pair: len(pair[0]),
+        )
         if len(wrong):
             at = tuple(wrong[0].tolist())
             faults.append(f"{name}: {len(wrong)} wrong; at {at}, {actual[at]} for {expected[at]}")

@@ -9,6 +9,8 @@ from onnxfuse.runtime import native
 from tests.native import scenarios
 from tests.native.cases import GROUPS, make_cases
 from tests.native.harness import DTYPES, Case, build_model, check_cases, open_session
+from tests.native.test_function_bodies import SPELLED_BY_OPSET, check_bodies
+from tests.support.families import hold_to
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +42,18 @@ def test_op_matches_its_reference(group, dtype):
     assert set(kernels) >= KERNELS.get(group, set())
     if group == "global_pool" and native.info().device.capability == 90:
         assert "global_pool_cluster" in kernels
+
+
+@pytest.mark.parametrize("family", ["sm75", "sm80", "sm86"])
+@pytest.mark.parametrize("group", SPELLED_BY_OPSET)
+def test_op_within_an_earlier_gpus_limits(group, family, monkeypatch):
+    hold_to(family, monkeypatch)
+    check_cases(make_cases(group, np.float16), "cuda")
+
+
+@pytest.mark.parametrize("group", SPELLED_BY_OPSET)
+def test_body_on_the_cuda_provider(group):
+    check_bodies(group, "f16", 18, "cuda")
 
 
 @pytest.mark.parametrize("group", GROUPS)

@@ -12,8 +12,9 @@ import numpy as np
 from tests.native import reference
 from tests.native.block_cases import block_cases, range_cases
 from tests.native.harness import Case
-from tests.native.norm_cases import layer_norm_cases
+from tests.native.norm_cases import conv_norm_cases, layer_norm_cases, statistics_cases
 from tests.native.reference import ACTIVATIONS, channels_first, standard, wide
+from tests.native.store_cases import pad_mode_cases, snake_cases, store_cases
 from tests.native.unweighted_cases import gate_cases, unweighted_range_cases
 
 # They call for 16-byte, 4-byte and 2-byte accesses.
@@ -341,6 +342,11 @@ def resize_cases(v):
     x = v.normal(2, 5, 3, 24)
     doubled = x.repeat(2, axis=1).repeat(2, axis=2)
     yield Case("SpatialResize", [x], {"scales": [2.0, 2.0]}, [doubled], True, (), "resize_double")
+    x = v.grid(2, 3, 5, 7)
+    for mode in RESIZE_MODES["mode"]:
+        expected = standard("Resize", x.astype("f"), None, None, np.array([2, 3, 20, 9]), mode=mode)
+        attributes = {"mode": mode, "layout": "channels_first"}
+        yield Case("SpatialResize", [x, np.array([20, 9])], attributes, [channels_first(expected)])
 
 
 def empty_cases(v):
@@ -372,6 +378,11 @@ GROUPS = {
     "gate": gate_cases,
     "unweighted_ranges": unweighted_range_cases,
     "layer_norm": layer_norm_cases,
+    "norm_statistics": statistics_cases,
+    "conv_norms": conv_norm_cases,
+    "pad_modes": pad_mode_cases,
+    "stores": store_cases,
+    "snake": snake_cases,
     "pool": pool_cases,
     "global_pool": global_pool_cases,
     "channels": channel_cases,

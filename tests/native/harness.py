@@ -10,7 +10,9 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 import onnxfuse
+from onnxfuse.ops.schema import SPECS, Input
 from onnxfuse.runtime import native
+from tests.support.norms import is_same_norm
 
 DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
@@ -35,14 +37,30 @@ class Case:
     gpu_kernel: str | None = None
     # None for any number.
     launches: int | None = 1
+    # The tensor that the last output is a norm of.
+    normed: np.ndarray | None = None
 
     @property
     def dtype(self):
         return self.inputs[1 if self.op.startswith("Fused") else 0].dtype
 
+    @property
+    def output_types(self):
+        like = self.inputs[Input.OUTPUT_LIKE : Input.OUTPUT_LIKE + 1] if "Conv" in self.op else []
+        types = [like[0].dtype if like and like[0] is not None else self.dtype] * max(
+            len(self.expected), 1
+        )
+        return types if self.normed is None else [*types[:-1], np.dtype(np.float32)]
+
     def __repr__(self):
         shapes = [None if value is None else value.shape for value in self.inputs]
         return f"{self.op}({shapes}, {self.attributes})"
+
+
+def by_name(op, **inputs):
+    """A node's list of inputs."""
+    positions = {SPECS[op].inputs.index(name): x for name, x in inputs.items() if x is not None}
+    return [positions.get(index) for index in range(max(positions) + 1)]
 
 
 def onnx_type(dtype):
@@ -64,7 +82,8 @@ def build_model(cases):
                 case.op, names, results, f"n{index}", domain="ai.onnxfuse", **attributes
             )
         )
-        outputs += [helper.make_tensor_value_info(y, onnx_type(case.dtype), None) for y in results]
+        for name, dtype in zip(results, case.output_types, strict=True):
+            outputs.append(helper.make_tensor_value_info(name, onnx_type(dtype), None))
     graph = helper.make_graph(
         nodes,
         "cases",
@@ -123,7 +142,10 @@ def run_cases(cases, device, offset=0, session=None):
     for name, tensor in inputs.items():
         tensor.bind(binding.bind_input, name)
     outputs = [
-        [GuardedTensor(np.full(y.shape, np.nan, case.dtype), device, offset) for y in case.expected]
+        [
+            GuardedTensor(np.full(y.shape, np.nan, dtype), device, offset)
+            for y, dtype in zip(case.expected, case.output_types, strict=False)
+        ]
         for case in cases
     ]
     for index, tensors in enumerate(outputs):
@@ -142,6 +164,9 @@ def run_cases(cases, device, offset=0, session=None):
 def assert_matches(case, actual, expected):
     """Allows one rounding to the output's type, on top of 16 float32 roundings of values near 1."""
     actual = actual.astype(np.float64)
+    if case.normed is not None and expected is case.expected[-1]:
+        assert actual.size == 0 or is_same_norm(actual, expected, case.normed), case
+        return
     if case.exact:
         rounded = expected.astype(case.dtype).astype(np.float64)
         np.testing.assert_array_equal(actual, rounded, err_msg=repr(case), strict=True)

@@ -11,7 +11,17 @@ from onnxfuse.ops import schema
 INTEGERS = (-(2**63), -(2**31), -1, 0, 0, 1, 1, 2, 2, 3, 4, 7, 2**31 - 1, 2**32, 2**63 - 1)
 FLOATS = (-1.0, 0.0, 1e-30, 0.3, 0.5, 1.0, 2.5, 2e9, 3e38, math.inf, -math.inf, math.nan)
 WORDS = (*schema.ACTIVATIONS, "Add", "Mul", "max", "average", "linear", "SAME_UPPER", "SAME_LOWER")
-WORDS += ("channels_first", "align_corners", "ceil", "", "1|||", "\0", "x" * 5000)
+WORDS += (
+    "channels_first",
+    "reflect",
+    "edge",
+    "align_corners",
+    "ceil",
+    "",
+    "1|||",
+    "\0",
+    "x" * 5000,
+)
 TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT64)
 TYPES += (TensorProto.UINT8, TensorProto.DOUBLE)
 

@@ -7,13 +7,21 @@ import pytest
 from onnxfuse.runtime import native
 from tests.support.conv_cases import TYPES, Case
 from tests.support.conv_shapes import AWKWARD, BLOCKS, random_case
+from tests.support.conv_shapes_passes import CASES
 
 CLAMPS = ("Identity", "Relu", "Clip")
 COMMON = (*CLAMPS, "LeakyRelu", "Silu", "HardSwish", "Gelu")
 # What the small kernel ahead takes off a problem.
 PREPARED = {
     *("float_input", "channels_first", "input_range"),
-    *("input_affine", "input_activation", "input_gate"),
+    *("input_affine", "input_activation", "input_gate", "input_norm", "input_snake"),
+    *("reflect_padding", "edge_padding"),
+}
+# And what those after it take off.
+FINISHED = {
+    *("float_output", "dropped_filters", "shuffle", "channels_first_output", "output_range"),
+    *("snake", "activation", "activation2", "uncommon_epilogue"),
+    *("residual", "broadcast", "residual_range"),
 }
 
 # Each turns on at least one feature.
@@ -56,6 +64,7 @@ def features(case):
         return pad or (output - 1) * stride + span > size
 
     _, _, kernels, strides, dilations, _ = zip(*case.axes, strict=True)
+    padded = any(itertools.starmap(pads, case.axes))
     joins = case.residual != "None"
     common = kind(case.activation) in COMMON and kind(case.activation2) in CLAMPS
     used = {
@@ -72,7 +81,16 @@ def features(case):
         "window": max(kernels) > 1,
         "stride": max(strides) > 1,
         "dilation": max(dilations) > 1,
-        "zero_padding": any(itertools.starmap(pads, case.axes)),
+        "zero_padding": padded and (case.pad_mode == "zeros" or case.transposed),
+        "reflect_padding": padded and case.pad_mode == "reflect",
+        "edge_padding": padded and case.pad_mode == "edge",
+        "input_norm": case.input_norm,
+        "input_snake": case.input_activation == "Snake",
+        "snake": "Snake" in (case.activation, case.activation2),
+        "float_output": case.float_output and case.type in ("f16", "bf16"),
+        "dropped_filters": case.dropped,
+        "shuffle": max(case.factors) > 1,
+        "channels_first_output": case.channels_first_output,
         "bias": True,
         "activation": case.activation != "Identity",
         "residual": joins or case.shortcut,
@@ -95,22 +113,40 @@ def declared():
 
 def test_no_kernel_is_offered_a_feature_that_it_has_not_declared(declared):
     cases = [case.but(**change) for case in PLAIN for change in CHANGES]
-    cases += [*AWKWARD, *map(random_case, range(200))]
+    cases += [
+        *AWKWARD,
+        *map(random_case, range(200)),
+        *(case for case in CASES if not (case.norm or case.shortcut)),
+    ]
     for case in cases:
         for kernel in native.kernels(case.text):
             used = features(case) - (PREPARED if kernel.prepares_input else set())
+            used -= FINISHED if kernel.finishes_output else set()
             single = [steps[0] for steps in declared[kernel.name].patterns if len(steps) == 1]
             assert any(used <= known for known in single), (kernel.name, case.text)
-    # The cases use every feature that any kernel knows, but the one of the next test.
+    # The cases use every feature that any kernel knows.
     known = set().union(*(step for entry in declared.values() for step in entry.patterns[0]))
-    assert known - set().union(*map(features, cases)) == {"float_output"}
+    assert known - set().union(*map(features, cases)) == set()
 
 
-def test_a_feature_that_only_the_general_kernel_declares_reaches_no_other(declared):
-    having = [name for name, entry in declared.items() if "float_output" in entry.patterns[0][0]]
-    assert having == ["direct"]
-    for case in AWKWARD:
-        assert [kernel.name for kernel in native.kernels(f"{case} output_type=f32")] == having
+@pytest.mark.parametrize("family", ["sm90", "sm86"])
+def test_a_part_that_a_kernel_lacks_costs_a_pass_and_not_the_kernel(family, monkeypatch):
+    def names(case):
+        return {kernel.name for kernel in native.kernels(case.text)}
+
+    if family != "sm90":
+        monkeypatch.setenv("ONNXFUSE_FAMILY", family)
+    plain = Case(2, (19, 21), 64, 64, 3)
+    for change in [
+        {"input_norm": True},
+        {"input_activation": "Snake"},
+        {"activation": "Snake"},
+        {"size": (17, 19), "pad": 1, "pad_mode": "reflect"},
+        {"dropped": 4, "shuffle": 2, "channels_first_output": True, "float_output": True},
+    ]:
+        assert names(plain.but(**change)) >= names(plain) > {"direct"}, change
+    for case in CASES:
+        assert native.candidates(case.text)[0].name != "direct" or not case.aligned, case.text
 
 
 @pytest.mark.parametrize("change", [{}, *CHANGES[3:6], *CHANGES[8:10], *CHANGES[16:19]], ids=str)

@@ -18,16 +18,24 @@ from tests.native.harness import (
     run_cases,
 )
 
+SPELLED_BY_OPSET = ["norm_statistics", "conv_norms", "pad_modes", "stores", "snake"]
 
-def with_bodies(cases):
+
+def with_bodies(cases, opset=22):
     model, feeds = build_model(cases)
-    functions = Functions(opset=22)
+    model.opset_import[0].version = opset
+    functions = Functions(opset)
     for node, case in zip(model.graph.node, cases, strict=True):
         types = tuple(0 if x is None else onnx_type(x.dtype) for x in case.inputs)
         attributes = {name: value for name, value in case.attributes.items() if value is not None}
         operand = case.inputs[operand_position(case.op, types)]
         call = Call(
-            case.op, types, onnx_type(case.dtype), case.inputs[0].ndim, attributes, operand.shape
+            case.op,
+            types,
+            onnx_type(case.output_types[0]),
+            case.inputs[0].ndim,
+            attributes,
+            operand.shape,
         )
         node.overload = functions.overload_for(call)
     model.functions.extend(functions.to_protos())
@@ -45,9 +53,19 @@ def meets_a_runtime_limit(case):
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
 @pytest.mark.parametrize("group", GROUPS)
 def test_body_matches_the_reference_that_the_kernels_match(group, dtype):
+    check_bodies(group, dtype)
+
+
+@pytest.mark.parametrize("opset", [7, 11, 13, 18])
+@pytest.mark.parametrize("group", SPELLED_BY_OPSET)
+def test_body_in_an_earlier_opset(group, opset):
+    check_bodies(group, "f16", opset)
+
+
+def check_bodies(group, dtype, opset=22, device="cpu"):
     cases = [case for case in make_cases(group, DTYPES[dtype]) if not meets_a_runtime_limit(case)]
-    session = open_session(with_bodies(cases)[0], library=False)
-    for case, (outputs, launches) in zip(cases, run_cases(cases, "cpu", 0, session), strict=True):
+    session = open_session(with_bodies(cases, opset)[0], device, library=False)
+    for case, (outputs, launches) in zip(cases, run_cases(cases, device, 0, session), strict=True):
         assert launches == []
         for actual, expected in zip(outputs, case.expected, strict=True):
             assert_matches(case, actual, expected)
@@ -90,6 +108,13 @@ def random_conv(pick, v, size):
     }
     if op == "FusedConvTranspose":
         attributes["output_padding"] = [pick.randrange(step) for step in attributes["strides"]]
+    if pick.random() < 0.4:
+        attributes["pad_mode"] = pick.choice(["edge", "reflect"]) if op == "FusedConv" else "edge"
+    if attributes.get("pad_mode") == "reflect":  # ONNX Runtime versions differ on a longer one
+        attributes["pads"] = list(map(min, attributes["pads"], [n - 1 for n in size * 2]))
+    if pick.random() < 0.3:
+        factors = [pick.randint(1, 2) for _ in size]
+        attributes |= {"kept_filters": 4, "shuffle": factors}
     return Case(op, [v.grid(2, *size, 4), v.grid(6, *kernel, 2)], attributes)
 
 

@@ -15,6 +15,7 @@ def ones(*shape, dtype=np.float32):
 
 
 LATER = schema.REVISION + 1
+HALF = np.float16
 X = ones(2, 5, 4, 6)
 CONV = Case("FusedConv", [X, ones(8, 3, 3, 6)])
 TRANSPOSE = replace(CONV, op="FusedConvTranspose")
@@ -29,6 +30,9 @@ MOBILE = Case("MobileConv", [X, ones(8, 3, 3, 1), None, ones(8, 6)], {"group": 8
 INSERT = Case("ChannelInsert", [X, ones(2, 5, 4, 8)], {"output_start": 2, "output_channels": 8})
 GATHER = Case("ChannelGather", [X, np.array([5, 0, 2], np.int32)])
 NORM = Case("LayerNorm", [X, ones(6), ones(6)])
+STATISTICS = Case("NormStatistics", [X], {"group_channels": 2}, normed=X)
+NORMING = replace(CONV, attributes={"norm_group_channels": 2}, expected=[X, X], normed=X)
+LIKE = {23: ones()}
 SHORTCUT = {12: ones(2, 3, 2, 5), 13: ones(8, 1, 1, 5)}
 VALID = [CONV, TRANSPOSE, GEMM, MOBILE, POINTWISE, POOL, GLOBAL, CONCAT, INSERT, SPLIT, RESIZE]
 VALID += [GATHER, NORM]
@@ -188,9 +192,60 @@ BAD_NODES = [
     (edit(RESIZE, scales=[2.0, np.inf]), "scales holds inf"),
     (edit(RESIZE, scales=[2.0, 1e9]), "would have size 4000000000"),
     (edit(RESIZE, mode="cubic"), 'mode is "cubic"'),
+    (edit(STATISTICS, revision=LATER), f"its revision is {LATER}"),
+    (edit(STATISTICS, group_channels=None), "group_channels is missing"),
+    (edit(STATISTICS, group_channels=0), "group_channels is 0, but must be at least 1"),
+    (edit(STATISTICS, group_channels=4), "does not divide the 6 channels"),
+    (edit(STATISTICS, epsilon=-1.0), "epsilon is -1"),
+    (edit(STATISTICS, {0: ones(2, 6)}), "its rank must be 3 to 5"),
+    (edit(STATISTICS, {0: ones(2, 0, 6)}), "needs at least one pixel"),
+    (edit(STATISTICS, {2: ones(3)}), "bias has shape [3], but must be [6]"),
+    (edit(STATISTICS, {3: ones(3, 6)}), "sample_scale has shape [3, 6], but must have 1 row or 2"),
+    (edit(STATISTICS, {4: ones(2, 5, 6)}), "sample_shift has shape [2, 5, 6]"),
+    (edit(STATISTICS, input_start=4, input_channels=4), "does not hold 4 channels from 4 on"),
+    (edit(NORMING, norm_group_channels=None), "norm_group_channels is missing"),
+    (edit(NORMING, norm_group_channels=3), "does not divide the 8 channels"),
+    (edit(NORMING, {19: ones(6)}), "norm_scale has shape [6], but must be [8]"),
+    (edit(NORMING, output_layout="channels_first"), "a norm needs a channels-last output"),
+    (edit(NORMING, pool_kernel_shape=[1, 1]), "a node with a pool takes no"),
+    (edit(CONV, norm_epsilon=0.1), "norm_group_channels is missing"),
+    (edit(CONV, {20: ones(8)}), "norm_bias needs the attribute norm_group_channels"),
+    (edit(CONV, {14: ones(1, 2, 6)}), "input_norm has shape [1, 2, 6], but must be [2, 2, 6]"),
+    (edit(CONV, {8: ones(6), 14: ones(2, 2, 6)}), "input_norm takes the place of input_scale"),
+    (edit(POINTWISE, {14: ones(2, 6)}), "input_norm has shape [2, 6], but must be [2, 2, 6]"),
+    (edit(CONV, pad_mode="wrap"), 'pad_mode is "wrap"'),
+    (edit(CONV, pad_mode="edge", auto_pad="SAME_UPPER"), "pad_mode and auto_pad are both set"),
+    (edit(CONV, pad_mode="reflect", pads=[0, 0, 0, 4]), "too small to reflect by 4 on spatial"),
+    (edit(TRANSPOSE, pad_mode="reflect"), "takes only zeros and edge"),
+    (edit(CONV, kept_filters=0), "kept_filters is 0"),
+    (edit(CONV, kept_filters=9), "kept_filters is 9, but the result has shape [2, 3, 2, 8]"),
+    (edit(CONV, shuffle=[2]), "shuffle has 1 values"),
+    (edit(CONV, shuffle=[4, 4]), "does not divide the 8 channels that are stored"),
+    (edit(CONV, shuffle=[2, 2], pool_kernel_shape=[1, 1]), "a node with a pool takes no"),
+    (edit(CONV, output_layout="NCHW"), 'output_layout is "NCHW"'),
+    (
+        edit(CONV, output_layout="channels_first", output_start=0, output_channels=8),
+        "output_start needs a channels-last output",
+    ),
+    (
+        edit(CONV, LIKE | {1: ones(8, 3, 3, 6, dtype=HALF)}, output_start=0, output_channels=8),
+        "output_start needs an output of the weights' type",
+    ),
+    (
+        edit(NORMING, LIKE | {1: ones(8, 3, 3, 6, dtype=HALF)}),
+        "a pool or a norm needs an output of the weights' type",
+    ),
+    (edit(CONV, {6: ones(8)}, activation="Snake"), "input frequency must be given"),
+    (edit(CONV, {16: ones(8)}), "input frequency2 must be given when, and only when"),
+    (edit(CONV, {18: ones(6)}, input_activation="Snake"), "input input_slope must be given"),
+    (edit(GEMM, activation="Snake"), "neither activation can be Snake"),
+    (edit(MOBILE, activation="Snake"), "activation cannot be Snake"),
+    (edit(POINTWISE, residual_activation="Tanh"), "residual_activation needs the input Z"),
+    (edit(POINTWISE, {3: X}, residual_activation="PRelu"), "residual_activation cannot be PRelu"),
+    (edit(POINTWISE, SHORTCUT), "it has a shortcut, but this op takes none"),
+    (edit(RESIZE, layout="NCHW"), 'layout is "NCHW"'),
 ]
 
-HALF = np.float16
 # ONNX Runtime refuses these itself, from the signatures that the library declares.
 BAD_SIGNATURES = {
     "an input from a later revision": edit(CONV, {40: ones(8)}),
@@ -202,7 +257,8 @@ BAD_SIGNATURES = {
     "narrow gate": edit(CONV, {10: ones(2, 1, 1, 6, dtype=HALF)}),
     "narrow scale of a norm": edit(NORM, {1: ones(6, dtype=HALF)}),
     "no scale": replace(NORM, inputs=[X]),
-    "a shortcut on a Pointwise": edit(POINTWISE, SHORTCUT),
+    "narrow norm": edit(CONV, {14: ones(2, 2, 6, dtype=HALF)}),
+    "narrow output of wide weights": edit(CONV, {23: ones(dtype=HALF)}),
     "float64": edit(POOL, {0: X.astype(np.float64)}),
     "mixed parts": edit(CONCAT, {1: X.astype(HALF)}),
     "int64 indices": edit(GATHER, {1: np.array([1, 0])}),

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
+from tests.support.norms import apply_norm, norm_of
+
 TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "tf32": np.float32, "f32": np.float32}
 
 
@@ -37,7 +39,18 @@ INPUT_ACTIVATIONS = ["Identity", "Relu", "LeakyRelu:0.5", "Clip:-0.5:1.5"]  # ex
 # The fields of a Case that a problem's text spells in another way, or not at all.
 NOT_IN_TEXT = {
     *("size", "kernel", "stride", "pad", "end_pad", "dilation", "shortcut_stride", "pool_pad"),
-    *("type", "float_input", "bias"),
+    *("type", "float_input", "bias", "shuffle", "float_output", "norm_shared"),
+}
+# What a launch calls the operands of make_operands, where that is not the same.
+LAUNCH_NAMES = {
+    "x": "X",
+    "w": "W",
+    "bias": "B",
+    "z": "Z",
+    "shortcut": "shortcut.X",
+    **{f"{step}_w": f"{step}.W" for step in ("shortcut", "expand", "squeeze", "excite")},
+    **{f"{step}_b": f"{step}.B" for step in ("expand", "squeeze", "excite", "norm")},
+    **{f"norm_{name}": f"norm.{name}" for name in ("scale", "sample_scale", "sample_shift")},
 }
 
 
@@ -81,6 +94,14 @@ class Case:
     squeeze: int = 0  # the hidden size
     squeeze_activation: str = "Identity"
     excite_activation: str = "Identity"
+    input_norm: bool = False
+    pad_mode: str = "zeros"
+    dropped: int = 0
+    shuffle: object = 1
+    channels_first_output: bool = False
+    float_output: bool = False
+    norm: int = 0  # the channels in a group
+    norm_shared: bool = False  # its sample_scale has one row
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -123,9 +144,16 @@ class Case:
         ]
 
     @property
+    def factors(self):
+        """Of the shuffle, on the depth, height and width."""
+        return [1] * (3 - len(self.size)) + np.broadcast_to(self.shuffle, len(self.size)).tolist()
+
+    @property
     def stored_shape(self):
+        """With the channels last, whatever the layout."""
         if self.pool_pad is None:
-            return self.output_shape
+            sizes = np.multiply(self.output_shape[1:4], self.factors).tolist()
+            return (self.batch, *sizes, (self.filters - self.dropped) // math.prod(self.factors))
         return (self.batch, *(axis[1] for axis in self.pool_axes), self.filters)
 
     @property
@@ -143,8 +171,15 @@ class Case:
         ]:
             for name, axis in zip("dhw", axes or (), strict=False):
                 fields[prefix + name] = ":".join(map(str, axis))
+        if max(self.factors) > 1:
+            fields["shuffle"] = ":".join(map(str, self.factors))
+        if self.float_output:
+            fields["output_type"] = "f32"
+        if self.norm_shared:
+            fields["norm_shared_scale"] = 1
         for name, value in vars(self).items():
-            if name not in NOT_IN_TEXT:
+            is_default = name != "constant" and value == getattr(Case, name, None)
+            if name not in NOT_IN_TEXT and not is_default:
                 fields[name] = value if isinstance(value, str) else int(value)
         return " ".join(f"{name}={value}" for name, value in fields.items())
 
@@ -183,8 +218,8 @@ def make_operands(case, seed=0):
         ("z", case.residual != "None", z_shape, 99, 1 / 64),
         ("scale", case.affine, case.filters, 99, 1 / 64),
         ("shift", case.affine, case.filters, 99, 1 / 64),
-        ("slope", case.activation == "PRelu", case.filters, 64, 1 / 64),
-        ("slope2", case.activation2 == "PRelu", case.filters, 64, 1 / 64),
+        ("slope", case.activation in ("PRelu", "Snake"), case.filters, 64, 1 / 64),
+        ("slope2", case.activation2 in ("PRelu", "Snake"), case.filters, 64, 1 / 64),
         ("input_scale", case.input_affine, case.channels, 3, 0.5),
         ("input_shift", case.input_affine, case.channels, 4, 0.25),
         ("input_gate", case.input_gate, (case.batch, 1, 1, 1, case.channels), 4, 0.25),
@@ -199,16 +234,46 @@ def make_operands(case, seed=0):
         *layer("expand", case.expand, case.channels, case.expand),
         *layer("squeeze", case.squeeze, case.squeeze, case.filters),
         *layer("excite", case.squeeze, case.filters, case.squeeze),
+        ("input_norm", case.input_norm, (case.batch, 2, case.channels), 3, 0.5),
+        ("frequency", case.activation == "Snake", case.filters, 8, 0.25),
+        ("frequency2", case.activation2 == "Snake", case.filters, 8, 0.25),
+        ("input_slope", case.input_activation == "Snake", case.channels, 4, 0.25),
+        ("input_frequency", case.input_activation == "Snake", case.channels, 8, 0.25),
+        ("norm_scale", case.norm, case.filters, 99, 1 / 64),
+        ("norm_b", case.norm and case.bias, case.filters, 99, 1 / 64),
+        (
+            "norm_sample_scale",
+            case.norm,
+            (int(case.norm_shared) or case.batch, case.filters),
+            8,
+            0.25,
+        ),
+        ("norm_sample_shift", case.norm, (case.batch, case.filters), 8, 0.25),
     ]:
         operands[name] = grid(shape, limit, step) if wanted else None
     return operands
 
 
+def extended(case, x):
+    """x with more margin than any tap reaches, and the axes that go with it."""
+    if case.pad_mode == "zeros":
+        return x, case.axes
+    axes, margins = [], []
+    for size, output, kernel, stride, dilation, pad in case.axes:
+        overhang = output // stride - size if case.transposed else (output - 1) * stride + 1 - size
+        margin = pad + (kernel - 1) * dilation + max(overhang + case.transposed, 0)
+        pad += margin * stride if case.transposed else -margin
+        axes.append((size + 2 * margin, output, kernel, stride, dilation, pad))
+        margins.append((margin, margin))
+    return np.pad(x, [(0, 0), *margins, (0, 0)], case.pad_mode), axes
+
+
 def convolve(case, x, w):
     groups, y = case.groups, np.zeros(case.output_shape)
-    for tap in itertools.product(*(range(axis[2]) for axis in case.axes)):
+    x, axes = extended(case, x)
+    for tap in itertools.product(*(range(axis[2]) for axis in axes)):
         sources, targets = [], []
-        for index, (size, output, _, stride, dilation, pad) in zip(tap, case.axes, strict=True):
+        for index, (size, output, _, stride, dilation, pad) in zip(tap, axes, strict=True):
             dense = np.arange(size if case.transposed else output)
             strided = dense * stride + index * dilation - pad
             inside = (strided >= 0) & (strided < (output if case.transposed else size))
@@ -242,30 +307,51 @@ def max_pool(case, y):
     return windows[:, :, : 2 * height : 2, : 2 * width : 2].max((-2, -1))
 
 
-def reference(case, operands, apart=False):
-    """With `apart`, the shortcut is a convolution of its own, and so is rounded."""
+def stored(case, y):
+    channels = case.stored_shape[-1]
+    y = y[..., : case.filters - case.dropped].reshape(*y.shape[:4], *case.factors, channels)
+    return y.transpose(0, 1, 4, 2, 5, 3, 6, 7).reshape(case.stored_shape)
+
+
+def reference(case, operands, apart=False, snake_pass=False):
+    """With `apart`, the shortcut is a convolution of its own, and so is rounded.
+
+    With `snake_pass`, so is what comes before the epilogue's first Snake.
+    """
 
     def given(name, absent):
         return absent if operands[name] is None else operands[name]
 
-    def activate(name, x, slope=None):
+    def activate(key, x):
+        name, slope = getattr(case, key), operands[key.replace("activation", "slope")]
+        if name == "Snake":
+            is_first = key == ("activation" if case.activation == name else "activation2")
+            x = rounded(case, x) if snake_pass and is_first else x
+            return x + slope * np.sin(operands[key.replace("activation", "frequency")] * x) ** 2
         return np.where(x < 0, slope * x, x) if name == "PRelu" else ACTIVATIONS[name](x)
 
     with np.errstate(all="ignore"):
         x = operands["x"] * given("input_scale", 1) + given("input_shift", 0)
-        x = activate(case.input_activation, x) * given("input_gate", 1)
+        x = apply_norm(operands["input_norm"], x) if case.input_norm else x
+        x = activate("input_activation", x) * given("input_gate", 1)
+        x = x if case.input_activation in INPUT_ACTIVATIONS else rounded(case, x)
         if case.expand:
             x = rounded(case, dense(case, operands, "expand", x))
         y = convolve(case, x, operands["w"]) + given("bias", 0)
-        y = activate(case.activation, y, operands["slope"])
+        y = activate("activation", y)
         y = y * operands["z"] if case.residual == "Mul" else y + given("z", 0)
         if case.shortcut:
             steps = (slice(None, None, axis[3]) for axis in case.shortcut_axes)
             side = operands["shortcut"][:, *steps] @ operands["shortcut_w"].T
             y = y + (rounded(case, side) if apart else side)
-        y = activate(case.activation2, y, operands["slope2"])
+        y = activate("activation2", y)
         y = y * given("scale", 1) + given("shift", 0)
-        return y if case.pool_pad is None else max_pool(case, y)
+        return stored(case, y) if case.pool_pad is None else max_pool(case, y)
+
+
+def reference_norm(case, operands, y):
+    names = ("scale", "b", "sample_scale", "sample_shift")
+    return norm_of(y, case.norm, vectors=[operands[f"norm_{name}"] for name in names])
 
 
 def reference_gate(case, operands, y):
