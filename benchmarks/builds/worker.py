@@ -32,7 +32,7 @@ def load(case: Case, source: Path) -> list[tuple[str, str | None, str, str]]:
         _runs[case] = contenders.replayed(model, contenders.input_of(model, case))
     # Capturing a graph runs the model more than once.
     rows = (
-        (launch.kernel, launch.problem, launch.node, "".join(launch.blocks[:1]))
+        (launch.kernel, launch.problem, launch.node, "".join(getattr(launch, "blocks", ())[:1]))
         for launch in launches
     )
     return list(dict.fromkeys(rows))
