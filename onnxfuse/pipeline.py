@@ -30,6 +30,7 @@ from onnxfuse.passes.fuse.simplify_moves import simplify_moves
 from onnxfuse.passes.layout.assign import assign_layout
 from onnxfuse.passes.layout.norms import gather_norms
 from onnxfuse.passes.lower.drop_casts import drop_casts
+from onnxfuse.passes.lower.embeddings import merge_embeddings, reach_embeddings
 from onnxfuse.passes.lower.gemms import lower_gemms
 from onnxfuse.passes.lower.norms import lower_norms
 from onnxfuse.passes.lower.regroup_sums import regroup_sums
@@ -82,6 +83,7 @@ PHASES = (
             # While a Pointwise node is still one BatchNorm.
             drop_casts,
             reroute_shapes,
+            reach_embeddings,
             lower_gemms,
             # After lower_gemms has extended the regions.
             lower_norms,
@@ -92,6 +94,7 @@ PHASES = (
             regroup_sums,
             # After regroup_sums has made `x * (scale + 1)` of `x + x * scale`.
             fold_sample_affines,
+            merge_embeddings,
             respell_activations,
         ),
         conditions.epilogues_are_empty,

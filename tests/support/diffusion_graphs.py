@@ -40,7 +40,8 @@ _ON_TOKENS = {
     "attention": "o = com.microsoft.Attention<num_heads=2>(t, triple, triple_bias)",
     "packed attention": "p = MatMul(t, triple) q = Reshape(p, packed)"
     " o = com.microsoft.MultiHeadAttention<num_heads=2>(q)",
-    "feed forward": "l, , , s = com.microsoft.SkipLayerNormalization<epsilon=0.01>(t, t, bias, bias)"
+    "feed forward": "l, , , s ="
+    " com.microsoft.SkipLayerNormalization<epsilon=0.01>(t, t, bias, bias)"
     " p = MatMul(l, up) q = com.microsoft.BiasSplitGelu(p, up_bias) r = MatMul(q, down)"
     " o = com.microsoft.BiasAdd(r, bias, s)",
 }
@@ -63,11 +64,19 @@ def contrib_model(case, is_open=False, dtype=np.float32, fed=""):
     )
     scales = np.random.default_rng(1).normal(size=(2, width)).astype(np.float32)
     weights = {
-        **{"first": (width, 1, 1, 8), "second": (8, 3, 1, width), "same": (width, 1, 1, width)},
-        **{"gamma": scales[0], "beta": scales[1], "bias": (width,)},
-        **{"triple": (width, 3 * width), "triple_bias": (3 * width,)},
-        **{"up": (width, 8 * width), "up_bias": (8 * width,), "down": (4 * width, width)},
-        **{"tokens": [0, -1, width], "packed": [0, 0, 2, 3, width // 2]},
+        "first": (width, 1, 1, 8),
+        "second": (8, 3, 1, width),
+        "same": (width, 1, 1, width),
+        "gamma": scales[0],
+        "beta": scales[1],
+        "bias": (width,),
+        "triple": (width, 3 * width),
+        "triple_bias": (3 * width,),
+        "up": (width, 8 * width),
+        "up_bias": (8 * width,),
+        "down": (4 * width, width),
+        "tokens": [0, -1, width],
+        "packed": [0, 0, 2, 3, width // 2],
     }
     if fed:
         inputs += f", {kind}{list(weights.pop(fed))} {fed}"

@@ -129,18 +129,32 @@ def weights(axes=2):
     ones, kernel = [1] * axes, [3] * axes
     spatial = list(range(2, axes + 2))
     return {
-        **{"first": (CHANNELS, 4, *ones), "second": (8, CHANNELS, *kernel)},
-        **{"same": (CHANNELS, CHANNELS, *ones), "narrow": (4, 4, *ones), "eight": (8, 4, *ones)},
+        "first": (CHANNELS, 4, *ones),
+        "second": (8, CHANNELS, *kernel),
+        "same": (CHANNELS, CHANNELS, *ones),
+        "narrow": (4, 4, *ones),
+        "eight": (8, 4, *ones),
         **dict.fromkeys(("gamma", "beta", "bias"), (CHANNELS,)),
         **dict.fromkeys(("gamma_first", "beta_first"), (CHANNELS, *ones)),
         **dict.fromkeys(("gamma_grouped", "beta_grouped"), (GROUPS, CHANNELS // GROUPS)),
         **dict.fromkeys(("group_gamma", "group_beta"), (GROUPS,)),
-        **{"four": (4,), "square": (CHANNELS, CHANNELS)},
-        **{"ones": [1.0] * GROUPS, "zeros": [0.0] * GROUPS, "flat": [0, 0, -1]},
-        **{"grouped": [0, GROUPS, -1], "grouped_last": [0, -1, GROUPS, CHANNELS // GROUPS]},
-        **{"spatial": spatial, "inner": [1, *spatial], "final": [-1], "odd": [1, 3]},
-        **dict.fromkeys(("middle", "trailing"), list(range(1, axes + 1))),
-        **{"zero": 0.0, "one": 1.0, "two": 2.0, "minus_half": -0.5, "eps": 0.01},
+        "four": (4,),
+        "square": (CHANNELS, CHANNELS),
+        "ones": [1.0] * GROUPS,
+        "zeros": [0.0] * GROUPS,
+        "flat": [0, 0, -1],
+        "grouped": [0, GROUPS, -1],
+        "grouped_last": [0, -1, GROUPS, CHANNELS // GROUPS],
+        "spatial": spatial,
+        "inner": [1, *spatial],
+        "final": [-1],
+        "odd": [1, 3],
+        **{key: list(range(1, axes + 1)) for key in ("middle", "trailing")},
+        "zero": 0.0,
+        "one": 1.0,
+        "two": 2.0,
+        "minus_half": -0.5,
+        "eps": 0.01,
     }
 
 
@@ -160,4 +174,31 @@ def between_convs(body, inputs="", axes=2, opset=18, is_open=False, dtype=np.flo
         opset=opset,
         dtype=dtype,
         **{name: value for name, value in (weights(axes) | more).items() if name in used},
+    )
+
+
+# Each takes `a` to `b` with the embedding `e`.
+EMBEDDED = {
+    "shifts": (
+        "s1 = Sigmoid(e) e1 = Mul(e, s1) p1 = Gemm<transB=1>(e1, project, beta)"
+        f" t1 = Unsqueeze(p1, spatial) k = Add(a, t1) u = {_NORM('k')} c = Conv(u, same)"
+        " s2 = Sigmoid(e) e2 = Mul(e, s2) q2 = MatMul(e2, project_back) p2 = Add(gamma, q2)"
+        f" t2 = Unsqueeze(p2, spatial) j = Add(t2, c) b = {_NORM('j')}"
+    ),
+    "scale and shift": (
+        "r = Relu(e) p = Gemm<transB=1>(r, project_two) both = Unsqueeze(p, spatial)"
+        f" f, t = Split<axis=1, num_outputs=2>(both) g = Add(one, f) u = {_NORM('a')}"
+        " k = Mul(u, g) b = Add(k, t)"
+    ),
+}
+
+
+def with_embedding(body, is_open=False):
+    layers = {"embed": (8, 6), "project": (CHANNELS, 8), "project_back": (8, CHANNELS)}
+    return between_convs(
+        f"e = Gemm<transB=1>(code, embed) {body}",
+        f", float[{'n' if is_open else 2},6] code",
+        is_open=is_open,
+        project_two=(2 * CHANNELS, 8),
+        **layers,
     )

@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tests.support import random_norms
+
 
 @dataclass(frozen=True)
 class Value:
@@ -39,6 +41,7 @@ class RandomGraph:
         steps += [self.head, self.split_and_join, self.control_flow, self.shuffle_unit]
         steps += [self.layer_norm, self.radix_sum, self.gated_residual, self.rms_norm]
         steps += [self.sequence_first, self.masked_softmax, self.guarded_log]
+        steps += [self.group_norm] * 3
         for _ in range(count):
             x = self.values[-1] if self.chance(0.75) else self.random.choice(self.values)
             result = self.random.choice(steps)(x)
@@ -246,6 +249,10 @@ class RandomGraph:
             root = self.op("Sqrt", self.either_way("Add", variance, self.constant(0.5)))
             y = self.either_way("Add", self.op("Mul", self.op("Div", centred, root), scale), bias)
         return Value(self.op("Transpose", y, perm=[0, rank - 1, *range(1, rank - 1)]), x.shape)
+
+    def group_norm(self, x):
+        step = self.random.choice([random_norms.group_norm] * 2 + [random_norms.modulated_norm])
+        return Value(step(self, x), x.shape)
 
     def rms_norm(self, x):
         """Over the last axis, where no region has the channels, centred first or not."""
