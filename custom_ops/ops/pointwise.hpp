@@ -43,9 +43,6 @@ struct Pointwise {
   int64_t output_pitch() const { return output_shape.channels() + output_gap; }
 };
 
-// The element strides of a tensor with a `gap` after each pixel, and 0 on the axes of size 1.
-FullShape broadcast_strides(const Shape& shape, int64_t gap);
-
 const char* run_on_cpu(const Pointwise& step);
 const char* run_on_gpu(const Pointwise& step, const Device& device, cudaStream_t stream);
 

@@ -42,6 +42,9 @@ class Shape {
   int rank_ = 0;
 };
 
+// The element strides of a tensor with a `gap` after each pixel, and 0 on the axes of size 1.
+FullShape broadcast_strides(const Shape& shape, int64_t gap);
+
 std::ostream& operator<<(std::ostream& stream, const Shape& shape);
 
 }  // namespace onnxfuse
