@@ -7,7 +7,7 @@ import onnxfuse
 from onnxfuse.ops.schema import tensor_origins
 from onnxfuse.parity.probes import as_reference
 from tests.support.diffusion_graphs import CASES, contrib_model, expected
-from tests.support.graphs import USUAL_MODES, assert_close, feeds, ops, run
+from tests.support.graphs import USUAL_MODES, assert_close, build, feeds, ops, run
 
 SIZES = {"n": 2, "h": 5, "w": 7}
 
@@ -61,3 +61,15 @@ def test_the_region_resumes_after_an_op_that_stays(case, device):
     assert not ops(result).keys() & {"Transpose", "BiasAdd", "SkipLayerNormalization"}
     verification = onnxfuse.verify(model, result.model, device=device)
     assert verification.passed, str(verification)
+
+
+def test_a_transpose_that_is_left_only_for_its_shape_goes():
+    body = (
+        "a = com.microsoft.NhwcConv(x, w) t = Transpose<perm=[0,3,1,2]>(a) sizes = Shape(t)"
+        " y = com.microsoft.NhwcConv(a, w)"
+    )
+    model = build(body, "float[n,h,w,8] x", "float[?,?,?,?] y, int64[4] sizes", w=(8, 1, 1, 8))
+    model.opset_import.add(domain="com.microsoft", version=1)
+    result = onnxfuse.optimize(model)
+    assert "Transpose" not in ops(result)
+    assert run(result.model, feeds(model, SIZES))[1].tolist() == [2, 8, 5, 7]

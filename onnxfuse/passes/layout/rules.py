@@ -74,9 +74,8 @@ def _transpose(layout: Layout, node: Node) -> Refusal | None:
     if x not in layout.views:
         to_channels_first = rank > 2 and inverse(perm) == channels_last(rank)
         feeds_conv = any(reader.kind in FUSED_OP for reader in y.readers)
-        if isinstance(x, Constant) or not (
-            feeds_conv or (to_channels_first and y in layout.wanted)
-        ):
+        gains = y in layout.wanted or {reader.kind for reader in y.readers} == {"Shape"}
+        if isinstance(x, Constant) or not (feeds_conv or (to_channels_first and gains)):
             return NOT_WANTED
     view = layout.view(x)
     order = tuple(perm.index(axis) for axis in view.order)
