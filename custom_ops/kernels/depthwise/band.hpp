@@ -16,6 +16,7 @@
 #include "kernels/epilogue/stage.hpp"
 #include "ops/conv_buffers.hpp"
 #include "ops/conv_features.hpp"
+#include "plan/forward.hpp"
 
 namespace onnxfuse::band {
 
@@ -63,6 +64,9 @@ std::optional<Strips> divide(const Shape& shape, const ConvProblem& layer,
 int share_out(Strips& p, int resident_teams);
 // The input rows that one team adds, on average.
 double rows_of_team(const Shape& shape, const Strips& p);
+// Microseconds, with `teams` on the busiest multiprocessor.
+double estimate_time(const Shape& shape, const Strips& p, bool portable, int teams,
+                     const Block& block, const Pricing& pricing);
 void bind(Strips& p, const ConvBuffers& buffers);
 
 }  // namespace onnxfuse::band

@@ -176,4 +176,13 @@ __device__ __forceinline__ void add_step(const Strips& p, const Cursor<kHeight>&
   }
 }
 
+// Calls `add.operator()<T, kHeight, kSpans>()` for each kernel that a family compiles.
+template <class Add> void each_shape(Add add) {
+  const auto of_type = [&]<class T>(T) {
+    add.template operator()<T, 1, 5>(), add.template operator()<T, 1, 9>();
+    add.template operator()<T, 5, 2>(), add.template operator()<T, 7, 3>();
+  };
+  of_type(__half{}), of_type(__nv_bfloat16{});
+}
+
 }  // namespace onnxfuse::band

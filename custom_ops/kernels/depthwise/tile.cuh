@@ -159,6 +159,55 @@ __device__ __forceinline__ void repair(const Tiling& p, PixelAt pixel_at, int fi
   }
 }
 
+// A lane's weights and biases, and the products of one tile with them.
+template <class T, Form kForm, int kSize, int kStride, int kRows> class Filter {
+  static constexpr bool kWide = kForm == Form::kWide, kRelu = kForm == Form::kRectified;
+
+ public:
+  __device__ __forceinline__ Filter(const Tiling& p, int first_channel)
+      : filter_(first_channel + threadIdx.x % 4 * 2) {
+    if constexpr (kWide)
+      load_wide_weights(p, first_channel, weights_);
+    else
+      load_weights(p, first_channel, weights_);
+    bias_[0] = bias_of(p.out, filter_), bias_[1] = bias_of(p.out, filter_ + 1);
+  }
+
+  // Sets the sums. `input_at` is as in multiply(), and `pixel_at` as in repair().
+  template <class InputAt, class PixelAt>
+  __device__ __forceinline__ void apply(const Tiling& p, InputAt input_at, PixelAt pixel_at,
+                                        float (&sums)[4 * kRows]) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kRows; ++i) sums[i] = bias_[i % 2];
+    if constexpr (kWide) {
+      multiply_wide<T, kSize, kStride, kRows>(input_at, weights_, sums);
+    } else {
+      multiply<T, kSize, kStride, kRows, kRelu>(input_at, weights_, sums);
+      repair<T, kSize, kStride, kRelu>(p, pixel_at, filter_, sums);
+      __syncwarp();
+    }
+  }
+
+ private:
+  int filter_;
+  uint32_t weights_[kSize * kSize * (kWide ? 2 : 1)];
+  float bias_[2];
+};
+
+// A block's channels and tiles, where no expansion comes first.
+struct Slab {
+  int first_filter, first_tile, end_tile;
+  int first_input;  // the input's slab starts with the channels of the first filters, and is as
+                    // wide as the output's
+
+  __device__ __forceinline__ explicit Slab(const Tiling& p) : first_tile(blockIdx.x) {
+    first_filter = p.slabs.peel(first_tile) * p.row_bytes / 2;
+    first_input = p.multiplier.divide(first_filter) & ~7;
+    if (p.run) first_tile *= p.run;
+    end_tile = p.run ? min(first_tile + p.run, p.tiles) : p.tiles;
+  }
+};
+
 // Where column x lies in a row of kWidth. With kSplit the even columns come before the odd ones, so
 // that those a stride of 2 apart are in different banks.
 template <int kWidth, bool kSplit> __device__ __forceinline__ int place_of(int x) {

@@ -27,6 +27,12 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   return Schedule{p, blocks, shared_bytes(p)};
 }
 
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& price) {
+  const int teams = ceil_div(plan.blocks, device_of(price).multiprocessors);
+  return estimate_time(variant, plan.params, true, teams, block, price);
+}
+
 void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
   bind(plan.params, block.main().buffers);
   plan.params.output = block.main().buffers.output();

@@ -33,8 +33,4 @@ struct Schedule {
 void add_kernels(KernelTable& table);
 void add_variant(KernelTable& table, const Variant& variant);
 
-// Microseconds.
-double estimate(const Variant& variant, const Schedule& plan, const Block& block,
-                const Pricing& pricing);
-
 }  // namespace onnxfuse::sm80_band

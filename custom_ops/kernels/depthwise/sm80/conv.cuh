@@ -20,27 +20,22 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
                                       256) void conv(const __grid_constant__ Params p) {
   if constexpr (!kMultiplies<T>) return absent();
   extern __shared__ __align__(128) char memory[];
-  constexpr bool kWide = kForm == Form::kWide, kRelu = kForm == Form::kRectified;
+  constexpr bool kWide = kForm == Form::kWide;
   constexpr bool kHolds = kTuring && holds_next_tile(kForm, kSize);
   constexpr int kHeight = reach(kRows, kSize, kStride);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int step = kStride == 1 ? p.dilation.value() : 1;
-  int first_tile = blockIdx.x;
-  const int slab_channel = p.slabs.peel(first_tile) * p.row_bytes / 2;
-  const int first_channel = slab_channel + warp * 8, filter = first_channel + lane % 4 * 2;
-  // The input's slab starts with the channels of the first filters, and is as wide as the output's.
-  const int slab_input = p.multiplier.divide(slab_channel) & ~7;
+  const Slab slab(p);
+  const int first_channel = slab.first_filter + warp * 8, filter = first_channel + lane % 4 * 2;
   const int slab_end =
-      p.multiplier.divide(min(slab_channel + p.row_bytes / 2, p.out.filters) - 1) + 1;
-  const int chunk = (p.multiplier.divide(first_channel) - slab_input) / 8;
-  if (p.run) first_tile *= p.run;
-  const int end_tile = p.run ? min(first_tile + p.run, p.tiles) : p.tiles;
+      p.multiplier.divide(min(slab.first_filter + p.row_bytes / 2, p.out.filters) - 1) + 1;
+  const int chunk = (p.multiplier.divide(first_channel) - slab.first_input) / 8;
   const auto origin_of = [&](int tile) {
     const Origin origin(p, tile, kRows);
     return kStride == 1 ? origin.dilated(p, kRows) : origin;
   };
   const auto columns = [&](int tile, int stage_offset) {
-    return tile_columns<kStride>(p, origin_of(tile), step, slab_input, slab_end, p.line_bytes,
+    return tile_columns<kStride>(p, origin_of(tile), step, slab.first_input, slab_end, p.line_bytes,
                                  [&p, stage_offset](bool second, int x, int chunk) {
                                    return memory + stage_offset +
                                           offset_in_line(p, second * p.box_width + x, chunk);
@@ -60,13 +55,8 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
 
   release_next_kernel();
   wait_for_inputs();
-  fetch(first_tile, 0);
-  uint32_t weights[kSize * kSize * (kWide ? 2 : 1)];
-  if constexpr (kWide)
-    load_wide_weights(p, first_channel, weights);
-  else
-    load_weights(p, first_channel, weights);
-  const float bias[2] = {bias_of(p.out, filter), bias_of(p.out, filter + 1)};
+  fetch(slab.first_tile, 0);
+  const Filter<T, kForm, kSize, kStride, kRows> weights(p, first_channel);
   int taps[kSize];
 #pragma unroll
   for (int x = 0; x < kSize; ++x)
@@ -78,15 +68,15 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
   const int other_stage = (p.stages - 1) * p.stage_bytes;
   int stage_offset = 0;
 #pragma unroll 1
-  for (int tile = first_tile; tile < end_tile; tile += p.tile_step) {
+  for (int tile = slab.first_tile; tile < slab.end_tile; tile += p.tile_step) {
     // Past this barrier the last tile's results have left, and their stage is free.
     finish_copies();
     if constexpr (kHolds) {
       held.land(p, columns(tile, 0));
-      if (tile + p.tile_step < end_tile) fetch(tile + p.tile_step, 0);
+      if (tile + p.tile_step < slab.end_tile) fetch(tile + p.tile_step, 0);
       __syncthreads();
     } else if (const int next = tile + (p.stages - 1) * p.tile_step;
-               next != first_tile && next < end_tile) {
+               next != slab.first_tile && next < slab.end_tile) {
       fetch(next, other_stage - stage_offset);
       if (p.stages == 1) finish_copies();
     }
@@ -96,22 +86,14 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
     uint32_t words[2 * kRows];
     if (works) {
       const auto input_at = [&](int y, int x) { return stage + y * p.line_bytes + taps[x]; };
+      const auto pixel_at = [&](int pixel) {
+        const int row =
+            p.stacked ? pixel / reach(8, kSize, kStride) : pixel / reach(16, kSize, kStride);
+        const int x = pixel + (row / kHeight - row) * p.box_width;
+        return stage + row % kHeight * p.line_bytes + offset_in_line(p, x, chunk);
+      };
       float sums[4 * kRows];
-#pragma unroll
-      for (int i = 0; i < 4 * kRows; ++i) sums[i] = bias[i % 2];
-      if constexpr (kWide) {
-        multiply_wide<T, kSize, kStride, kRows>(input_at, weights, sums);
-      } else {
-        multiply<T, kSize, kStride, kRows, kRelu>(input_at, weights, sums);
-        const auto pixel_at = [&](int pixel) {
-          const int row =
-              p.stacked ? pixel / reach(8, kSize, kStride) : pixel / reach(16, kSize, kStride);
-          const int x = pixel + (row / kHeight - row) * p.box_width;
-          return stage + row % kHeight * p.line_bytes + offset_in_line(p, x, chunk);
-        };
-        repair<T, kSize, kStride, kRelu>(p, pixel_at, filter, sums);
-      }
-      __syncwarp();
+      weights.apply(p, input_at, pixel_at, sums);
       const auto common = [&] {
         const float total = finish_common<T, kRows>(p, origin, sums, words);
         if (p.sums) write_total(p, origin, filter, total);
@@ -131,7 +113,7 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
       stage_results<kRows>({top(lane / 4), top(lane / 4 + 8)}, p.line_bytes, words);
     }
     __syncthreads();
-    store_column<T, kRows>(p, origin, step, place, slab_channel + stored_chunk * 8,
+    store_column<T, kRows>(p, origin, step, place, slab.first_filter + stored_chunk * 8,
                            stage + offset_in_line(p, corner(place % 16), stored_chunk),
                            p.line_bytes);
     stage_offset = other_stage - stage_offset;

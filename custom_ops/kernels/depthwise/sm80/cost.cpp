@@ -1,6 +1,5 @@
 // The cost model of the portable family's tensor-core depthwise kernels. See plan/cost.hpp.
 #include "plan/cost.hpp"
-#include "kernels/depthwise/sm80/band.hpp"
 #include "kernels/depthwise/sm80/schedule.hpp"
 
 namespace onnxfuse::sm80_depthwise {
@@ -109,40 +108,3 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
 }
 
 }  // namespace onnxfuse::sm80_depthwise
-
-namespace onnxfuse::sm80_band {
-namespace {
-
-using namespace cost;
-
-const Model model{"sm80_band"};
-
-// A team's clocks for each row: once, for each product, and for an activation that is no clamp.
-const Term kRow = model("row", 170);
-const Term kProduct = model("product", 18);
-const Term kCurvedRow = model("curved_row", 60);
-// The clocks that a step waits for its input, unless other work hides them.
-const Term kStepLatency = model("step_latency", 900);
-// Microseconds, once and for each row of the filter.
-const Term kStart = model("start", 2.1);
-const Term kFilterRowStart = model("filter_row_start", 0.2);
-// A factor on the time to move each operand once.
-const Term kMemory = model("memory", 1.2);
-
-}  // namespace
-
-double estimate(const Variant& variant, const Schedule& plan, const Block& block,
-                const Pricing& price) {
-  // A span of one filter row is eight products for each of 64 by 8 sums, on a quarter of the cores.
-  const double product = std::max(price[kProduct], 4 * tensor_clocks(kColumns * 8, 16, price));
-  const double row = price[kRow] + product * variant.height * variant.spans +
-                     price[kCurvedRow] * !block.layer().epilogue.first.is_clamp();
-  const double teams = ceil_div(plan.blocks, price.device.multiprocessors);
-  const double clocks =
-      rows_of_team(variant, plan.params) * overlapped(teams * row, price[kStepLatency] / kStepRows);
-  return stand_in(price) *
-         (price[kStart] + price[kFilterRowStart] * variant.height +
-          overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price)));
-}
-
-}  // namespace onnxfuse::sm80_band

@@ -104,9 +104,7 @@ __global__ __launch_bounds__(kMostTeams* kTeamThreads,
   wait_for_inputs();
   fetch(first_tile, 0);
   fetch_expansion(p, memory, slab_channel);
-  uint32_t weights[kSize * kSize];
-  load_weights(p, first_channel, weights);
-  const float bias[2] = {bias_of(p.out, filter), bias_of(p.out, filter + 1)};
+  const Filter<T, Form::kExpanded, kSize, kStride, kRows> weights(p, first_channel);
 
   const char* const filters = memory + e.weights_offset + (lane & 8) * 2 +
                               (team * kTeamChannels + lane / 16 * 8 + lane % 8) * e.pitch;
@@ -140,16 +138,12 @@ __global__ __launch_bounds__(kMostTeams* kTeamThreads,
     if (first_channel < p.out.filters) {
       clear_padding<kWidth, kHeight, 1 + kStacked, kSplit>(
           p.borders, plane, origin.x * kStride - p.pad_left, origin.y * kStride - p.pad_top);
-      float sums[4 * kRows];
-#pragma unroll
-      for (int i = 0; i < 4 * kRows; ++i) sums[i] = bias[i % 2];
-      multiply<T, kSize, kStride, kRows>(
-          [&](int y, int x) { return corner + (y * kWidth + x / kStride) * 16; }, weights, sums);
+      const auto input_at = [&](int y, int x) { return corner + (y * kWidth + x / kStride) * 16; };
       const auto pixel_at = [&](int pixel) {
         return plane + (pixel / kWidth * kWidth + place_of<kWidth, kSplit>(pixel % kWidth)) * 16;
       };
-      repair<T, kSize, kStride>(p, pixel_at, filter, sums);
-      __syncwarp();
+      float sums[4 * kRows];
+      weights.apply(p, input_at, pixel_at, sums);
       uint32_t words[2 * kRows];
       const float total = finish_common<T, kRows>(p, origin, sums, words);
       stage_results<kRows>({plane + lane * 4, plane + 8 * 16 + lane * 4}, kResultLine, words);

@@ -23,6 +23,13 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   return Schedule{p, blocks, shared_bytes(p)};
 }
 
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& price) {
+  const int teams =
+      ceil_div(plan.blocks, device_of(price).multiprocessors) * teams_of(variant.height);
+  return estimate_time(variant, plan.params, false, teams, block, price);
+}
+
 void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
   const ConvProblem problem = as_images(block.layer());
   const ConvBuffers& buffers = block.main().buffers;

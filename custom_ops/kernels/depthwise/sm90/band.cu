@@ -110,22 +110,12 @@ __global__ __launch_bounds__(128 * (kTeams + 1),
   }
 }
 
-template <class T, int kHeight, int kSpans> void add_filter(KernelTable& table) {
-  add_variant(table, {kDataTypeOf<T>, kHeight, kSpans, depthwise_band<T, kHeight, kSpans>});
-}
-
-template <class T> void add_filters(KernelTable& table) {
-  add_filter<T, 1, 5>(table);
-  add_filter<T, 1, 9>(table);
-  add_filter<T, 5, 2>(table);
-  add_filter<T, 7, 3>(table);
-}
-
 }  // namespace
 
 void add_kernels(KernelTable& table) {
-  add_filters<__half>(table);
-  add_filters<__nv_bfloat16>(table);
+  each_shape([&]<class T, int kHeight, int kSpans>() {
+    add_variant(table, {{kDataTypeOf<T>, kHeight, kSpans}, depthwise_band<T, kHeight, kSpans>});
+  });
 }
 
 }  // namespace onnxfuse::sm90_band

@@ -38,8 +38,4 @@ struct Schedule {
 
 void add_variant(KernelTable& table, const Variant& variant);
 
-// Microseconds.
-double estimate(const Variant& variant, const Schedule& plan, const Block& block,
-                const Pricing& pricing);
-
 }  // namespace onnxfuse::sm90_band

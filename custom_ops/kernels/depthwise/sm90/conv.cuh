@@ -15,24 +15,20 @@ template <class T, Form kForm, int kSize, int kStride, int kRows>
 __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
                                       2) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
-  constexpr bool kWide = kForm == Form::kWide, kRelu = kForm == Form::kRectified;
+  constexpr bool kWide = kForm == Form::kWide;
   Barrier* const full = reinterpret_cast<Barrier*>(memory + p.barriers_offset);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  int first_tile = blockIdx.x;
-  const int slab_channel = p.slabs.peel(first_tile) * p.row_bytes / 2;
-  const int first_channel = slab_channel + warp * 8, filter = first_channel + lane % 4 * 2;
-  // The input's slab starts with the channels of the first filters, and is as wide as the output's.
-  const int slab_input = p.multiplier.divide(slab_channel) & ~7;
-  const int chunk = (p.multiplier.divide(first_channel) - slab_input) / 8;
-  if (p.run) first_tile *= p.run;
-  const int end_tile = p.run ? min(first_tile + p.run, p.tiles) : p.tiles;
+  const Slab slab(p);
+  const int first_channel = slab.first_filter + warp * 8, filter = first_channel + lane % 4 * 2;
+  const int chunk = (p.multiplier.divide(first_channel) - slab.first_input) / 8;
   const auto fetch = [&](int tile, int stage) {
-    if (tile >= end_tile) return;
+    if (tile >= slab.end_tile) return;
     const Origin origin = Origin(p, tile, kRows).dilated(p, kRows);
     full[stage].arrive_and_expect_tx(p.copy_bytes);
-    cute::SM90_TMA_LOAD_4D::copy(
-        &p.input, word_of(full[stage]), kEvictNormal, memory + stage * p.stage_bytes, slab_input,
-        origin.x * kStride - p.pad_left, origin.y * kStride - p.pad_top, origin.sample);
+    cute::SM90_TMA_LOAD_4D::copy(&p.input, word_of(full[stage]), kEvictNormal,
+                                 memory + stage * p.stage_bytes, slab.first_input,
+                                 origin.x * kStride - p.pad_left, origin.y * kStride - p.pad_top,
+                                 origin.sample);
   };
 
   release_next_kernel();
@@ -43,22 +39,18 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
   }
   __syncthreads();
   if (!p.constant_weights) wait_for_inputs();
-  uint32_t weights[kSize * kSize * (kWide ? 2 : 1)];
-  if constexpr (kWide)
-    load_wide_weights(p, first_channel, weights);
-  else
-    load_weights(p, first_channel, weights);
-  const float bias[2] = {bias_of(p.out, filter), bias_of(p.out, filter + 1)};
+  const Filter<T, kForm, kSize, kStride, kRows> weights(p, first_channel);
   const int corner =
       corner_of(lane % 16, kStride, p.stacked, p.box_pixels) * p.row_bytes +
       (kWide ? (warp & ~1) * 16 + lane / 16 * 16 : chunk * 16 + lane / 16 * p.row_bytes);
   wait_for_inputs();
   if (threadIdx.x == 0)
-    for (int stage = 0; stage < p.stages; ++stage) fetch(first_tile + stage * p.tile_step, stage);
+    for (int stage = 0; stage < p.stages; ++stage)
+      fetch(slab.first_tile + stage * p.tile_step, stage);
 
   RingPosition ring;
 #pragma unroll 1
-  for (int tile = first_tile; tile < end_tile; tile += p.tile_step) {
+  for (int tile = slab.first_tile; tile < slab.end_tile; tile += p.tile_step) {
     const Origin origin = Origin(p, tile, kRows).dilated(p, kRows);
     char* const results = memory + p.staging_offset + ring.stage * p.staging_bytes;
     full[ring.stage].wait(ring.phase);
@@ -67,21 +59,11 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
       const auto input_at = [&](int y, int x) {
         return stage + swizzled(corner + (y * p.box_width + x) * p.row_bytes, p.row_bytes);
       };
+      const auto pixel_at = [&](int pixel) {
+        return stage + swizzled(pixel * p.row_bytes + chunk * 16, p.row_bytes);
+      };
       float sums[4 * kRows];
-#pragma unroll
-      for (int i = 0; i < 4 * kRows; ++i) sums[i] = bias[i % 2];
-      if constexpr (kWide) {
-        multiply_wide<T, kSize, kStride, kRows>(input_at, weights, sums);
-      } else {
-        multiply<T, kSize, kStride, kRows, kRelu>(input_at, weights, sums);
-        repair<T, kSize, kStride, kRelu>(
-            p,
-            [&](int pixel) {
-              return stage + swizzled(pixel * p.row_bytes + chunk * 16, p.row_bytes);
-            },
-            filter, sums);
-        __syncwarp();
-      }
+      weights.apply(p, input_at, pixel_at, sums);
       uint32_t words[2 * kRows];
       float total = 0;
       choose_epilogue(
@@ -94,7 +76,7 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
     if (threadIdx.x == 0) cute::tma_store_wait<0>();
     __syncthreads();
     if (threadIdx.x == 0) {
-      cute::SM90_TMA_STORE_4D::copy(&p.output, results, slab_channel, origin.x, origin.y,
+      cute::SM90_TMA_STORE_4D::copy(&p.output, results, slab.first_filter, origin.x, origin.y,
                                     origin.sample);
       cute::tma_store_arrive();
       fetch(tile + p.stages * p.tile_step, ring.stage);

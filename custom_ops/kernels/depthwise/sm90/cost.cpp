@@ -1,6 +1,5 @@
 // The cost models of Hopper's depthwise kernels. See plan/cost.hpp.
 #include "plan/cost.hpp"
-#include "kernels/depthwise/sm90/band.hpp"
 #include "kernels/depthwise/sm90/schedule.hpp"
 
 namespace onnxfuse::sm90_depthwise {
@@ -126,35 +125,3 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
 }
 
 }  // namespace onnxfuse::sm90_depthwise
-
-namespace onnxfuse::sm90_band {
-namespace {
-
-using namespace cost;
-
-const Model model{"sm90_band"};
-
-// A team's clocks for each row: once, for each product, and for an activation that is no clamp.
-const Term kRow = model("row", 71);
-const Term kProduct = model("product", 16);
-const Term kCurvedRow = model("curved_row", 60);
-// Microseconds, once and for each row of the filter.
-const Term kStart = model("start", 2.4);
-const Term kFilterRowStart = model("filter_row_start", 0.13);
-// A factor on the time to move each operand once.
-const Term kMemory = model("memory", 1.1);
-
-}  // namespace
-
-double estimate(const Variant& variant, const Schedule& plan, const Block& block,
-                const Pricing& price) {
-  const double rows = rows_of_team(variant, plan.params);
-  const double row = price[kRow] + price[kProduct] * variant.height * variant.spans +
-                     price[kCurvedRow] * !block.layer().epilogue.first.is_clamp();
-  const double clocks =
-      ceil_div(plan.blocks, price.device.multiprocessors) * rows * teams_of(variant.height) * row;
-  return price[kStart] + price[kFilterRowStart] * variant.height +
-         overlapped(from_clocks(clocks, price), price[kMemory] * memory(block, price));
-}
-
-}  // namespace onnxfuse::sm90_band

@@ -101,9 +101,7 @@ __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
                                    memory + e.weights_offset + chunk * e.weight_chunk_bytes,
                                    chunk * e.row_bytes / 2, slab_channel);
   }
-  uint32_t weights[kSize * kSize];
-  load_weights(p, first_channel, weights);
-  const float bias[2] = {bias_of(p.out, filter), bias_of(p.out, filter + 1)};
+  const Filter<T, Form::kExpanded, kSize, kStride, kRows> weights(p, first_channel);
   const float2 expand_bias = e.bias && filter < p.out.filters
                                  ? *reinterpret_cast<const float2*>(e.bias + filter)
                                  : float2{};
@@ -152,12 +150,9 @@ __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
       clear_padding<kWidth, kHeight, 1 + kStacked>(
           e.borders, plane, origin.x * kStride - p.pad_left, origin.y * kStride - p.pad_top);
       float sums[4 * kRows];
-#pragma unroll
-      for (int i = 0; i < 4 * kRows; ++i) sums[i] = bias[i % 2];
-      multiply<T, kSize, kStride, kRows>(
-          [&](int y, int x) { return corner + (y * kWidth + x) * 16; }, weights, sums);
-      repair<T, kSize, kStride>(p, [&](int pixel) { return plane + pixel * 16; }, filter, sums);
-      __syncwarp();
+      weights.apply(
+          p, [&](int y, int x) { return corner + (y * kWidth + x) * 16; },
+          [&](int pixel) { return plane + pixel * 16; }, sums);
       uint32_t words[2 * kRows];
       const float total = finish_common<T, kRows>(p, origin, sums, words);
       stage_results<kRows>(results, 64, kStacked, warp % 4, words);
