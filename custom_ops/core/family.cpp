@@ -21,8 +21,9 @@ int code_for(const Device& device) {
   // Machine code also runs on the later GPUs of its own generation.
   for (const int code : kMachineCode)
     if (code <= own && code / 10 == own / 10) newest = std::max(newest, code);
+  // Turing's PTX serves only ONNXFUSE_FAMILY.
   for (const int code : kPtx)
-    if (code <= own) newest = std::max(newest, code);
+    if (code > kOldestCapability && code <= own) newest = std::max(newest, code);
   return newest;
 }
 
@@ -68,7 +69,7 @@ void require_code_for(const Device& device) {
   if (device.actual && family_of(device) == Family::kSm75 && !std::ranges::count(kPtx, 75))
     throw DeviceError(
         "ONNXFUSE_FAMILY=sm75 runs the PTX for compute_75, which this build of onnxfuse lacks. "
-        "Build it again with ONNXFUSE_ARCHITECTURES unset.");
+        "Build it again with ONNXFUSE_ARCHITECTURES unset, or with 75 in it.");
   if (code_for(device)) return;
   const std::string subject =
       join_text(device.name, " has compute capability ", own / 10, ".", own % 10);

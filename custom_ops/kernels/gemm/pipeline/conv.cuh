@@ -8,73 +8,39 @@
 
 #include "kernels/device/launch.cuh"
 #include "kernels/gemm/pipeline/mainloop.cuh"
+#include "kernels/gemm/pipeline/results.cuh"
 
 namespace onnxfuse::sm80_gemm {
-
-template <class S>
-__device__ __forceinline__ void find_pixels(const Params& p, const Place& place, bool transposed,
-                                            int (&pixels)[2 * S::kTilesM]) {
-  const int first = place.first_row + S::warp_row(), own = S::lane() / 4;
-#pragma unroll
-  for (int i = 0; i < 2 * S::kTilesM; ++i)
-    pixels[i] = first + own + 8 * i < p.rows ? first + own + 8 * i : -1;
-  if (!transposed) return;
-#pragma unroll
-  for (int base = 0; base < 2 * S::kTilesM; base += 4) {
-    const int pixel = place.scattered(p, first + base * 8 + S::lane());
-#pragma unroll
-    for (int i = 0; i < 4 && base + i < 2 * S::kTilesM; ++i)
-      pixels[base + i] = __shfl_sync(~0u, pixel, own + 8 * i);
-  }
-}
-
-// The first team adds the others' sums to its own, in a fixed order. The stages must be free.
-template <class S> __device__ __forceinline__ void join_teams(typename S::Sums& accumulator) {
-  constexpr int kVectors = S::kSums / 4;
-  auto& sums = reinterpret_cast<float (&)[kVectors][4]>(accumulator.sums);
-  float4* const slots = reinterpret_cast<float4*>(shared_at(0)) + threadIdx.x;
-  if (threadIdx.y > 0) {
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i)
-      slots[((threadIdx.y - 1) * kVectors + i) * S::kThreads] = {sums[i][0], sums[i][1], sums[i][2],
-                                                                 sums[i][3]};
-  }
-  __syncthreads();
-  if (threadIdx.y > 0) return;
-#pragma unroll 1
-  for (int other = 0; other < blockDim.y - 1; ++other) {
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const float4 part = slots[(other * kVectors + i) * S::kThreads];
-      sums[i][0] += part.x, sums[i][1] += part.y, sums[i][2] += part.z, sums[i][3] += part.w;
-    }
-  }
-}
 
 template <class S, Feed kFeed>
 __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
                              1) void conv(const __grid_constant__ Params p) {
   if constexpr (!kMultiplies<typename S::Element>) return absent();
-  using Sums = typename S::Sums;
+  using T = typename S::Element;
+  constexpr bool kImages = serves_images(kFeed, S::kRows, S::kSums, sizeof(T));
+  using Sums = typename S::template Sums<kImages>;
   using Feeder = std::tuple_element_t<
       int(kFeed), std::tuple<GatherFeed<S>, HaloFeed<S>, PointwiseFeed<S>, PrologueFeed<S>>>;
   release_next_kernel();
   const bool transposed = kFeed == Feed::kGather && p.transposed, leads = threadIdx.y == 0;
-  const Place place(p, S::kColumns, transposed);
+  const bool scatters = kFeed == Feed::kHalo ? p.scatters : transposed;
+  const Place place(p, blockIdx.x, S::kRows, S::kColumns, transposed);
   const uint32_t memory = threadIdx.y * p.team_bytes;
   Feeder feed(p, place, memory);
-  const Mainloop<S, Feeder> mainloop{p, feed, memory + p.input_ring_bytes};
+  const int steps =
+      transposed && p.skips_taps ? ceil_div(place.length(p.sources[0]), S::kUnits) : p.steps;
+  const Mainloop<S, Feeder> mainloop{p, feed, memory + p.input_ring_bytes, steps};
   wait_for_inputs();
   mainloop.fill();
 
   Sums accumulator;
-  find_pixels<S>(p, place, transposed, accumulator.pixels);
+  find_pixels<S>(p, place, scatters, transposed, accumulator.pixels);
   if constexpr (kFeed == Feed::kHalo) feed.find_padding();
   auto* const residuals = reinterpret_cast<typename Sums::Run*>(shared_at(p.residuals_offset)) +
                           S::warp() * (S::kSums / Sums::kRun * 32) + S::lane();
   const int first_filter = place.first_filter + S::warp_column();
   if (leads && p.residual_read == ResidualRead::kIntoSums)
-    accumulator.start_from_residual(first_filter, place.end_filter, p.out);
+    start_from_residual(p, first_filter, place.end_filter, accumulator);
   else
     accumulator.start(first_filter, place.end_filter, leads ? p.out.bias : nullptr);
   if (leads && p.residual_read == ResidualRead::kEarly)
@@ -84,21 +50,35 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
     mainloop.multiply(accumulator, Unchanged{});
   else if (p.input_gate)
     mainloop.multiply(accumulator, Gate<S>(p, place));
-  else if (p.input_clamp.is_relu())
-    mainloop.multiply(accumulator, Affine<S, true>{p.input_clamp});
+  else if (sizeof(T) == 2 && p.input_clamp.is_relu())
+    mainloop.multiply(accumulator, Affine<S, sizeof(T) == 2>{p.input_clamp});
   else
     mainloop.multiply(accumulator, Affine<S, false>{p.input_clamp});
 
+  // Working these out again spares the products some registers.
+  const auto place_again = [&] {
+    return Place(p, opaque(int(blockIdx.x)), S::kRows, S::kColumns, transposed);
+  };
+  if constexpr (kTuring && S::kSums > 96)
+    find_pixels<S>(p, place_again(), scatters, transposed, accumulator.pixels);
   const bool late = p.residual_read == ResidualRead::kLate;
   if (late || blockDim.y > 1) __syncthreads();
   if (late && leads) accumulator.prefetch_residual(p.out, residuals);
   if (blockDim.y > 1) join_teams<S>(accumulator);
   if (!leads) return;
   const auto* prefetched = p.residual_read >= ResidualRead::kEarly ? residuals : nullptr;
+  const auto common = [&] {
+    typename Sums::Words words;
+    accumulator.finish_common(p.out, prefetched, words);
+    accumulator.store_words(p.out, words);
+    if constexpr (kImages)
+      if (p.partials) write_moments<S>(p, place_again(), accumulator, words);
+  };
   if constexpr (has_general_epilogue(kFeed, S::kSums))
-    accumulator.template store_aligned<16>(p.out, prefetched);
+    choose_epilogue<true>(p.out, common,
+                          [&] { accumulator.template store<16, kImages>(p.out, prefetched); });
   else
-    accumulator.store_common(p.out, prefetched);
+    common();
 }
 
 template <class T, Feed kFeed, int... kSizes> void add_tile(KernelTable& table) {
@@ -132,10 +112,10 @@ template <class T> void add_pointwise_tiles(KernelTable& table) {
   using enum Feed;
   add_tile<T, kPointwise, 128, 128, 64, 64, 64>(table);
   add_tile<T, kPointwise, 64, 64, 128, 32, 32>(table);
+  add_tile<T, kPrologue, 96, 64, 64, 48, 64>(table);
   if constexpr (sizeof(T) == 2) {
     add_tile<T, kPointwise, 128, 32, 64, 32, 32>(table);
     add_tile<T, kPointwise, 16, 32, 128, 16, 32>(table);
-    add_tile<T, kPrologue, 96, 64, 64, 48, 64>(table);
     add_tile<T, kPrologue, 16, 32, 128, 16, 32>(table);
   }
   if constexpr (std::is_same_v<T, __half>) {

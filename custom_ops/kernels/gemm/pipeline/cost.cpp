@@ -22,6 +22,8 @@ const Term kStep = model("step", 18.8);
 const Term kSeek = model("seek", 26.3);
 const Term kWindowStart = model("window_start", 25.4);
 const Term kStoredSum = model("stored_sum", 0.0653);
+// What a norm's statistics add for each sum: about five instructions, of which a clock has 128.
+const Term kMomentSum = model("moment_sum", 0.04);
 // The clocks of a step for one warp by itself: its share of the same work, and the wait for a copy.
 const Term kWarpProduct = model("warp_product", 0.00116);
 const Term kWarpCopy = model("warp_copy", 0.0202);
@@ -60,21 +62,22 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double transformed = variant.feed == Feed::kPrologue ? variant.warp_rows * bytes : 0;
   const double seeks = gathers * std::min(1.0, bytes / kUnitBytes / p.sources[0].units.value());
 
+  const double steps = p.steps * plan.step_share;
   const double issued =
       std::max(area * bytes * price[kProduct], tensor_clocks(area, bytes, price)) +
       warps * (transformed * price[kTransformedByte] + price[kStep] + seeks * price[kSeek]);
   const double step =
       overlapped(issued, (read + copied) * price[kReadByte] + staged * copied * price[kStagedByte],
                  copied * price[kCopiedByte]);
-  const double work = variant.teams * (p.steps * step + warps * window * price[kWindowStart]) +
-                      area * price[kStoredSum];
+  const double work = variant.teams * (steps * step + warps * window * price[kWindowStart]) +
+                      area * (price[kStoredSum] + block.makes_norm() * price[kMomentSum]);
 
   const double warp_step = warp_area * bytes * price[kWarpProduct] +
                            copied / warps * price[kWarpCopy] + transformed * price[kWarpTransform] +
                            price[kWarpStep] + seeks * price[kWarpSeek] + halo * price[kWarpHalo] +
                            (p.stages == 1) * price[kSingleStage];
   const double latency =
-      p.steps * overlapped(warp_step, price[kCopyLatency] / (staged ? 1 : p.stages));
+      steps * overlapped(warp_step, price[kCopyLatency] / (staged ? 1 : p.stages));
   const double ends = price[kBlockLatency] + window * price[kWindowLatency] +
                       (variant.teams > 1) * price[kTeamLatency] + warp_area * price[kWarpSum] +
                       (variant.teams - 1) * area * price[kJoinedSum];
@@ -88,7 +91,12 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const Device& device = price.device;
   const double at_peak = (block.bytes() - device.l2_bytes) / device.memory_bytes_per_microsecond;
   const double moving = std::max(price[kMemory] * memory(block, price), at_peak);
-  return stand_in(price) * (price[kStart] + overlapped(from_clocks(clocks, price), moving));
+  double start = price[kStart];
+  if (const Step* norm = norm_of(block)) {
+    const int64_t width = statistics_of(*norm).group_channels;
+    start += cost::finish_norm(p.parts * width, p.batch * block.layer().filters / width, price);
+  }
+  return stand_in(price) * (start + overlapped(from_clocks(clocks, price), moving));
 }
 
 }  // namespace onnxfuse::sm80_gemm

@@ -41,7 +41,7 @@ template <class S> struct WeightCopier : RowCopies<S, S::kColumns> {
     for (int i = 0; i < kCopies; ++i) {
       const unsigned column = ((S::warp() * kCopies + i) * 32 + S::lane()) / S::kUnits;
       const int filter = place.first_filter + column / S::kWarpColumns * S::kWarpColumns +
-                         S::Sums::filter_in(column % S::kWarpColumns);
+                         S::template Sums<>::filter_in(column % S::kWarpColumns);
       offsets[i] = filter < place.end_filter ? filter * source.filter_units : -1;
     }
   }
@@ -110,7 +110,7 @@ template <class S> struct GatherFeed : InputRing<S> {
       pixel += from * pitch, pitch *= axis.input;
     }
     aim(source, place, pixel + row * pitch, mask);
-    seek();
+    aim_at_tap();
   }
 
   // Each lane works out one of the warp's rows, and hands it to the lanes that copy it.
@@ -130,7 +130,14 @@ template <class S> struct GatherFeed : InputRing<S> {
     unit = S::first_unit(source);
   }
 
+  // A step crosses into one new tap at most where taps are skipped.
   __device__ __forceinline__ void seek() {
+    while (!aim_at_tap() && p.skips_taps && unit < p.sources[0].length)
+      unit += p.sources[0].units.value();
+  }
+
+  // Returns whether the tap at `unit` exists.
+  __device__ __forceinline__ bool aim_at_tap() {
     const Source& source = p.sources[0];
     bool exists = unit < source.length;
     int rest = unit, shift = 0, tap = 0, pitch = 1, taps = 1, bit = 0;
@@ -151,6 +158,7 @@ template <class S> struct GatherFeed : InputRing<S> {
     filters = static_cast<const uint4*>(source.weights) + (tap * units + channel);
     tap_end = unit - channel + units;
     if (!exists) tap_bits = kNoTap;
+    return exists;
   }
 
   // It has one tap, and no padding.
@@ -212,9 +220,10 @@ template <class S> struct PointwiseFeed : InputRing<S> {
   }
 };
 
-// For stride 1 and an output of the input's size. A tap is then a fixed number of pixels further on
-// for every output, and a lane whose tap lies in the padding points ldmatrix at zeros instead.
-// Turing has one slot for the input, and holds the next copy in registers.
+// For stride 1. The rows are the input's pixels, of which a smaller output leaves some unused. A
+// tap is then a fixed number of pixels further on for every row, and a lane whose tap lies in the
+// padding points ldmatrix at zeros instead. Turing has one slot for the input, and holds the next
+// copy in registers.
 template <class S> struct HaloFeed {
   static constexpr int kHeld = held_halo_units(S::kSums), kPassBytes = S::kThreads * kUnitBytes;
   const Params& p;
@@ -246,10 +255,12 @@ template <class S> struct HaloFeed {
 #pragma unroll
     for (int m = 0; m < S::kTilesM; m += 2) {
       int row = place.first_row + S::warp_row() + m * 16 + S::lane();
-      const int2 across = taps_inside(source, 2, source.axes[2].peel(row, 0, false).x);
-      const int2 down = taps_inside(source, 1, source.axes[1].peel(row, 0, false).x);
-      const uint32_t mask =
-          bits_between(across) * p.first_taps & bits_between(down, source.axes[2].kernel);
+      const auto inside = [&](int i, int scale) {
+        return bits_between(taps_inside(source, i, source.axes[i].peel(row, 0, false).x), scale);
+      };
+      uint32_t mask = inside(2, 1) * p.row_starts;
+      mask &= inside(1, source.axes[2].kernel) * p.plane_starts;
+      mask &= inside(0, source.axes[2].kernel * source.axes[1].kernel);
       masks[m] = __shfl_sync(~0u, mask, S::lane() % 16);
       if (m + 1 < S::kTilesM) masks[m + 1] = __shfl_sync(~0u, mask, S::lane() % 16 + 16);
     }
@@ -265,14 +276,17 @@ template <class S> struct HaloFeed {
   __device__ __forceinline__ void fetch_input() {
     constexpr int kRowsAtOnce = S::kThreads / S::kUnits;
     const Source& source = p.sources[0];
-    const AxisWalk &height = source.axes[1], &width = source.axes[2];
+    const auto& [depth, height, width] = source.axes;
     int chunk = copy++;
-    const int tap_row = p.chunk_copies.peel(chunk), units = source.units.value();
+    int plane = p.chunk_copies.peel(chunk);
+    const int units = source.units.value();
     const int channel = chunk * S::kUnits + S::unit(), first = threadIdx.x / S::kUnits;
     has_channel = channel < units, taps_left = p.copy_taps;
-    filters = static_cast<const uint4*>(source.weights) + (tap_row * p.copy_taps * units + channel);
-    int pixel = place.first_row + first + (tap_row * height.tap_step - height.pad) * width.input -
-                width.pad;
+    filters = static_cast<const uint4*>(source.weights) + (plane * p.copy_taps * units + channel);
+    const int tap_row = p.plane_copies.peel(plane);
+    const int line = (plane * depth.tap_step - depth.pad) * height.input +
+                     tap_row * height.tap_step - height.pad;
+    int pixel = place.first_row + first + line * width.input - width.pad;
     const uint4* from = static_cast<const uint4*>(source.input) + (place.group * units + channel);
     const unsigned pixels = has_channel ? p.rows : 0;
     if constexpr (kTuring) {
@@ -321,7 +335,7 @@ template <class S> struct HaloFeed {
       column = 0;
       shift += (height.tap_step * width.input - width.kernel * width.tap_step) * S::kRowBytes;
     }
-    if (++tap == height.kernel * width.kernel) tap = 0;
+    if (++tap == p.taps) tap = 0;
     if (++taps_read == p.copy_taps) {
       taps_read = shift = 0;
       read_slot = next_slot(read_slot, p.input_slot_bytes, p.input_ring_bytes);
@@ -334,20 +348,22 @@ template <class S> struct HaloFeed {
 };
 
 // The rows after a step's inputs hold its channels' gates, one row for each sample of the tile, or
-// else two rows of scales and two of shifts.
+// else their scales and then their shifts.
 template <class S> struct PrologueFeed : PointwiseFeed<S> {
   using Base = PointwiseFeed<S>;
   using Base::Base, Base::p;
   static constexpr int kSideOffset = S::kRows * S::kRowBytes;
   static constexpr int kSideCopies = ceil_div(kSideRows * S::kUnits, S::kThreads);
+  static constexpr int kWidening = sizeof(float) / sizeof(typename S::Element);
+  static constexpr int kVectorUnits = kWidening * S::kUnits;
   uint32_t side;
   CopyBatch<kSideCopies> batch;
 
   __device__ __forceinline__ const float* vector_of(unsigned i) const {
-    return i < 2 * S::kUnits ? p.input_scale : p.input_shift;
+    return i < kVectorUnits ? p.input_scale : p.input_shift;
   }
   __device__ __forceinline__ bool is_copied(unsigned i) const {
-    return p.input_gate ? i < kSideRows * S::kUnits : i < 4 * S::kUnits && vector_of(i);
+    return p.input_gate ? i < kSideRows * S::kUnits : i < 2 * kVectorUnits && vector_of(i);
   }
 
   __device__ __forceinline__ void fetch(int step, uint32_t weight_slot) {
@@ -357,15 +373,16 @@ template <class S> struct PrologueFeed : PointwiseFeed<S> {
       const unsigned i = j * S::kThreads + threadIdx.x;
       char* const to = shared_at(this->ring + this->write_slot + kSideOffset + i * kUnitBytes);
       const int sample = p.area.divide(this->place.first_row) + i / S::kUnits;
-      const int at = 2 * first + i % (2 * S::kUnits);
+      const int at = kWidening * first + i % kVectorUnits;
       const Copy copy =
           p.input_gate
               ? Copy{to, static_cast<const uint4*>(p.input_gate) + (sample * units + this->unit),
                      sample < p.batch && this->unit < units}
-              : Copy{to, vector_of(i) + 4 * at, at < 2 * units};
+              : Copy{to, vector_of(i) + (this->place.run * p.input_run_pitch + 4 * at),
+                     at < kWidening * units};
       if (kTuring || is_copied(i)) batch.start(j, {to, copy.from, copy.exists && is_copied(i)});
-      if (const float neutral = i < 2 * S::kUnits;
-          step < p.stages && i < 4 * S::kUnits && !is_copied(i))
+      if (const float neutral = i < kVectorUnits;
+          step < p.stages && i < 2 * kVectorUnits && !is_copied(i))
         *reinterpret_cast<float4*>(to) = {neutral, neutral, neutral, neutral};
     }
     Base::fetch(step, weight_slot);

@@ -1,5 +1,8 @@
 // The host side of the pipelined implicit-GEMM kernel: a schedule and buffers become a launch.
 #include "kernels/device/launch.hpp"
+
+#include <utility>
+
 #include "kernels/epilogue/features.hpp"
 #include "kernels/gemm/pipeline/schedule.hpp"
 #include "plan/kernel.hpp"
@@ -13,6 +16,8 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   ConvProblem problem = whole_sum(block);
   if (p.residual_read == ResidualRead::kIntoSums) problem.epilogue.residual = Residual::kNone;
   p.out = OutputStage(problem, buffers);
+  if (p.out.join == Residual::kNone && std::exchange(p.out.broadcast, 0))
+    p.out.residual_pitch = int(p.out.residual_strides[0]);
   const auto connect = [](Source& source, const ConvBuffers& to) {
     source.input = to.get(Operand::kX), source.weights = to.get(Operand::kW);
   };
@@ -20,16 +25,22 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   if (const Step* shortcut = shortcut_of(block)) connect(p.sources[1], shortcut->buffers);
   p.input_scale = buffers.get<float>(Operand::kInputScale);
   p.input_shift = buffers.get<float>(Operand::kInputShift);
+  if (problem.prologue.norm) {
+    p.input_scale = buffers.get<float>(Operand::kInputNorm);
+    p.input_shift = p.input_scale + problem.channels, p.input_run_pitch = 2 * int(problem.channels);
+  }
+  const Step* norm = norm_of(block);
+  if (norm) p.partials = static_cast<PartialSums*>(queue.workspace);
   p.input_gate = problem.prologue.gate ? buffers.get(Operand::kInputGate) : nullptr;
   const bool backwards = !last_launch_went_backwards;
-  p.row_origin = backwards ? (plan.row_tiles - 1) * variant.rows : 0;
-  p.row_step = backwards ? -variant.rows : variant.rows;
+  p.tile_origin = backwards ? plan.row_tiles - 1 : 0, p.tile_step = backwards ? -1 : 1;
   launch(variant.function,
          {.grid = dim3(plan.blocks),
           .block = dim3(variant.threads(), variant.teams),
           .shared_bytes = plan.shared_bytes,
           .backwards = backwards},
          queue.device, queue.stream, p);
+  if (norm) finish_norm(statistics_of(*norm), {p.partials, p.parts, 1}, queue.device, queue.stream);
 }
 
 Declaration declare(const Variant& variant) {
@@ -37,22 +48,30 @@ Declaration declare(const Variant& variant) {
   const Abilities needs = mma_for(variant.type);
   const bool general = has_general_epilogue(variant.feed, variant.thread_sums());
   const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
-  const Features alone =
-      operands | kInputRange |
-      (general ? kGeneralEpilogue : kCommonEpilogue | Features{kResidual, kResidualRange});
+  const Features common =
+      operands | kCommonEpilogue | Features{kInputRange, kResidual, kResidualRange, kBroadcast};
+  const Features alone = general ? common | kGeneralEpilogue : common;
   if (variant.feed == Feed::kPointwise) return {variant.name(), needs, {{{alone}}}};
-  if (variant.feed == Feed::kPrologue) return {variant.name(), needs, {{{alone | kPrologue}}}};
-  if (variant.feed == Feed::kHalo)
-    return {
-        variant.name(), needs, {{{alone | Features{kWindow, kDilation, kZeroPadding, kGroups}}}}};
+  if (variant.feed == Feed::kPrologue)
+    return {variant.name(), needs, {{{alone | kPrologue | kInputNorm}}}};
+
+  const bool gathers = variant.feed == Feed::kGather, images = variant.serves_images();
+  Features window = {kWindow, kDilation, kZeroPadding, kDepth, kGroups};
+  window.add(kStride, gathers), window.add(kTransposed, gathers);
+  Features layer = alone | window;
+  layer.add(kShuffle, images), layer.add(kSnake, images && general);
+  std::vector<Pattern> patterns = {{{layer}}};
+  if (images) patterns.push_back({{common | window}, kNormStep});
+  if (!gathers) return {variant.name(), needs, patterns};
+
   // With an activation before the addition, the two would no longer be one sum.
   Features joined = operands | kPlanarWindow |
                     Features{kInputRange, kDepth, kBias, kResidual, kActivation2, kOutputRange};
+  const StepPattern shortcut = {operands | kStride, {.stored = false}};
+  if (images) patterns.push_back({shortcut, {joined, {.residual = 1}}, kNormStep});
   joined.add(kUncommonEpilogue, general);
-  return {variant.name(),
-          needs,
-          {{{alone | kPlanarWindow | Features{kDepth, kGroups, kTransposed}}},
-           {{operands | kStride, {.stored = false}}, {joined, {.residual = 1}}}}};
+  patterns.push_back({shortcut, {joined, {.residual = 1}}});
+  return {variant.name(), needs, patterns};
 }
 
 }  // namespace

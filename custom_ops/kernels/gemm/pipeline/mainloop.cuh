@@ -7,7 +7,8 @@
 namespace onnxfuse::sm80_gemm {
 
 // A transform reads its operands along with a product's, and changes the input just before the
-// product. Register j of an input holds a pair of channels of the half j / 2, in the row j % 2.
+// product. Register j of an input holds four bytes of channels of the half j / 2, in the row j % 2.
+// Unless it leaves them unchanged, it gets float32 inputs whole and rounds them to TF32.
 struct Unchanged {
   struct Operands {};
   __device__ __forceinline__ Operands read(const auto&, int) const { return {}; }
@@ -16,22 +17,29 @@ struct Unchanged {
 
 template <class S, bool kRelu> struct Affine {
   using T = typename S::Element;
+  using Values = Vector<float, 4 / sizeof(T)>;
   struct Operands {
-    float2 scale[2], shift[2];
+    Values scale[2], shift[2];
   };
   const Clamp& clamp;
 
   __device__ __forceinline__ Operands read(const PrologueFeed<S>& feed, int product) const {
-    const float2* at =
-        reinterpret_cast<float2*>(shared_at(feed.side)) + S::lane() % 4 + product * 8;
+    const Values* at =
+        reinterpret_cast<Values*>(shared_at(feed.side)) + S::lane() % 4 + product * 8;
     return {{at[0], at[4]}, {at[S::kRowBytes / 4], at[S::kRowBytes / 4 + 4]}};
   }
 
-  __device__ __forceinline__ uint32_t operator()(uint32_t pair, const Operands& with, int,
+  __device__ __forceinline__ uint32_t operator()(uint32_t word, const Operands& with, int,
                                                  int j) const {
-    const float2 in = unpack_pair<T>(pair), scale = with.scale[j / 2], shift = with.shift[j / 2];
-    const float x = in.x * scale.x + shift.x, y = in.y * scale.y + shift.y;
-    return kRelu ? pack_relu_pair<T>(x, y) : pack_clamped_pair<T>(clamp, x, y);
+    const Values &scale = with.scale[j / 2], &shift = with.shift[j / 2];
+    if constexpr (sizeof(T) == 4) {
+      const float x = __uint_as_float(word) * scale[0] + shift[0];
+      return round_to_tf32(detail::clip(x, clamp.low, clamp.high));
+    } else {
+      const float2 in = unpack_pair<T>(word);
+      const float x = in.x * scale[0] + shift[0], y = in.y * scale[1] + shift[1];
+      return kRelu ? pack_relu_pair<T>(x, y) : pack_clamped_pair<T>(clamp, x, y);
+    }
   }
 };
 
@@ -59,9 +67,12 @@ template <class S> struct Gate {
     return operands;
   }
 
-  __device__ __forceinline__ uint32_t operator()(uint32_t pair, const Operands& with, int m,
+  __device__ __forceinline__ uint32_t operator()(uint32_t word, const Operands& with, int m,
                                                  int j) const {
-    return multiply_pairs<typename S::Element>(pair, with.gates[m][j]);
+    if constexpr (sizeof(typename S::Element) == 4)
+      return round_to_tf32(__uint_as_float(word) * __uint_as_float(with.gates[m][j]));
+    else
+      return multiply_pairs<typename S::Element>(word, with.gates[m][j]);
   }
 };
 
@@ -81,11 +92,12 @@ template <class S, class Feeder> struct Mainloop {
   const Params& p;
   Feeder& feed;
   const uint32_t ring;  // of the weights
+  const int steps;
 
   __device__ __forceinline__ void fill() const {
 #pragma unroll 1
     for (int step = 0; step < (kTuring ? 1 : p.stages); ++step) {
-      if (step < p.steps) feed.fetch(step, ring + step * kSlotBytes);
+      if (step < steps) feed.fetch(step, ring + step * kSlotBytes);
       commit_copies();
     }
   }
@@ -93,14 +105,13 @@ template <class S, class Feeder> struct Mainloop {
   // Turing's way: stores a step, and starts to load the next, which has a whole step to arrive.
   __device__ __forceinline__ void restage(int step, uint32_t next_weights) const {
     feed.land();
-    if (step + 1 < p.steps) feed.fetch(step + 1, next_weights);
+    if (step + 1 < steps) feed.fetch(step + 1, next_weights);
   }
 
   // A step's last product comes after the barrier. Its operands are in registers by then, so it
   // hides the reading of the next stage, and its own stage can already be filled again.
-  template <class Transform>
-  __device__ __forceinline__ void multiply(typename S::Sums& accumulator,
-                                           const Transform& transform) const {
+  template <class Sums, class Transform>
+  __device__ __forceinline__ void multiply(Sums& accumulator, const Transform& transform) const {
     struct {
       uint32_t a[S::kTilesM][4], b[S::kWarpColumns / 16][4];
       typename Transform::Operands side;
@@ -111,7 +122,12 @@ template <class S, class Feeder> struct Mainloop {
       const char* filters = shared_at(ring + slot + (S::swizzled(S::weight_row()) ^ product * 32));
       side = transform.read(feed, product);
 #pragma unroll
-      for (int m = 0; m < S::kTilesM; ++m) load_operands<T>(feed.row(m, product), a[m]);
+      for (int m = 0; m < S::kTilesM; ++m) {
+        if constexpr (std::is_same_v<Transform, Unchanged>)
+          load_operands<T>(feed.row(m, product), a[m]);
+        else
+          load_matrices(feed.row(m, product), a[m]);
+      }
 #pragma unroll
       for (int n = 0; n < S::kWarpColumns / 16; ++n)
         load_operands<T>(filters + n * 16 * S::kRowBytes, b[n]);
@@ -136,13 +152,13 @@ template <class S, class Feeder> struct Mainloop {
     feed.next_rows();
     read(0);
 #pragma unroll 1
-    for (int step = 0; step < p.steps; ++step) {
+    for (int step = 0; step < steps; ++step) {
 #pragma unroll
       for (int product = 1; product < S::kProducts; ++product) read(product), issue(product - 1);
       const uint32_t freed = ring + slot;
       slot = next_slot(slot, kSlotBytes, p.weight_ring_bytes);
       feed.next_rows();
-      if (kTuring && step + 1 < p.steps) {
+      if (kTuring && step + 1 < steps) {
         if (feed.lands_in_place()) S::synchronize();
         restage(step + 1, freed);
       }
@@ -150,7 +166,7 @@ template <class S, class Feeder> struct Mainloop {
       S::synchronize();
       read(0);  // after the last step, of a stale stage and for nothing
       issue(S::kProducts - 1);
-      if (!kTuring && step + p.stages < p.steps) feed.fetch(step + p.stages, freed);
+      if (!kTuring && step + p.stages < steps) feed.fetch(step + p.stages, freed);
       commit_copies();
     }
   }

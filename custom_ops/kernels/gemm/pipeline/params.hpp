@@ -4,6 +4,7 @@
 #include "core/data_type.hpp"
 #include "kernels/epilogue/stage.hpp"
 #include "kernels/gemm/walk.hpp"
+#include "kernels/memory/moments.hpp"
 #include "plan/forward.hpp"
 
 namespace onnxfuse::sm80_gemm {
@@ -24,6 +25,14 @@ enum class Feed {
 // It takes long to compile, so only the tiles that serve every problem have it.
 ONNXFUSE_PORTABLE constexpr bool has_general_epilogue(Feed feed, int thread_sums) {
   return feed == Feed::kGather && thread_sums <= 64;
+}
+
+// Likewise for the tiles of large images, which alone store shuffled and gather a norm's
+// statistics.
+ONNXFUSE_PORTABLE constexpr bool serves_images(Feed feed, int rows, int thread_sums,
+                                               int element_bytes) {
+  return element_bytes == 2 && rows >= 128 &&
+         (feed == Feed::kHalo || (feed == Feed::kGather && thread_sums >= 64));
 }
 
 // The threads on a multiprocessor, which set the registers of each. Turing needs more registers,
@@ -61,23 +70,36 @@ struct Params {
   Source sources[2];  // the second is the shortcut
   Divisor tiles_per_group, groups;
   int group_filters, batch, transposed;
-  int rows;                  // of a phase
-  int row_origin, row_step;  // where the first row of tiles starts, and the way to the next
+  int scatters;    // rows are not the output's own pixels, and some may have none
+  int skips_taps;  // a phase's sum leaves out the taps past the window
+  int rows;        // of a phase
+  // The rows are one run, or where a tile must lie in one sample, a run for each.
+  int run_rows;
+  Divisor run_tiles;
+  int tile_origin, tile_step;  // the first row of tiles, and the way to the next
 
   int steps, stages;
   int input_slot_bytes, input_ring_bytes, weight_ring_bytes, team_bytes;
   ResidualRead residual_read;
+  Divisor residual_repeats;  // the neighbouring pixels that share a residual which is read into the
+                             // sums
   int residuals_offset, zeros_offset;
 
-  // With a halo: the rows and taps of a copy, and the copies of a team and of a chunk of channels.
+  // With a halo: the rows and taps of a copy, and the copies of a team, of a chunk of channels and
+  // of a plane of taps.
   int copy_rows, copy_taps, team_copies;
-  Divisor chunk_copies;
-  uint32_t first_taps;  // a mask of the first tap in each row
+  Divisor chunk_copies, plane_copies;
+  int taps;
+  uint32_t row_starts, plane_starts;  // masks of the first tap in each
 
   const float *input_scale, *input_shift;
+  int input_run_pitch;  // of those two
   const void* input_gate;
   Clamp input_clamp;
   Divisor area;
+
+  PartialSums* partials;  // null, or by [sample, filter, part]; a part is a tile of a phase
+  int parts;
 };
 
 // What a compiled kernel fixes.
@@ -90,6 +112,9 @@ struct Instance {
 
   int threads() const { return rows / warp_rows * (columns / warp_columns) * 32; }
   int thread_sums() const { return warp_rows * warp_columns / 32; }
+  bool serves_images() const {
+    return sm80_gemm::serves_images(feed, rows, thread_sums(), size_of(type));
+  }
 };
 
 // Adds every variant of one compiled kernel to the table.

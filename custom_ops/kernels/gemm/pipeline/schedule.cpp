@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "core/error.hpp"
 #include "core/family.hpp"
@@ -30,18 +31,58 @@ bool can_gather(const ConvProblem& problem) {
          problem.group_filters() * size % kUnitBytes == 0;
 }
 
-bool accepts(const Variant& variant, const ConvProblem& problem) {
-  if (!can_gather(problem)) return false;
+// A residual with one row for each sample, or for all, which comes before any activation.
+bool has_sample_residual(const ConvProblem& problem) {
+  const int broadcast = problem.residual_broadcast;
+  for (int i = 0; i < 3; ++i)
+    if (problem.axes[i].output > 1 && !(broadcast & kDepthAxis << i)) return false;
+  return broadcast && !(broadcast & kChannelAxis) && problem.epilogue.residual == Residual::kAdd &&
+         problem.epilogue.first.kind == ActivationKind::kIdentity;
+}
+
+ResidualRead residual_read_of(const ConvProblem& problem) {
+  const Epilogue& epilogue = problem.epilogue;
+  if (has_sample_residual(problem)) return ResidualRead::kIntoSums;
+  if (epilogue.residual == Residual::kNone || problem.residual_broadcast)
+    return ResidualRead::kNever;
+  return epilogue.residual == Residual::kAdd && epilogue.first.kind == ActivationKind::kIdentity
+             ? ResidualRead::kIntoSums
+             : ResidualRead::kEarly;
+}
+
+// Only the general epilogue reads any other broadcast residual.
+bool broadcasts_late(const ConvProblem& problem) {
+  return problem.epilogue.residual != Residual::kNone &&
+         residual_read_of(problem) == ResidualRead::kNever;
+}
+
+bool accepts(const Variant& variant, ConvProblem problem) {
+  if (!can_gather(problem) || !Shuffle::suits(problem)) return false;
   if (variant.columns > 32 && problem.group_filters() <= variant.columns / 2) return false;
+  if (broadcasts_late(problem) && !has_general_epilogue(variant.feed, variant.thread_sums()))
+    return false;
   if (variant.feed == Feed::kHalo)
     return problem.taps() > 1 && problem.taps() <= kMaskBits &&
            std::ranges::all_of(problem.axes,
-                               [](const Axis& axis) { return axis.input == axis.output; });
+                               [](const Axis& axis) { return axis.input >= axis.output; });
   if (variant.feed == Feed::kGather) return true;
   if (variant.feed == Feed::kPointwise) return problem.is_pointwise();
+  // Within a sample, a norm is a scale and a shift.
+  problem.prologue.affine |= std::exchange(problem.prologue.norm, false);
   const int64_t samples = (variant.rows - 2) / problem.output_area() + 2;
   return problem.prologue.any() && has_register_prologue(problem) &&
          (!problem.prologue.gate || std::min(samples, problem.batch) <= kSideRows);
+}
+
+// A warp takes the pivot of its moments from its first eight rows, so one of those must have an
+// output unless no later row has.
+bool has_pivots(const Source& source) {
+  const auto unused = [&](int i) {
+    const AxisWalk& axis = source.axes[i];
+    return axis.positions.value() - axis.output / axis.phases.value();
+  };
+  return unused(2) < 8 && source.axes[2].output >= source.axes[2].phases.value() &&
+         (unused(1) == 0 || source.axes[0].positions.value() == 1);
 }
 
 Source source_of(const Variant& variant, const ConvProblem& problem) {
@@ -52,6 +93,7 @@ Source source_of(const Variant& variant, const ConvProblem& problem) {
   source.filter_units = int(problem.taps() * units), source.length = units;
   for (int i = 0; i < 3; ++i) {
     source.axes[i] = walk_of(problem.axes[i], problem.transposed);
+    if (variant.feed == Feed::kHalo) source.axes[i].positions = Divisor(problem.axes[i].input);
     source.dilations[i] = Divisor(problem.axes[i].dilation);
     source.length *= source.axes[i].taps.value();
   }
@@ -66,15 +108,17 @@ bool plan_halo(const Variant& variant, const ConvProblem& problem, int64_t tap_r
   const int64_t row = variant.rows + (width.kernel - 1) * width.dilation;
   const int64_t rows = row + (tap_rows - 1) * height.dilation * width.input;
   const int chunks = ceil_div(p.sources[0].units.value() * kUnitBytes, variant.row_bytes);
-  const int copies = int(chunks * height.kernel / tap_rows);
+  const int copies = int(chunks * depth.kernel * height.kernel / tap_rows);
   const int held =
       held_halo_units(variant.thread_sums()) * variant.threads() * kUnitBytes / variant.row_bytes;
   if (rows > std::min<int64_t>(row * tap_rows, turing ? held : 4096) ||
       tap_rows * width.kernel == 1)
     return false;
   p.copy_rows = int(rows), p.copy_taps = int(tap_rows * width.kernel);
-  for (int i = 0; i < height.kernel; ++i) p.first_taps |= 1u << i * width.kernel;
-  p.chunk_copies = Divisor(height.kernel / tap_rows);
+  p.taps = int(problem.taps());
+  for (int tap = 0; tap < p.taps; tap += width.kernel) p.row_starts |= 1u << tap;
+  for (int tap = 0; tap < p.taps; tap += width.kernel * height.kernel) p.plane_starts |= 1u << tap;
+  p.plane_copies = Divisor(height.kernel / tap_rows), p.chunk_copies = Divisor(copies / chunks);
   p.team_copies = ceil_div(copies, variant.teams), p.steps = p.team_copies * p.copy_taps;
   return 4 * copies >= 3 * p.team_copies * variant.teams;
 }
@@ -132,15 +176,6 @@ std::optional<Schedule> best_layout(const Variant& variant, const ConvProblem& p
   return best;
 }
 
-ResidualRead residual_read_of(const ConvProblem& problem) {
-  const Epilogue& epilogue = problem.epilogue;
-  if (epilogue.residual == Residual::kNone || problem.residual_broadcast)
-    return ResidualRead::kNever;
-  return epilogue.residual == Residual::kAdd && epilogue.first.kind == ActivationKind::kIdentity
-             ? ResidualRead::kIntoSums
-             : ResidualRead::kEarly;
-}
-
 }  // namespace
 
 std::string Variant::name() const {
@@ -177,13 +212,33 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   p.area = Divisor(problem.output_area()), p.input_clamp = Clamp(problem.prologue.activation);
   p.residual_read = residual_read_of(problem);
 
-  double blocks = 1.0 * problem.groups * p.tiles_per_group.value();
+  if (has_sample_residual(problem)) p.residual_repeats = p.area;
+
+  double phases = 1, taps = 1;
   p.rows = p.batch;
-  for (const AxisWalk& axis : p.sources[0].axes)
-    p.rows *= axis.positions.value(), blocks *= axis.phases.value();
-  plan.row_tiles = ceil_div(p.rows, variant.rows), blocks *= plan.row_tiles;
-  if (blocks > 1 << 30) return {};
+  for (const AxisWalk& axis : p.sources[0].axes) {
+    p.rows *= axis.positions.value(), phases *= axis.phases.value(), taps *= axis.taps.value();
+    p.scatters |= axis.positions.value() != axis.output;
+  }
+  const int runs = block.makes_norm() || problem.prologue.norm ? p.batch : 1;
+  p.run_rows = p.rows / runs, p.run_tiles = Divisor(ceil_div(p.run_rows, variant.rows));
+  plan.row_tiles = runs * p.run_tiles.value();
+  const double blocks = phases * problem.groups * p.tiles_per_group.value() * plan.row_tiles;
+  if (blocks > 1 << 30 ||
+      (problem.prologue.norm && 2 * problem.batch * problem.channels > INT32_MAX))
+    return {};
   plan.blocks = int(blocks);
+
+  p.skips_taps = phases * taps > problem.taps() && variant.teams == 1 &&
+                 p.sources[0].units.value() * kUnitBytes >= variant.row_bytes &&
+                 std::ranges::all_of(problem.axes,
+                                     [](const Axis& axis) { return axis.kernel >= axis.stride; });
+  plan.step_share = p.skips_taps ? problem.taps() / (phases * taps) : 1;
+  if (block.makes_norm()) {
+    if (variant.teams > 1 || broadcasts_late(problem) || !has_pivots(p.sources[0])) return {};
+    p.parts = int(phases) * p.run_tiles.value();
+    plan.workspace_bytes = sizeof(PartialSums) * problem.batch * problem.filters * p.parts;
+  }
 
   // Teams are for a grid that leaves the GPU short of warps, and each needs work.
   const int length = p.sources[0].length + p.sources[1].length;

@@ -20,7 +20,9 @@ struct Variant : Instance {
 struct Schedule {
   Params params;  // without buffers or a direction
   int blocks, row_tiles, shared_bytes;
-  int resident;  // blocks on a multiprocessor
+  int resident;       // blocks on a multiprocessor
+  double step_share;  // of the steps, that a block takes on average
+  size_t workspace_bytes;
 };
 
 std::vector<Variant> variants_of(const Instance& instance);

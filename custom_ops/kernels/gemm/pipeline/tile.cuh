@@ -17,7 +17,7 @@ struct Shape {
   static constexpr int kWarps = kRows / kWarpRows * kWarpsN, kThreads = 32 * kWarps;
   static constexpr int kUnits = kRowBytes / kUnitBytes, kProducts = kRowBytes / 32;
   static constexpr int kSums = kWarpRows * kWarpColumns / 32;  // of a thread
-  using Sums = Accumulator<T, kTilesM, kWarpColumns>;
+  template <bool kShuffles = false> using Sums = Accumulator<T, kTilesM, kWarpColumns, kShuffles>;
 
   // Spreads eight rows of one unit over all the banks.
   static __device__ __forceinline__ uint32_t swizzled(uint32_t offset) {
@@ -69,10 +69,12 @@ __device__ __forceinline__ uint32_t next_slot(uint32_t slot, int slot_bytes, int
 }
 
 struct Place {
-  int first_row, group, first_filter, end_filter, phase[3] = {};
+  int first_row, end_row;  // the latter is the run's
+  int run, tile;           // within the run
+  int group, first_filter, end_filter, phase[3] = {};
 
-  __device__ __forceinline__ Place(const Params& p, int columns, bool transposed) {
-    int index = blockIdx.x;
+  __device__ __forceinline__ Place(const Params& p, int index, int rows, int columns,
+                                   bool transposed) {
     first_filter = p.tiles_per_group.peel(index) * columns;
     group = p.groups.peel(index);
     first_filter += group * p.group_filters, end_filter = (group + 1) * p.group_filters;
@@ -80,17 +82,37 @@ struct Place {
 #pragma unroll
       for (int i = 0; i < 3; ++i) phase[i] = p.sources[0].axes[i].phases.peel(index);
     }
-    first_row = p.row_origin + index * p.row_step;
+    run = p.tile_origin + index * p.tile_step, tile = p.run_tiles.peel(run);
+    first_row = run * p.run_rows + tile * rows, end_row = (run + 1) * p.run_rows;
   }
 
-  // The output pixel of a transposed convolution's row, or -1.
-  __device__ __forceinline__ int scattered(const Params& p, int row) const {
+  // Among the tiles of the run, in all phases.
+  __device__ __forceinline__ int part(const Params& p) const {
+    int number = tile;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) number = number * p.sources[0].axes[i].phases.value() + phase[i];
+    return number;
+  }
+
+  // Of the phase's sum without the taps past the window, in units.
+  __device__ __forceinline__ int length(const Source& source) const {
+    int units = source.units.value();
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      const AxisWalk& axis = source.axes[i];
+      units *= axis.phases.divide(axis.kernel - phase[i] + axis.phases.value() - 1);
+    }
+    return units;
+  }
+
+  // The output pixel of a row that is not the output's own, or -1.
+  __device__ __forceinline__ int scattered(const Params& p, int row, bool transposed) const {
     int pixel = 0, pitch = 1;
-    bool exists = row < p.rows;
+    bool exists = row < end_row;
 #pragma unroll
     for (int i = 2; i >= 0; --i) {
       const AxisWalk& axis = p.sources[0].axes[i];
-      const int to = axis.peel(row, phase[i], true).y;
+      const int to = axis.peel(row, phase[i], transposed).y;
       exists &= to < axis.output;
       pixel += to * pitch, pitch *= axis.output;
     }
