@@ -38,6 +38,7 @@ from onnxfuse.passes.lower.respell_activations import respell_activations
 from onnxfuse.passes.lower.sample_affines import fold_sample_affines
 from onnxfuse.passes.phase import Phase
 from onnxfuse.passes.prepare.fills import detach_noise
+from onnxfuse.passes.prepare.fold_biases import fold_biases
 from onnxfuse.passes.prepare.fold_pads import fold_crops, fold_pads
 from onnxfuse.passes.prepare.fold_repeats import fold_repeats
 from onnxfuse.passes.prepare.fold_unshuffles import fold_unshuffles
@@ -72,6 +73,7 @@ PHASES = (
             fold_unshuffles,
             detach_noise,
             unroll_sums,
+            fold_biases,
         ),
         conditions.fits_specification,
     ),

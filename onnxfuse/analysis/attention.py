@@ -21,7 +21,6 @@ from onnxfuse.report import Refusal
 
 # Bounds the walk back from an operand, so that the pass takes linear time.
 _MAX_STEPS = 16
-_MAX_TERMS = 2
 
 
 @dataclass(frozen=True)
@@ -108,8 +107,6 @@ def match_core(softmax: Node, opset: int) -> Core | Refusal | None:
             if terms:
                 return Refusal("it scales its scores after a bias")
             scale *= factor[1]
-    if len(terms) > _MAX_TERMS:
-        return Refusal(f"it adds more than {_MAX_TERMS} tensors to its scores")
     return Core(q, k, v, result, scale, tuple(terms), nodes)
 
 
@@ -129,7 +126,7 @@ def _is_idle(node: Node) -> bool:
     return is_float or node.kind in RESHAPES
 
 
-def _walk_back(scores: Tensor, steps: int = 8) -> list[tuple[Node, Tensor]] | None:
+def _walk_back(scores: Tensor, steps: int = 10) -> list[tuple[Node, Tensor]] | None:
     """Each node back to the first product, with the input that carries the scores."""
     node = scores.producer
     if node is None or not steps:

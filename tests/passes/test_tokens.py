@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 
 from onnxfuse.pipeline import optimize
-from tests.support.graphs import ALL_MODES, attributes, build, check, nodes, ops, run
+from tests.support.graphs import (
+    ALL_MODES,
+    attributes,
+    build,
+    check,
+    initializer,
+    nodes,
+    ops,
+    run,
+    transposes_between_convs,
+)
 from tests.support.hybrid_graphs import CHOICES, HybridGraph
 
 COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 200)) // 5
@@ -133,3 +143,45 @@ def test_a_pyramid_of_projections_becomes_a_sum(source, filters, folds):
     weights |= {"w4": (filters, 16, 1, 1), "b2": (8,), "b3": (8,), "b4": (filters,)}
     result = check(build(PYRAMID.format(source), sizes=[2, 8, 5, 7], **weights))
     assert result.report.blocks["pyramid of projections as a sum"] == folds
+
+
+TOKENS = """
+    c = Conv (x, w) r = Reshape (c, rows) t = Transpose <perm = [0, 2, 1]> (r) h = MatMul (t, w1)
+"""
+STEM = {"w": (8, 4, 1, 1), "rows": [0, 8, 35], "w1": (8, 8)}
+
+
+@pytest.mark.parametrize(("axes", "pools"), [([1], 1), ([-2], 1), ([2], 0), ([0, 1], 0)])
+def test_a_mean_of_the_tokens_is_a_pool(axes, pools):
+    model = build(TOKENS + "y = ReduceMean (h, axes)", outputs="float[?,?,?] y", axes=axes, **STEM)
+    assert ops(check(model))["GlobalPool"] == pools
+
+
+def test_a_computed_position_bias_becomes_one_constant():
+    body = """
+        table = MatMul (offsets, w2) spread = Gather (table, index) bias = Reshape (spread, square)
+        s = MatMul (h, r) once = Add (s, bias) twice = Add (bias, once) thrice = Add (twice, bias)
+        p = Softmax (thrice) y = MatMul (p, h)
+    """
+    index = np.random.default_rng(0).integers(0, 9, 35 * 35)
+    weights = {"offsets": (9, 2), "w2": (2, 1), "index": index, "square": [35, 35], **STEM}
+    result = check(build(TOKENS + body, outputs="float[?,?,?] y", **weights), precision="fp16")
+    (node,) = nodes(result, "FusedAttention")
+    assert initializer(result.model, node.input[-1]).shape == (1, 1, 35, 35)
+    assert len(node.input) == 4
+
+
+def test_feature_maps_from_attention_stay_channels_last():
+    head = """
+        c{0} = Conv (x, w{0}) r{0} = Reshape (c{0}, rows) t{0} = Transpose <perm = [0, 2, 1]> (r{0})
+        s{0} = MatMul (t{0}, r{0}) p{0} = Softmax (s{0}) u{0} = Transpose <perm = [0, 2, 1]> (p{0})
+        o{0} = MatMul (r{0}, u{0}) m{0} = Reshape (o{0}, map)
+    """
+    tail = "j = Concat <axis = 1> (m0, m1) a = Relu (j) y = Conv (a, w2)"
+    weights = {"w0": (8, 4, 1, 1), "w1": (8, 4, 1, 1), "w2": (8, 16, 1, 1)}
+    body = head.format(0) + head.format(1) + tail
+    model = build(body, rows=[0, 8, 35], map=[0, 8, 5, 7], **weights)
+    result = check(model, precision="fp16")
+    assert ops(result)["FusedAttention"] == 2
+    assert not transposes_between_convs(result.model)
+    assert not ops(result).keys() & {"Concat", "Relu"}

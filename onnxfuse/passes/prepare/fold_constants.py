@@ -33,14 +33,18 @@ _IR_VERSION = 8
 
 
 class Folder:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(
+        self, graph: Graph, large: set[Node] | None = None, ops: frozenset[str] = FOLDABLE
+    ) -> None:
+        """The nodes in `large`, or else those that make conv weights, may have large results."""
         self._graph = graph
-        self._weights = _weight_expressions(graph)
+        self._weights = _weight_expressions(graph) if large is None else large
+        self._ops = ops
         self._unrounded: dict[Constant, Array] = {}
 
     def fold(self, node: Node) -> list[Constant]:
         """The node's outputs if it can be folded within the limits, or else nothing."""
-        if node.op not in FOLDABLE or any(t.name and isinstance(t, Variable) for t in node.inputs):
+        if node.op not in self._ops or any(t.name and isinstance(t, Variable) for t in node.inputs):
             return []
         if not self._reserve(node) or _traps(node):
             return []

@@ -1,5 +1,7 @@
 """Turn each attention core into FusedAttention, which reads its heads where they lie."""
 
+import numpy as np
+
 from onnxfuse.analysis.arrangements import shape_of
 from onnxfuse.analysis.attention import (
     Core,
@@ -72,9 +74,9 @@ def _rewrite(graph: Graph, sizes: SizeSources, core: Core) -> Refusal | None:
     if count == 1 and core.terms and len(core.q.shape) > 3 and isinstance(core.q.shape[-3], int):
         count = core.q.shape[-3]  # A mask may repeat along this axis, which only heads can.
     chosen = [next((h for h in options if h.count == count), None) for options in found]
-    shapes = [term_shape(term, scores, count) for term, scores in core.terms]
-    if None in shapes:
-        return Refusal("a bias or mask broadcasts along the keys, or along an inner batch axis")
+    terms = _terms(graph, core, count)
+    if isinstance(terms, Refusal):
+        return terms
     if any(h is None and x.tensor.dtype != y.dtype for h, x in zip(chosen, operands, strict=True)):
         return Refusal("its operands differ in type")
     sequences = core.q.matrices.over(Product(count))
@@ -90,8 +92,7 @@ def _rewrite(graph: Graph, sizes: SizeSources, core: Core) -> Refusal | None:
         sizes.reshaped(h.source, (sequences.dim, x.shape[-2], h.width), f"{h.source.name}_rows")
         for h, x in zip(heads, operands, strict=True)
     ]
-    for (term, _), shape in zip(core.terms, shapes, strict=True):
-        inputs.append(_as_term(graph, sizes, term, shape or ()))
+    inputs += [_as_term(graph, sizes, term, shape) for term, shape in terms]
     attrs = {
         "heads": count,
         "key_channels": core.q.shape[-1],
@@ -111,6 +112,22 @@ def _rewrite(graph: Graph, sizes: SizeSources, core: Core) -> Refusal | None:
     assert isinstance(y, Variable)
     sizes.reshape(_transposed(graph, sizes.reshaped(rows, split, f"{y.name}_heads"), perm), y)
     return None
+
+
+def _terms(graph: Graph, core: Core, heads: int) -> list[tuple[Tensor, Shape]] | Refusal:
+    """What is added to the scores, with the constants of one shape summed."""
+    terms: list[tuple[Tensor, Shape]] = []
+    for term, scores in core.terms:
+        if (shape := term_shape(term, scores, heads)) is None:
+            return Refusal("a bias or mask broadcasts along the keys, or along an inner batch axis")
+        last = terms[-1][0] if terms and terms[-1][1] == shape else None
+        if isinstance(term, Constant) and isinstance(last, Constant):
+            with np.errstate(all="ignore"):
+                total = np.add(last.array.ravel(), term.array.ravel(), dtype=np.float32)
+            term = graph.constant(f"{term.name}_sum", total)
+            terms.pop()
+        terms.append((term, shape))
+    return terms if len(terms) <= 2 else Refusal("it adds more than two tensors to its scores")
 
 
 def _transposed(graph: Graph, x: Tensor, perm: list[int]) -> Tensor:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxfuse.analysis.activations import scalar
 from onnxfuse.analysis.arrangements import (
     Arrangement,
     Digit,
@@ -22,6 +23,7 @@ from onnxfuse.analysis.features import features
 from onnxfuse.analysis.hybrids import has_tokens
 from onnxfuse.analysis.numerics import batch_norm_affine
 from onnxfuse.analysis.op_kinds import ELEMENTWISE
+from onnxfuse.analysis.views import channels_last, inverse, permute
 from onnxfuse.ir.graph import FLOAT, FLOAT_TYPES, Constant, Graph, Node, Shape, Tensor, Variable
 from onnxfuse.ir.products import ONE, Product
 from onnxfuse.ir.size_sources import RESHAPES, SizeSources
@@ -59,6 +61,8 @@ class _Sweep:
         self.restored: set[Tensor] = set()
         #: When the sweep met each stored tensor.
         self.ages: dict[Tensor, int] = {}
+        #: The results of attention, and of the ops on feature maps after it.
+        self.attended: set[Tensor] = set()
         self.tables: dict[tuple[bytes, int], Constant] = {}
 
     def visit(self, node: Node) -> None:
@@ -78,18 +82,21 @@ class _Sweep:
         if node.op == "Slice":
             reader = node.outputs[0].sole_reader
             return reader is not None and self._rolled(reader) is not None
-        if node.op == "Concat":
-            if (place := self._rolled(node)) is not None:
-                self.places[node.outputs[0]] = place
-            return place is not None
-        if not any(tensor in self.places for tensor in node.inputs):
-            return False
+        if node.op == "Concat" and (place := self._rolled(node)) is not None:
+            self.places[node.outputs[0]] = place
+            return True
+        if node.op == "ReduceMean":
+            return self._pool(node)
         if node.op == schema.FUSED_ATTENTION:
             return self._attend(node)
+        if not any(tensor in self.places for tensor in node.inputs):
+            return False
         if node.op == "BatchNormalization":
             return self._normalize(node)
         is_plain = node.op in _PER_TOKEN and features(node) <= _PLAIN
-        return (is_plain or node.op in ELEMENTWISE) and self._per_token(node)
+        if (is_plain or node.op in ELEMENTWISE) and self._per_token(node):
+            return True
+        return (node.op in ELEMENTWISE or node.op == "Concat") and self._on_channels_first(node)
 
     def _place(self, tensor: Tensor) -> Arrangement:
         """A copy that has been made anyway serves its later readers too."""
@@ -171,6 +178,63 @@ class _Sweep:
         self._store(node, lead)
         return True
 
+    def _on_channels_first(self, node: Node) -> bool:
+        """An op on feature maps that attention made, which the layout pass could not yet see."""
+        y, shape = node.outputs[0], shape_of(node.outputs[0])
+        data = [t for t in node.inputs if t.name and scalar(t, 0) is None]
+        if len(shape) < 3 or not all(
+            len(x.shape or ()) == len(shape) and x in self.places for x in data
+        ):
+            return False
+        joins = node.op == "Concat"
+        if node.attrs["axis"] % len(shape) != 1 if joins else any(x.shape != shape for x in data):
+            return False
+        order, stored = channels_last(len(shape)), {}
+        for x in data:
+            place, moved = self._place(x), permute(x.shape, order)
+            turned = place.transposed(shape_of(x), order)
+            if place.stored not in self.attended or turned is None or not turned.is_reshape:
+                return False
+            stored[x] = (place.stored, moved)
+        result = self.graph.variable(f"{y.name}_tokens", y.dtype, permute(shape, order))
+        back = Arrangement.of(result).transposed(shape_of(result), inverse(order))
+        assert back is not None
+        inputs = [
+            self.sizes.reshaped(*stored[x], f"{x.name}_tokens") if x in stored else x
+            for x in node.inputs
+        ]
+        if joins:
+            self.graph.add(schema.CHANNEL_CONCAT, inputs, [result], {}, [node])
+        else:
+            node.inputs, node.outputs = inputs, [result]
+        result.in_region = True
+        self.attended.add(result)
+        self.places[y] = back
+        return True
+
+    def _pool(self, mean: Node) -> bool:
+        """A mean of all a sample's tokens, which may be in any order."""
+        x, y = mean.inputs[0], mean.outputs[0]
+        rank, axes = len(x.shape or ()), mean.ints("axes", 1)
+        if (
+            rank < 3
+            or not self._is_movable(x)
+            or sorted(a % rank for a in axes or ()) != list(range(1, rank - 1))
+        ):
+            return False
+        place = self._with_whole_rows(x)
+        if place is None or not place.stored.in_region or not _keeps_samples(place, x):
+            return False
+        *spatial, channels = shape_of(place.stored)[1:]
+        if not set(Product.of(spatial).symbols) <= self.graph.context.never_empty:
+            return False
+        shape = (shape_of(x)[0], *[1] * len(spatial), channels)
+        pooled = self.graph.variable(f"{y.name}_pooled", x.dtype, shape)
+        pooled.in_region = True
+        self.graph.add(schema.GLOBAL_POOL, [place.stored], [pooled], {"mode": "average"}, [mean])
+        self.places[y] = Arrangement.of(pooled)
+        return True
+
     def _normalize(self, node: Node) -> bool:
         """A BatchNorm of tokens that are flattened to rows, as in LeViT."""
         x, affine = node.inputs[0], batch_norm_affine(node)
@@ -200,6 +264,7 @@ class _Sweep:
             self.graph.context.report.blocks["attention with its windows"] += 1
         if places[0] is not None and (table is not None or plain[0]):
             self._store(node, places[0])
+        self.attended.add(node.outputs[0])
         return True
 
     def _table(self, places: list[Arrangement | None], operands: list[Tensor]) -> Constant | None:
@@ -271,9 +336,14 @@ class _Sweep:
 
 def _holds_sequences(place: Arrangement | None, x: Tensor) -> bool:
     """Whether each sample of the stored tensor is one of x's sequences, in order."""
-    if place is None or not place.is_reshape:
-        return False
-    return len(shape_of(place.stored)) > 2 and shape_of(place.stored)[0] == shape_of(x)[0]
+    return place is not None and place.is_reshape and _keeps_samples(place, x)
+
+
+def _keeps_samples(place: Arrangement, x: Tensor) -> bool:
+    """Whether each sample of the stored tensor holds one of x's, in any order."""
+    stored = shape_of(place.stored)
+    is_inside = place.is_reshape or place.row_order(stored[-1]) is not None
+    return is_inside and len(stored) > 2 and stored[0] == shape_of(x)[0]
 
 
 def _is_fence(node: Node) -> bool:
