@@ -9,6 +9,26 @@
 #include "kernels/stem/unfold.hpp"
 #include "plan/planner.hpp"
 
+namespace onnxfuse {
+namespace {
+
+// The clocks that each sum adds to a stem that gathers a norm's statistics.
+const cost::Term kGatheredSum = cost::Model{"stems"}("gathered_sum", 0.04);
+
+// The microseconds that a stem's block takes for its norm, if it has one.
+double norm_time(const Block& block, int parts, const Pricing& price) {
+  if (!block.makes_norm()) return 0;
+  const ConvProblem& problem = block.layer();
+  const int64_t width = statistics_of(block.steps.back()).group_channels;
+  const double sums =
+      1.0 * problem.output_pixels() * problem.filters / price.device.multiprocessors;
+  return cost::from_clocks(price[kGatheredSum] * sums, price) +
+         cost::finish_norm(parts * width, problem.batch * problem.filters / width, price);
+}
+
+}  // namespace
+}  // namespace onnxfuse
+
 namespace onnxfuse::image {
 namespace {
 
@@ -59,9 +79,10 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
                tensor_clocks(64 * variant.columns, 8 * loads, price));
   const double clocks = steps * overlapped(blocks * step, price[terms.step_latency] +
                                                               price[terms.load_latency] * loads);
-  return factor *
-         (price[terms.start] + price[terms.weight] * blocks * loads * variant.columns +
-          overlapped(from_clocks(clocks, price), price[terms.memory] * memory(block, price)));
+  return norm_time(block, plan.parts, price) +
+         factor *
+             (price[terms.start] + price[terms.weight] * blocks * loads * variant.columns +
+              overlapped(from_clocks(clocks, price), price[terms.memory] * memory(block, price)));
 }
 
 }  // namespace onnxfuse::image
@@ -105,7 +126,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const Params& p = plan.params;
   const double turns = ceil_div<int>(p.tiles, plan.grid.x), area = variant.rows * variant.columns;
   const double per_sm =
-      ceil_div<int>(plan.grid.x * plan.grid.y, price.device.multiprocessors) * turns;
+      ceil_div<int>(plan.grid.x * plan.grid.y * plan.grid.z, price.device.multiprocessors) * turns;
   const double tile =
       price[terms.tensor_share] * tensor_clocks(area, p.products * kProductBytes, price) +
       p.planes * p.plane_words *
@@ -114,7 +135,8 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double clocks = (variant.rows > kShortTileRows ? price[terms.tall_tile] : 1) *
                             overlapped(per_sm * tile, turns * (tile + price[terms.tile_latency])) +
                         price[terms.weight] * p.products * variant.columns;
-  return factor * (price[terms.start] + overlapped(from_clocks(clocks, price),
+  return norm_time(block, plan.parts, price) +
+         factor * (price[terms.start] + overlapped(from_clocks(clocks, price),
                                                    price[terms.memory] * memory(block, price)));
 }
 

@@ -30,7 +30,7 @@ bool accepts(const Variant& variant, const ConvProblem& problem) {
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
   const ConvProblem& problem = block.layer();
-  const ConvProblem& last = block.steps.back().layer;
+  const ConvProblem& last = variant.pools ? block.steps.back().layer : problem;
   if (!accepts(variant, problem) || (variant.pools && !pool_fits(problem, last))) return {};
   Schedule plan{};
   Params& p = plan.params;
@@ -64,6 +64,8 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
     p.band_rows = rows, p.bands = Divisor(bands), p.steps = steps, p.items = items;
     plan.turns = turns, plan.grid = dim3(std::min(ceil_div(items, 4), slots), tiles_n);
   }
+  plan.parts = block.makes_norm() * p.bands.value() * p.strips.value();
+  plan.workspace_bytes = problem.batch * problem.filters * plan.parts * sizeof(PartialSums);
   return plan;
 }
 
@@ -71,9 +73,13 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   const auto& [name, wiring, problem, buffers] = block.main();
   Params& p = plan.params;
   p.out = OutputStage(problem, buffers);
-  p.out.output = block.steps.back().buffers.output();
+  if (variant.pools) p.out.output = block.steps.back().buffers.output();
   p.input = buffers.get(Operand::kX), p.weights = buffers.get(Operand::kW);
+  if (plan.parts) p.partials = static_cast<PartialSums*>(queue.workspace);
   launch(variant.function, {plan.grid, dim3(kThreads)}, queue.device, queue.stream, p);
+  if (plan.parts)
+    finish_norm(statistics_of(block.steps.back()), {p.partials, plan.parts, 1}, queue.device,
+                queue.stream);
 }
 
 }  // namespace
@@ -87,11 +93,14 @@ void add_variant(KernelTable& table, const Variant& variant) {
   if (variant.pools)
     pattern.push_back(
         {operands | Features{kGroups, kWindow, kStride, kZeroPadding}, {StepKind::kMaxPool, 1}});
+  std::vector<Pattern> patterns = {pattern};
+  if (makes_norms(size_of(variant.type), variant.height, variant.stride))
+    patterns.push_back({pattern[0], kNormStep});
   table.add({join_text(name_of(variant.family), "_image_", tensor_core_name_of(variant.type), "_",
                        variant.height, "s", variant.stride, "_", variant.columns,
                        variant.pools ? "_pool" : "", "_blocks", variant.blocks_per_sm),
              variant.family == Family::kSm90 ? Abilities{Ability::kWgmma} : mma_for(variant.type),
-             {pattern}},
+             patterns},
             variant, KernelFunctions{schedule, estimate, run});
 }
 

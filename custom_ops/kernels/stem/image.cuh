@@ -5,6 +5,7 @@
 
 #include "kernels/device/launch.cuh"
 #include "kernels/device/sm90/shared_layout.hpp"
+#include "kernels/epilogue/moments.cuh"
 #include "kernels/stem/image.hpp"
 #include "kernels/stem/image_tile.cuh"
 
@@ -56,6 +57,7 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
   using Sums = Accumulator<T, 1, kColumns>;
   using Pool = Pooler<T, kColumns>;
   constexpr int kKept = kHeight - kStride;
+  constexpr bool kMakesNorms = makes_norms(sizeof(T), kHeight, kStride);
   __shared__ __align__(1024) char tiles[Rows::kProducts * kColumns * 32];
   __shared__ __align__(16) float bias[kColumns];
   release_next_kernel();
@@ -125,6 +127,7 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
                                   chunk * Sums::kChunk) = run;
     };
     const auto next_row_exists = [&] { return unsigned(y++) < p.out.extents[1].value(); };
+    std::conditional_t<kMakesNorms, RunningMoments<T, Sums>, std::nullptr_t> moments;
     typename Pool::Row row;
     if constexpr (kPools) {
       convolve(row);
@@ -154,6 +157,20 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
 #pragma unroll
         for (int i = 0; i < 2 * Sums::kChunks; ++i)
           store(index, i % 2, i / 2, Sums::run_of(row, i % 2, i / 2));
+      }
+      if constexpr (kMakesNorms) {
+        if (!p.partials || index >= rows) continue;
+        Sums stored;
+        stored.first_filter = first_filter, stored.end_filter = p.out.filters;
+        for (const int side : {0, 1})
+          stored.pixels[side] = stored_x + side * 8 < p.stored_width ? 0 : -1;
+        moments.add(stored, row);
+        const int parts = p.bands.value() * p.strips.value();
+        if (index + 1 == min(rows, p.band_rows))
+          moments.flush(
+              stored,
+              p.partials + int64_t{sample} * p.out.filters * parts + (item - sample * parts),
+              parts);
       }
     }
   }

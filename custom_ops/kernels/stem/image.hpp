@@ -29,6 +29,8 @@ struct Schedule {
   Params params;  // without buffers
   dim3 grid;
   int turns;
+  int parts;  // of a norm's statistics, for each sample and filter
+  size_t workspace_bytes;
 };
 
 void add_variant(KernelTable& table, const Variant& variant);

@@ -18,6 +18,8 @@ bool accepts(const Variant& variant, const ConvProblem& problem) {
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
   const ConvProblem& problem = block.layer();
   if (!accepts(variant, problem)) return {};
+  const int samples = block.makes_norm() ? int(problem.batch) : 1;
+  if (samples > 65535) return {};
   Schedule plan{};
   Params& p = plan.params;
   const auto& [depth, height, width] = problem.axes;
@@ -38,14 +40,16 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   p.plane_words = p.tile_width.value() * p.tile_height.value() * int(depth.kernel);
   p.tiles_x = Divisor(ceil_div(int(width.output), columns));
   p.tiles_y = Divisor(ceil_div(int(height.output), rows));
-  p.tiles = p.tiles_x.value() * p.tiles_y.value() * int(depth.output * problem.batch);
+  p.tiles = p.tiles_x.value() * p.tiles_y.value() * int(depth.output * problem.batch / samples);
 
   plan.shared_bytes = p.products * (variant.columns + 1) * 32 + p.planes * p.plane_words * 4;
   plan.blocks_per_sm = std::min(variant.blocks_per_sm, device.blocks_that_fit(plan.shared_bytes));
   if (plan.blocks_per_sm == 0) return {};
   const int tiles_n = ceil_div(int(problem.filters), variant.columns);
-  const int slots = std::max(1, device.multiprocessors * plan.blocks_per_sm / tiles_n);
-  plan.grid = dim3(std::min(p.tiles, slots), tiles_n);
+  const int slots = std::max(1, device.multiprocessors * plan.blocks_per_sm / tiles_n / samples);
+  plan.grid = dim3(std::min(p.tiles, slots), tiles_n, samples);
+  plan.parts = block.makes_norm() * plan.grid.x * kThreads / 32;
+  plan.workspace_bytes = problem.batch * problem.filters * plan.parts * sizeof(PartialSums);
   return plan;
 }
 
@@ -54,20 +58,26 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   Params& p = plan.params;
   p.out = OutputStage(problem, buffers), p.source.data = buffers.get(Operand::kX),
   p.weights = buffers.get(Operand::kW);
+  if (plan.parts) p.partials = static_cast<PartialSums*>(queue.workspace);
   launch(variant.function, {plan.grid, dim3(kThreads), plan.shared_bytes}, queue.device,
          queue.stream, p);
+  if (plan.parts)
+    finish_norm(statistics_of(block.steps.back()), {p.partials, plan.parts, 1}, queue.device,
+                queue.stream);
 }
 
 }  // namespace
 
 void add_variant(KernelTable& table, const Variant& variant) {
-  const Features features =
-      kUserInput | kPlanarWindow | kEveryPadding | kGeneralEpilogue |
+  const Features sum =
+      kUserInput | kPlanarWindow | kEveryPadding |
       Features{on_tensor_cores(variant.type), Feature::kDepth, Feature::kVariableWeights};
+  std::vector<Pattern> patterns = {{{sum | kGeneralEpilogue}}};
+  if (size_of(variant.type) == 2) patterns.push_back({{sum | kCommonEpilogue}, kNormStep});
   table.add({join_text(name_of(variant.family), "_stem_", tensor_core_name_of(variant.type), "_",
                        variant.rows, "x", variant.columns),
              variant.family == Family::kSm90 ? Abilities{Ability::kWgmma} : mma_for(variant.type),
-             {{{features}}}},
+             patterns},
             variant, KernelFunctions{schedule, estimate, run});
 }
 

@@ -5,6 +5,7 @@
 #include "kernels/device/mma.cuh"
 #include "kernels/device/sm90/shared_layout.hpp"
 #include "kernels/epilogue/accumulator.cuh"
+#include "kernels/epilogue/moments.cuh"
 #include "kernels/stem/stem.hpp"
 
 namespace onnxfuse::stem {
@@ -136,9 +137,11 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
     }
   };
   const Products products(memory);
+  using Sums = Accumulator<T, kTilesM, kColumns>;
+  std::conditional_t<sizeof(T) == 2, RunningMoments<T, Sums>, std::nullptr_t> moments;
 #pragma unroll 1
   for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
-    int sample = index;
+    int sample = blockIdx.z * p.tiles + index;
     const int left = p.tiles_x.peel(sample) << p.width_shift;
     const int top = p.tiles_y.peel(sample) * (kTilesM * 64 >> p.width_shift);
     const int slice = sample, z = p.out.extents[0].peel(sample);
@@ -148,7 +151,7 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
         {z * p.source.stride[0] - p.source.pad[0], top * p.source.stride[1] - p.source.pad[1],
          left * p.source.stride[2] - p.source.pad[2]});
 
-    Accumulator<T, kTilesM, kColumns> accumulator;
+    Sums accumulator;
     accumulator.start(blockIdx.y * kColumns, p.out.filters, p.out.bias);
     const char* corners[2 * kTilesM];
     each_row([&](int i, int y, int x) {
@@ -178,12 +181,25 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
       y += top, x += left;
       accumulator.pixels[i] = x < width && y < height ? (slice * height + y) * width + x : -1;
     });
-    if constexpr (sizeof(T) == 4)
-      accumulator.template store<16>(p.out);
-    else
-      choose_epilogue(
-          p.out, [&] { accumulator.store_common(p.out, nullptr); },
-          [&] { accumulator.template store<16>(p.out); });
+    const auto general = [&] { accumulator.template store<16>(p.out); };
+    if constexpr (sizeof(T) == 4) {
+      general();
+    } else {
+      const auto common = [&] {
+        typename Sums::Words words;
+        accumulator.finish_common(p.out, nullptr, words);
+        accumulator.store_words(p.out, words);
+        if (!p.partials) return;
+        moments.add(accumulator, words);
+        const int parts = gridDim.x * kThreads / 32;
+        if (index + gridDim.x >= p.tiles)
+          moments.flush(accumulator,
+                        p.partials + int64_t{blockIdx.z} * p.out.filters * parts +
+                            (blockIdx.x * kThreads + threadIdx.x) / 32,
+                        parts);
+      };
+      choose_epilogue(p.out, common, general);
+    }
   }
 }
 

@@ -11,6 +11,7 @@
 #include "core/data_type.hpp"
 #include "core/family.hpp"
 #include "kernels/epilogue/stage.hpp"
+#include "kernels/memory/moments.hpp"
 #include "kernels/stem/source.hpp"
 #include "plan/forward.hpp"
 
@@ -28,7 +29,9 @@ struct Params {
   Divisor tile_width, tile_height;  // of the input that it reads
   int plane_words, planes;
   Divisor tiles_x, tiles_y;
-  int tiles;
+  // For a norm, each sample has its own blocks, and each warp makes a part of its statistics.
+  PartialSums* partials;
+  int tiles;  // of all samples, or of one
 };
 
 struct Variant {
@@ -43,6 +46,8 @@ struct Schedule {
   Params params;  // without buffers
   int blocks_per_sm, shared_bytes;
   dim3 grid;
+  int parts;  // of a norm's statistics, for each sample and filter
+  size_t workspace_bytes;
 };
 
 void add_variant(KernelTable& table, const Variant& variant);
