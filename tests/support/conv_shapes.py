@@ -2,7 +2,12 @@
 
 import numpy as np
 
-from tests.support import conv_shapes_dense, conv_shapes_depthwise, conv_shapes_stem
+from tests.support import (
+    conv_shapes_dense,
+    conv_shapes_depthwise,
+    conv_shapes_stem,
+    conv_shapes_thin,
+)
 from tests.support.conv_cases import ACTIVATIONS, INPUT_ACTIVATIONS, Case
 
 RESNET = {"residual": "Add", "activation2": "Relu"}
@@ -149,6 +154,8 @@ AWKWARD = [
     *conv_shapes_dense.DENSE,
     *conv_shapes_depthwise.AWKWARD,
     *conv_shapes_stem.PREPARED,
+    *conv_shapes_thin.HEADS,
+    *conv_shapes_thin.STEMS,
 ]
 
 STEM = {"kernel": 7, "stride": 2, "pad": 3, "channels_first": True}
