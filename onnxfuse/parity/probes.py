@@ -51,6 +51,10 @@ def tensor_types(model: onnx.ModelProto) -> dict[str, int]:
     """The element type of each tensor that has a known one, in subgraphs too."""
     model = copy_of(model)
     del model.functions[:]  # The results of fused nodes are declared.
+    # ONNX Runtime does without an import of its own domain, and its optimizers may leave it out.
+    imported = {opset.domain for opset in model.opset_import}
+    for domain in {standard_as_empty(node.domain) for node in all_nodes(model)} - imported - {""}:
+        model.opset_import.add(domain=domain, version=1)
     for graph in all_graphs(model):
         set_nodes(graph, sorted_nodes(graph))
         for value in (*graph.value_info, *graph.output):

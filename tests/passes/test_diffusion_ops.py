@@ -56,6 +56,7 @@ def test_a_conv_with_fed_weights_is_reported():
 @pytest.mark.parametrize("case", ["attention", "packed attention", "feed forward"])
 def test_the_region_resumes_after_an_op_that_stays(case, device):
     model = contrib_model(case, dtype=np.float16)
+    del model.opset_import[1]  # As ONNX Runtime's optimizer leaves it.
     result = onnxfuse.optimize(model)
     assert result.report.blocks["norm applied by the convolution that reads it"] == 1
     assert not ops(result).keys() & {"Transpose", "BiasAdd", "SkipLayerNormalization"}
@@ -73,3 +74,15 @@ def test_a_transpose_that_is_left_only_for_its_shape_goes():
     result = onnxfuse.optimize(model)
     assert "Transpose" not in ops(result)
     assert run(result.model, feeds(model, SIZES))[1].tolist() == [2, 8, 5, 7]
+
+
+def test_a_resize_between_transposes_is_folded_into_its_conv():
+    body = (
+        "a = com.microsoft.NhwcConv(x, w) t = Transpose<perm=[0,3,1,2]>(a)"
+        ' r = Resize<mode="nearest">(t, , scales) b = Transpose<perm=[0,2,3,1]>(r)'
+        " y = com.microsoft.NhwcConv<pads=[1,1,1,1]>(b, w)"
+    )
+    model = build(body, "float[2,5,7,64] x", w=(64, 3, 3, 64), scales=[1.0, 1.0, 2.0, 2.0])
+    result, inputs = onnxfuse.optimize(model), feeds(model)
+    assert ops(result) == {"FusedConv": 1, "FusedConvTranspose": 1}
+    assert_close(run(result.model, inputs), run(as_reference(model), inputs), 1e-5)

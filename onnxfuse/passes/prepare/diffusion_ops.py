@@ -24,6 +24,9 @@ def _to_channels_first(spelling: Spelling, x: Tensor, rank: int) -> Tensor:
     if isinstance(x, Constant):
         values = np.ascontiguousarray(x.array.transpose(perm))
         return spelling.graph.constant(f"{x.name}_channels_first", values, x.dtype)
+    before = x.producer
+    if before and before.kind == "Transpose" and inverse(before.attrs.get("perm", ())) == perm:
+        return before.inputs[0]  # A Pad or a Resize is then next to the conv that can take it.
     return spelling.op("Transpose", x, perm=list(perm))
 
 
