@@ -47,6 +47,13 @@ SPELLINGS = {
         1,
         18,
     ),
+    "an axis at a time": (
+        "k = ReduceMean<keepdims=0>(a, channel) j = ReduceMean(k, middle) m = Unsqueeze(j, channel)"
+        " c = Sub(a, m) p = Pow(c, two) q = ReduceMean(p, channel) var = ReduceMean(q, spatial)"
+        " e = Add(var, eps) s = Sqrt(e) f = Mul(gamma_first, c) b = Div(f, s)",
+        12,
+        18,
+    ),
     "global pools": (
         "m = GlobalAveragePool(a) c = Sub(a, m) p = Mul(c, c) var = GlobalAveragePool(p)"
         " e = Add(var, eps) s = Sqrt(e) b = Div(c, s)",
@@ -148,6 +155,7 @@ def weights(axes=2):
         "spatial": spatial,
         "inner": [1, *spatial],
         "final": [-1],
+        "channel": [1],
         "odd": [1, 3],
         **{key: list(range(1, axes + 1)) for key in ("middle", "trailing")},
         "zero": 0.0,

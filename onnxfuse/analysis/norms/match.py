@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxfuse.analysis.norms.axes import RESHAPES
-from onnxfuse.analysis.norms.trace import Trace, reduced_axes
+from onnxfuse.analysis.norms.trace import Trace, reduction_of
 from onnxfuse.analysis.numerics import in_range
 from onnxfuse.analysis.views import is_feature_map
 from onnxfuse.ir.graph import FLOAT, Array, Node, Tensor
@@ -40,8 +40,8 @@ def match_norm(first: Node, axes: Mapping[Tensor, int], version: int) -> Norm | 
 
     None means that the node does not look like part of a norm.
     """
-    refusal = None
-    for x in _sources(first.inputs[0]):
+    refusal, sources = None, list(_sources(reduction_of(first)[0]))
+    for x in sources:
         last = len(x.shape or ()) - 1
         for axis in (axis for axis in (1, last) if axes.get(x, axis) == axis):
             if not (groups := _groups(first, x, axis)):
@@ -54,7 +54,7 @@ def match_norm(first: Node, axes: Mapping[Tensor, int], version: int) -> Norm | 
             elif x in axes:
                 refusal = refusal or found
     if refusal is None and first.op in GROUP_NORM_OPS:
-        is_near = any(x in axes for x in _sources(first.inputs[0]))
+        is_near = any(x in axes for x in sources)
         return Refusal(
             "it does not take a fixed number of whole channels of each sample"
             if is_near
@@ -75,7 +75,8 @@ def _sources(tensor: Tensor) -> Iterator[Tensor]:
 
 def _groups(first: Node, x: Tensor, axis: int) -> int:
     """How many groups of x's channels the node's statistics would be for, or 0."""
-    shape, axes = first.inputs[0].shape, reduced_axes(first)
+    reduced, axes = reduction_of(first)
+    shape = reduced.shape
     if not shape or not x.shape or not axes or 0 in x.shape:
         return 0
     if first.op == "GroupNormalization":

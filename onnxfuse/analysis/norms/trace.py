@@ -37,14 +37,32 @@ class _Value:
     spans: frozenset[str]
 
 
-def reduced_axes(node: Node) -> list[int] | None:
-    """The axes of its input over which a reduction or a norm takes statistics."""
+def reduction_of(node: Node) -> tuple[Tensor, list[int]]:
+    """The tensor whose statistics a reduction or a norm takes, and over which axes, if known.
+
+    A mean may be taken an axis at a time.
+    """
+    x, axes = node.inputs[0], _own_axes(node)
+    while axes and (before := x.producer) is not None and _is_partial_mean(before):
+        x, earlier = before.inputs[0], _own_axes(before)
+        keeps_axes = before.attrs.get("keepdims", 1) == 1
+        left = [axis for axis in range(len(x.shape or ())) if keeps_axes or axis not in earlier]
+        axes = sorted({*earlier, *(left[axis] for axis in axes)})
+    return x, axes
+
+
+def _own_axes(node: Node) -> list[int]:
     rank = len(node.inputs[0].shape or ())
     if node.op in ("ReduceMean", "ReduceSum"):
-        given = node.ints("axes", 1)
-        return sorted({axis % rank for axis in given}) if given and rank else None
+        return sorted({axis % rank for axis in node.ints("axes", 1) or ()}) if rank else []
     first = node.attrs.get("axis", -1) % max(rank, 1) if node.op == "LayerNormalization" else 2
-    return list(range(first, rank)) or None
+    return list(range(first, rank))
+
+
+def _is_partial_mean(node: Node) -> bool:
+    reader = node.outputs[0].sole_reader
+    is_chain = reader is not None and node.kind == reader.kind == "ReduceMean"
+    return is_chain and bool(_own_axes(node))
 
 
 class Trace:
@@ -88,7 +106,7 @@ class Trace:
         value = self._values.get(source)
         if value is None or source.shape is None:
             return None
-        if node.op in (*RESHAPES, "Cast"):
+        if node.op in (*RESHAPES, "Cast") or _is_partial_mean(node):
             return value
         if node.op == "Expand":
             fits = y.shape == self._x.shape and self._fits(source.shape, value.spans, y.shape, _ALL)
@@ -96,7 +114,7 @@ class Trace:
         if node.op in NORM_OPS:
             return self._norm(node, source.shape) if value.polynomial is X else None
         if node.op in REDUCTIONS:
-            return self._reduction(node, source.shape, value)
+            return self._reduction(node, value)
         result = _function(node, source, value.polynomial)
         return None if result is None else _Value(result, value.spans)
 
@@ -144,9 +162,9 @@ class Trace:
             flat[0] if is_uniform else flat.repeat(self._channels // flat.size)
         )
 
-    def _reduction(self, node: Node, shape: Shape, value: _Value) -> _Value | None:
-        axes, mean = reduced_axes(node), value.polynomial.mean()
-        if mean is None or value.spans != _ALL or axes is None or not self._is_group(shape, axes):
+    def _reduction(self, node: Node, value: _Value) -> _Value | None:
+        mean = value.polynomial.mean()
+        if mean is None or value.spans != _ALL or not self._is_group(*reduction_of(node)):
             return None
         if node.op == "ReduceSum":
             count, symbols = volume([*self._factors[_MEMBER], *self._factors[_POSITION]])
@@ -156,12 +174,12 @@ class Trace:
         return _Value(mean, _STATISTIC)
 
     def _norm(self, node: Node, shape: Shape) -> _Value | None:
-        axes, vectors = reduced_axes(node), [t for t in node.inputs[1:] if t.name]
+        vectors = [tensor for tensor in node.inputs[1:] if tensor.name]
         if node.op == "GroupNormalization":
             is_ours = shape[:2] == (*self._factors[_SAMPLE], self._channels)
             is_ours &= node.attrs["num_groups"] == self._groups and self._is_channels_first
         else:
-            is_ours = axes is not None and self._is_group(shape, axes)
+            is_ours = self._is_group(*reduction_of(node))
         if not is_ours:
             return None
         # GroupNormalization has a scale for each group until opset 21.
@@ -187,10 +205,11 @@ class Trace:
     def _is_channels_first(self) -> bool:
         return list(self._factors)[-1] == _POSITION
 
-    def _is_group(self, shape: Shape, axes: Collection[int]) -> bool:
+    def _is_group(self, tensor: Tensor, axes: Collection[int]) -> bool:
         """Whether these axes of a reshaped x hold exactly one group of one sample."""
+        shape = tensor.shape or ()
         kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-        return self._fits(kept, _STATISTIC, shape, _ALL)
+        return bool(axes) and self._fits(kept, _STATISTIC, shape, _ALL)
 
     def _fits(self, part: Shape, own: frozenset[str], whole: Shape, spans: frozenset[str]) -> bool:
         """Whether broadcasting `part` to `whole` repeats it along just the factors it lacks."""
