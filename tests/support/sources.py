@@ -63,7 +63,7 @@ def _home(name, modules):
 def native_includes():
     """For each C++ file, the headers that it includes. Ours are paths relative to custom_ops."""
     found = {}
-    for path in source_files(NATIVE):
+    for path in (path for path in source_files(NATIVE) if path.suffix != ".py"):
         headers = re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(), re.MULTILINE)
         beside = {name: path.parent / name for name in headers}
         found[path.relative_to(NATIVE).as_posix()] = {
