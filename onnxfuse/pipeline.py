@@ -53,6 +53,7 @@ from onnxfuse.passes.target.pad_channels import pad_channels
 from onnxfuse.passes.target.precision import convert, convert_to_target
 from onnxfuse.passes.target.share_channels import share_channels
 from onnxfuse.passes.target.shield import is_shielded, shield_from_rewrites
+from onnxfuse.passes.target.stores import fuse_stores
 from onnxfuse.passes.tokens.attention import fuse_attention
 from onnxfuse.passes.tokens.heads import pack_heads
 from onnxfuse.passes.tokens.linear import fold_pyramids, split_gates
@@ -148,6 +149,8 @@ PHASES = (
         ),
         conditions.types_are_final,
     ),
+    # A conv that stores another layout or type takes no pool, range or statistics.
+    Phase("stores", (fuse_stores,), conditions.types_are_final),
     # Last, since a barrier hides its tensor from our passes too.
     Phase("shield", (shield_from_rewrites,), is_shielded),
 )

@@ -43,8 +43,8 @@ class Report:
     #: Nodes that fp16 or bf16 conversion left in their own type on purpose.
     kept_wide: list[Leftover] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    #: Convs that store the model's own layout or type, by what they store.
-    stores: Counter[str] = field(default_factory=Counter)
+    #: Convs that end a region and do the work of its Transpose or Cast.
+    stores: list[Leftover] = field(default_factory=list)
     #: Group and instance norms that are still standard ops.
     unfused_norms: list[Leftover] = field(default_factory=list)
     #: The Softmax of each attention core that stays with ONNX Runtime, in a model with convs.
@@ -57,7 +57,7 @@ class Report:
             "nodes_after": self.nodes_after,
             "fusions": dict(self.fusions.most_common()),
             "blocks": dict(self.blocks.most_common()),
-            "stores": dict(self.stores.most_common()),
+            "stores": [asdict(item) for item in self.stores],
             "ops": dict(self.ops.most_common()),
             "unfused_convs": [asdict(item) for item in self.unfused_convs],
             "unfused_norms": [asdict(item) for item in self.unfused_norms],
@@ -75,9 +75,6 @@ class Report:
         if self.blocks:
             lines.append(f"Block fusions: {self.blocks.total()}")
             lines += [f"  {count:5}  {kind}" for kind, count in self.blocks.most_common()]
-        if self.stores:
-            kinds = (f"{count} {kind}" for kind, count in self.stores.most_common())
-            lines.append("Stored by the convolution: " + ", ".join(kinds))
         if self.fusions:
             lines.append("Ops: " + ", ".join(f"{n} {op}" for op, n in self.ops.most_common()))
         for title, items in (
@@ -85,6 +82,7 @@ class Report:
             ("Norms left unfused", self.unfused_norms),
             ("Attention left unfused", self.unfused_attention),
             ("Chains cut short", self.shortened_chains),
+            ("Stored in the model's layout or type", self.stores),
             ("Transposes left", self.transposes),
             ("Not narrowed", self.kept_wide),
         ):

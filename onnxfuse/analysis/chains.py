@@ -211,7 +211,7 @@ def _extend(chain: Chain, step: Step, can_scale: Callable[[Array], bool]) -> Cha
         if linear and commutes and before.fits and can_scale(before.scale):
             return replace(chain, before=before)
         return replace(chain, after=after) if after.fits else None
-    if chain.after or chain.activation2:
+    if chain.activation2 or (chain.after and not _commutes(chain.after, step)):
         return None
     if isinstance(step, Residual):
         return None if chain.residual else replace(chain, residual=step)
@@ -223,6 +223,12 @@ def _extend(chain: Chain, step: Step, can_scale: Callable[[Array], bool]) -> Cha
     if chain.activation or chain.residual:
         return replace(chain, activation2=step)
     return replace(chain, activation=step)
+
+
+def _commutes(after: Affine, step: Step) -> bool:
+    """Whether the step may come before the scale, as HiFi-GAN's LeakyRelu before its mean's."""
+    is_homogeneous = isinstance(step, Activation) and step.name in ("Relu", "LeakyRelu", "PRelu")
+    return is_homogeneous and bool((after.scale > 0).all() and not after.shift.any())
 
 
 def _describe(step: Step) -> str:

@@ -11,6 +11,7 @@ from fractions import Fraction
 import onnx
 
 from onnxfuse.ir.graph import FLOAT, INT64, Constant, Dim, Node, Tensor
+from onnxfuse.ir.products import Product
 from onnxfuse.ir.size_vectors import UNTRACED, is_short, sizes_of
 
 _INTEGERS = (INT64, onnx.TensorProto.INT32)
@@ -32,7 +33,10 @@ class Size:
 
     @staticmethod
     def of(dim: Dim | Fraction) -> Size:
-        return Size(Fraction(1), (dim,)) if isinstance(dim, str) else Size(Fraction(dim))
+        if not isinstance(dim, str):
+            return Size(Fraction(dim))
+        parts = Product.of([dim])
+        return Size(Fraction(parts.number), parts.symbols)
 
     @property
     def number(self) -> int | None:

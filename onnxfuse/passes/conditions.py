@@ -29,10 +29,11 @@ def fits_specification(graph: Graph, node: Node) -> str | None:
 
 def types_are_final(graph: Graph, node: Node) -> str | None:
     if node.kind in schema.TUNABLE_OPS:
-        weight, result = node.inputs[Input.W], node.outputs[0]
+        weight = node.inputs[Input.W]
         assert isinstance(weight, Constant)
-        if weight.dtype != result.dtype or node.inputs[Input.X].dtype not in (FLOAT, result.dtype):
+        stored, read = (node.input(Input.OUTPUT_LIKE) or weight).dtype, node.inputs[Input.X].dtype
+        if node.outputs[0].dtype != stored or read not in (FLOAT, weight.dtype):
             return "mixes element types"
-        if graph.context.target_type not in (0, result.dtype) and not node.reason:
+        if graph.context.target_type not in (0, weight.dtype) and not node.reason:
             return "has not been converted to the chosen precision"
     return fits_specification(graph, node)

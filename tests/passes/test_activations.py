@@ -83,7 +83,7 @@ def after_conv(body, **options):
 @pytest.mark.parametrize(("body", "name", "params"), SPELLINGS)
 def test_spelling_joins_the_conv(body, name, params):
     result = check(after_conv(body))
-    assert ops(result) == {"FusedConv": 1, "Transpose": 1}
+    assert ops(result) == {"FusedConv": 1}
     found = attributes(nodes(result, "FusedConv")[0])
     assert found["activation"] == name
     assert found.get("activation_params", []) == pytest.approx(params)

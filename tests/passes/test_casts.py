@@ -54,21 +54,21 @@ def test_another_reader_of_the_widened_input_keeps_its_cast():
 
 def test_a_result_that_is_also_read_in_float32_stays_wide():
     result = check_half(mixed(NORM, outputs=", float[?,?,?,?] b"))
-    assert ops(result)["Cast"] == 2
+    assert ops(result)["Cast"] == 1  # The conv stores float32 itself.
     assert len(nodes(result, "Pointwise")) == 1
 
 
 def test_a_cast_to_another_type_keeps_its_rounding():
     result = check_half(mixed(NORM, back="whole = Cast<to=6>(b) narrow = Cast<to=10>(whole)"))
-    assert ops(result)["Cast"] == 3
+    assert ops(result)["Cast"] == 2
 
 
 def test_a_node_that_is_asked_to_stay_float32_does():
     result = check_half(mixed(NORM), precision="fp16", keep_fp32=["island"])
-    assert ops(result)["Cast"] == 2
+    assert ops(result)["Cast"] == 1
 
 
 def test_a_kept_cast_stops_rounding():
     result = check_half(mixed(NORM), precision="fp16", keep_fp32=["narrow", "r", "y"])
     casts = [attributes(cast)["to"] for cast in nodes(result, "Cast")]
-    assert casts == [onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16]
+    assert casts == [onnx.TensorProto.FLOAT16]

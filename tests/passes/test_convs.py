@@ -52,7 +52,7 @@ def conv(op, attrs, weight, sizes):
 )
 def test_geometry(op, attrs, weight, sizes):
     result = check(conv(op, attrs, weight, sizes), SIZES)
-    assert ops(result) == {f"Fused{op}": 1, "Transpose": 1}
+    assert ops(result) == {f"Fused{op}": 1}
 
 
 @pytest.mark.parametrize("size", ["[16,14]", "[17,15]", "[18,16]", "[14,16]"])

@@ -51,7 +51,7 @@ def test_chain_becomes_one_node(steps, swapped, name):
         x = y
     result = check(build(body, XZ, w=W, b=(6,), zero=0.0, three=3.0, six=6.0))
     assert result.report.fusions == {"+".join(["Conv", *steps.replace("act", name).split()]): 1}
-    assert ops(result).keys() == {"FusedConv", "Transpose"}
+    assert ops(result).keys() == {"FusedConv"}
 
 
 def test_affine_chain_is_folded_in_float64():
@@ -179,7 +179,7 @@ def test_residual_of_unknown_or_higher_rank_is_refused(declared):
     )
     result = optimize(model)
     assert result.report.fusions == {"Conv": 1}
-    assert "rank" in result.report.transposes[0].reason
+    assert "rank" in result.report.stores[0].reason
 
 
 def test_tensor_that_a_subgraph_reads_stays():
@@ -196,7 +196,7 @@ def test_batch_norm_in_training_mode_is_left():
     body = "c = Conv(x, w) y, m, v = BatchNormalization<training_mode=1>(c, gamma, beta, mean, var)"
     result = optimize(build(body, w=W, **batch_norm(6)))
     assert ops(result)["BatchNormalization"] == 1
-    assert "training mode" in result.report.transposes[0].reason
+    assert "training mode" in result.report.stores[0].reason
 
 
 SQUEEZE = "c = Conv(x, w) m = GlobalAveragePool(c) e = Conv(m, v) g = Sigmoid(e) p = Mul(g, c)"

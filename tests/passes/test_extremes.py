@@ -10,7 +10,7 @@ from tests.support.graphs import (
     assert_close,
     build,
     check,
-    element_types,
+    computed_type,
     feeds,
     nodes,
     rounding_each_result,
@@ -67,7 +67,7 @@ def assert_survives(model, inputs, precision):
 
 
 def last_conv_type(result):
-    return element_types(result.model)[nodes(result, "FusedConv")[-1].output[0]]
+    return computed_type(result.model, nodes(result, "FusedConv")[-1])
 
 
 # Each makes g, which is positive although r is 0.
@@ -223,9 +223,8 @@ SPELLED_NORM = (
 )
 def test_a_harmless_constant_widens_nothing(body):
     result = check(between_convs(f"k = MatMul(r, square) {body}"), precision="fp16")
-    types = element_types(result.model)
     weighted = (n for op in ("FusedConv", "MatMul", "Softmax") for n in nodes(result, op))
-    assert {types[node.output[0]] for node in weighted} == {NARROW["fp16"]}
+    assert {computed_type(result.model, node) for node in weighted} == {NARROW["fp16"]}
     assert result.report.kept_wide == []
 
 

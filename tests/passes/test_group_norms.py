@@ -11,6 +11,7 @@ from tests.support.graphs import (
     attributes,
     build,
     check,
+    computed_type,
     element_types,
     feeds,
     initializer,
@@ -233,7 +234,7 @@ def test_a_kept_norm_takes_no_conv_with_it(dtype):
     model = between_convs(TORCH, dtype=dtype)
     result = check(model, precision="fp16", keep_fp32=["i"])
     types = element_types(result.model)
-    assert [types[node.output[0]] for node in nodes(result, "FusedConv")] == [FLOAT16] * 2
+    assert [computed_type(result.model, n) for n in nodes(result, "FusedConv")] == [FLOAT16] * 2
     assert [types[node.output[0]] for node in nodes(result, "Pointwise")] == [FLOAT]
 
 

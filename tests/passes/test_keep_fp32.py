@@ -12,7 +12,7 @@ from tests.support.graphs import (
     assert_close,
     batch_norm,
     build,
-    element_types,
+    computed_type,
     feeds,
     nodes,
     rounding_each_result,
@@ -93,7 +93,7 @@ def test_kept_nodes_carry_values_that_float16_cannot(case, half):
     result, actual = converted(*map(glob.escape, names.split()))
     assert_close([actual.astype(np.float32)], run(exact, {"x": x.astype(np.float32)}), 2**-6)
     last = nodes(result, "FusedConv")[-1 if "If" not in body else 0]
-    assert element_types(result.model)[last.output[0]] == onnx.TensorProto.FLOAT16
+    assert computed_type(result.model, last) == onnx.TensorProto.FLOAT16
 
 
 def test_a_kept_cast_of_a_float16_model_does_not_round():

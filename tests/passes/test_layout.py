@@ -119,7 +119,7 @@ def test_op_without_a_rule_ends_the_region(body, reason):
     result = check(between(body))
     assert ops(result)["FusedConv"] == 2
     assert len(result.report.transposes) == ops(result)["Transpose"]
-    assert reason in result.report.transposes[0].reason
+    assert reason in result.report.stores[0].reason
 
 
 @pytest.mark.parametrize("opset", [10, 18, 19, 22])
@@ -144,7 +144,7 @@ def test_convnext_block_cancels_its_transposes(inputs):
         n = LayerNormalization(t, gamma, beta) m = MatMul(n, u) p = Add(m, beta) r = Relu(p)
         o = Transpose<perm=[0,3,1,2]>(r) b = Add(a, o)"""
     result = check(between(body, inputs=inputs, k=(8, 1, 3, 3), u=(8, 8)), SIZES)
-    assert ops(result) == {"FusedConv": 3, "LayerNorm": 1, "FusedGemm": 1, "Transpose": 1}
+    assert ops(result) == {"FusedConv": 3, "LayerNorm": 1, "FusedGemm": 1}
 
 
 def test_keras_model_needs_no_transpose():

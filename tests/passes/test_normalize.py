@@ -24,7 +24,7 @@ from tests.support.graphs import (
 )
 
 W = (6, 4, 3, 3)
-ONE_CHAIN = {"FusedConv": 1, "Transpose": 1}
+ONE_CHAIN = {"FusedConv": 1}
 CHAIN = "c = Conv(x, w) n = BatchNormalization(c, gamma, beta, mean, var) y = Relu(n)"
 
 
@@ -58,7 +58,7 @@ def test_reversing_slice_is_not_a_no_op():
 
 def test_sum_of_three_is_two_residuals():
     body = "a = Conv(x, w) b = Conv(x, v) c = Conv(x, u) s = Sum(a, b, c) y = Relu(s)"
-    assert ops(check(build(body, w=W, v=W, u=W))) == {"FusedConv": 3, "Transpose": 1}
+    assert ops(check(build(body, w=W, v=W, u=W))) == {"FusedConv": 3}
 
 
 def test_weights_as_constant_nodes():

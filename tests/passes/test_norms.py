@@ -60,7 +60,7 @@ def result_type(result):
 )
 def test_a_norm_of_the_last_axis_is_lowered(norm, opset, inputs):
     result = check(between_convs(norm, opset, last=[3]))
-    assert ops(result) == {"FusedConv": 2, "LayerNorm": 1, "Transpose": 1}
+    assert ops(result) == {"FusedConv": 2, "LayerNorm": 1}
     (node,) = nodes(result, "LayerNorm")
     assert attributes(node) == {"epsilon": np.float32(0.01), "revision": 2}
     assert len(node.input) == inputs
@@ -70,7 +70,7 @@ def test_a_norm_of_the_channels_of_a_channels_first_tensor_is_lowered():
     body = f"t = Conv (x, w) {SPELLED.replace('[-1]', '[1]')} y = Conv (n, w2)"
     weights = {"gamma": (6, 1, 1), "beta": (6, 1, 1), "two": 2.0, "epsilon": 0.01}
     result = check(build(body, opset=13, w=(6, 4, 1, 1), w2=(4, 6, 1, 1), **weights))
-    assert ops(result) == {"FusedConv": 2, "LayerNorm": 1, "Transpose": 1}
+    assert ops(result) == {"FusedConv": 2, "LayerNorm": 1}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_scale_that_is_not_per_channel_stays_outside():
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", FLOAT16), ("bf16", BFLOAT16)])
 def test_the_data_is_narrowed_and_never_padded(norm, precision, dtype):
     result = check(between_convs(norm), precision=precision)
-    assert (result_type(result), ops(result)["Cast"]) == (dtype, 1)
+    assert (result_type(result), ops(result)["Cast"]) == (dtype, 0)
     scale = initializer(result.model, nodes(result, "LayerNorm")[0].input[1])
     assert (scale.shape, scale.dtype) == ((6,), np.float32)
 

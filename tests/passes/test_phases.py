@@ -37,9 +37,9 @@ def test_a_phase_that_does_nothing_is_noticed(monkeypatch, name):
 
 
 def test_an_attribute_outside_the_specification_is_noticed(monkeypatch):
-    def reflect(graph):
+    def wrap(graph):
         (conv,) = (node for node in graph.nodes if node.op == "FusedConv")
-        conv.attrs["pad_mode"] = "reflect"
+        conv.attrs["wraps"] = 1
 
-    with pytest.raises(AssertionError, match="has pad_mode, which its op does not"):
-        optimize_with(monkeypatch, "layout", replace(PHASES["fuse"], passes=(reflect,)))
+    with pytest.raises(AssertionError, match="has wraps, which its op does not"):
+        optimize_with(monkeypatch, "layout", replace(PHASES["fuse"], passes=(wrap,)))

@@ -74,9 +74,9 @@ def test_bfloat16_model_is_optimized_quietly(capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_only_the_output_needs_a_cast():
+def test_neither_end_needs_a_cast():
     result = check(build(CHAIN, w=W, v=V, **batch_norm(8)), precision="FP16")
-    assert ops(result) == {"FusedConv": 2, "Transpose": 1, "Cast": 1}
+    assert ops(result) == {"FusedConv": 2}
 
 
 @pytest.mark.parametrize("opset", [11, 18])

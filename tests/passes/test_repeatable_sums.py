@@ -29,4 +29,4 @@ def test_sum_is_not_over_the_leading_axes_after_the_runtime_has_rewritten_it(nam
 def test_other_reductions_stay_channels_last(op, axes):
     body = f"c = Conv(x, w) r = Reduce{op}(c, axes) m = Mul(c, r) y = Conv(m, w)"
     counts = ops(check(build(body, w=(4, 4, 1, 1), axes=axes)))
-    assert (counts["Transpose"], counts["Flatten"]) == (1, 0)
+    assert (counts["Transpose"], counts["Flatten"]) == (0, 0)

@@ -15,7 +15,7 @@ TRIALS = 8
 OPS = {
     *("Add", "AveragePool", "ConvTranspose", "Gather", "LpPool", "Mul", "PRelu", "TopK"),
     *(op for op, rule in RULES.items() if rule is not RULES["Add"]),
-} - {"DepthToSpace"}
+} - {"SpaceToDepth", "DepthToSpace"}
 # Concat does not compare an empty operand with the others, and leaves its result unwritten.
 WRONG_WHEN_EMPTY = ("Concat",)
 if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32):

@@ -52,7 +52,7 @@ def summed(target=(2, 2, 8, 5, 7), axes=(1,), keep=0, source="c", tail="Relu (s)
 @pytest.mark.parametrize("axes", [(1,), (-4,)])
 def test_a_plain_sum_is_one_pass(axes):
     result = check(summed(axes=axes, tail="Conv (s, w2)", w2=(4, 8, 3, 3)))
-    assert ops(result) == {"FusedConv": 2, "Pointwise": 1, "Transpose": 1}
+    assert ops(result) == {"FusedConv": 2, "Pointwise": 1}
 
 
 def test_a_sum_that_the_caller_keeps_is_still_computed():

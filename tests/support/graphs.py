@@ -110,6 +110,14 @@ def element_types(model):
     return {value.name: value.type.tensor_type.elem_type for value in values}
 
 
+def computed_type(model, node):
+    """The type that a node computes in. A conv may store float32 whatever its weights are."""
+    if node.op_type.startswith("FusedConv"):
+        tensors = (tensor for graph in all_graphs(model) for tensor in graph.initializer)
+        return next(tensor.data_type for tensor in tensors if tensor.name == node.input[1])
+    return element_types(model)[node.output[0]]
+
+
 def assert_close(actual, expected, tolerance):
     """Each element is within `tolerance` of its tensor's largest finite magnitude."""
     assert len(actual) == len(expected)

@@ -68,5 +68,7 @@ def _result_shape(graph: Graph, conv: Node) -> Tensor:
             rows.append((1, padding - extent + stride, stride))
         else:
             rows.append((stride, extent - stride - padding + attrs["output_padding"][axis], 1))
-    sizes = add_shape(graph, conv.inputs[0])
-    return add_scaled_shape(graph, sizes, [(1, 0, 1), *rows, (0, filters, 1)])
+    x, axes = conv.inputs[0], ()
+    if (entry := x.producer) and entry.kind == "Transpose" and "perm" in entry.attrs:
+        x, axes = entry.inputs[0], entry.attrs["perm"]  # The conv may come to read that itself.
+    return add_scaled_shape(graph, add_shape(graph, x), [(1, 0, 1), *rows, (0, filters, 1)], axes)

@@ -11,6 +11,7 @@ from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
 from onnxfuse.passes.conditions import types_are_final
 from onnxfuse.passes.phase import needs
+from onnxfuse.report import Leftover
 
 _NEEDS_A_PLAIN_STORE = {"pool_kernel_shape", "output_start", "norm_group_channels"}
 # Ops that cost the same or less if the Cast after them comes before.
@@ -25,24 +26,29 @@ def fuse_stores(graph: Graph) -> None:
         if conv.kind in schema.CONV_OPS and not features(conv) & _NEEDS_A_PLAIN_STORE:
             # The Cast may come before the Transpose or after it.
             _store_float32(graph, conv)
-            _store_channels_first(graph, conv)
+            reason = _store_channels_first(graph, conv)
             _store_float32(graph, conv)
-            if features(conv) & {"output_layout", "output_like"}:
+            forms = ["float32"] * ("output_like" in features(conv))
+            forms += [f"channels-first, since {reason}"] if reason else []
+            if forms:
+                graph.context.report.stores.append(Leftover(conv.name, " and ".join(forms)))
                 _pad_filters(graph, conv)
     graph.tidy()
 
 
-def _store_channels_first(graph: Graph, conv: Node) -> None:
+def _store_channels_first(graph: Graph, conv: Node) -> str | None:
+    """Return why the region ends, if the conv has taken its Transpose."""
     y = conv.outputs[0]
     transpose = y.sole_reader
     if transpose is None or transpose.kind != "Transpose" or y.shape is None:
-        return
-    if tuple(transpose.attrs.get("perm", ())) == inverse(channels_last(len(y.shape))):
-        result = transpose.outputs[0]
-        graph.remove(transpose)
-        conv.outputs[0] = result
-        conv.attrs["output_layout"] = "channels_first"
-        graph.context.report.stores["channels-first"] += 1
+        return None
+    if tuple(transpose.attrs.get("perm", ())) != inverse(channels_last(len(y.shape))):
+        return None
+    result = transpose.outputs[0]
+    graph.remove(transpose)
+    conv.outputs[0] = result
+    conv.attrs["output_layout"] = "channels_first"
+    return transpose.reason or "the model transposes it"
 
 
 def _store_float32(graph: Graph, conv: Node) -> None:
@@ -57,7 +63,6 @@ def _store_float32(graph: Graph, conv: Node) -> None:
         graph.bypass(node, carried[-1])
         like = graph.constant(f"{conv.name}_output_like", np.zeros((), np.float32))
         conv.set_input(Input.OUTPUT_LIKE, like)
-        graph.context.report.stores["float32"] += 1
 
 
 def _pad_filters(graph: Graph, conv: Node) -> None:
