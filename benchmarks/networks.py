@@ -138,6 +138,11 @@ def _through_diffusion_optimizer(model: onnx.ModelProto) -> onnx.ModelProto:
     """As ONNX Runtime's own script for Stable Diffusion treats a VAE."""
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 
+    # Its float16 converter leaves a Resize's scales float32 only if they are an initializer.
+    for node in [node for node in model.graph.node if node.op_type == "Constant"]:
+        node.attribute[0].t.name = node.output[0]
+        model.graph.initializer.append(node.attribute[0].t)
+        model.graph.node.remove(node)
     optimized = optimize_by_fusion(model, "vae")
     optimized.convert_float_to_float16(keep_io_types=False)
     optimized.topological_sort()
