@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 namespace onnxfuse {
@@ -24,13 +25,19 @@ template <class T> void attend(const Attention& a, int sequence, int head) {
   const auto rows = a.rows_of(sequence, a.queries);
   std::vector<float> q(a.key_channels), scores(a.keys);
   std::vector<double> sums(a.value_channels);
+  const auto factor_of = [&](const float* x) {
+    return a.factor_for(float(std::inner_product(x, x + q.size(), x, 0.0)));
+  };
+  std::vector<float> k_factors(a.keys);
+  for (size_t key = 0; key < scores.size(); ++key) k_factors[key] = factor_of(&k[key * q.size()]);
   for (int query = 0; query < a.queries; ++query) {
     std::copy_n(head_of<T>(a.q, rows[query], head), q.size(), q.begin());
+    const float q_factor = factor_of(q.data());
     float peak = -INFINITY;
     for (size_t key = 0; key < scores.size(); ++key) {
       double product = 0;
       for (size_t c = 0; c < q.size(); ++c) product += double(q[c]) * k[key * q.size() + c];
-      scores[key] = float(product * a.scale);
+      scores[key] = float(product * q_factor * k_factors[key] * a.scale_of(head));
       for (const auto& term : a.terms)
         if (term.data) scores[key] += term.at(sequence, head)[query * term.query_stride + key];
       peak = std::max(peak, scores[key]);

@@ -1,6 +1,7 @@
 // y = softmax(q k' * scale + bias + mask) v, for each head of each sequence.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/data_type.hpp"
@@ -32,6 +33,9 @@ struct Attention {
   int key_channels = 1, value_channels = 1;  // of one head
   float scale = 1;
   bool zero_nan = false;  // a query whose weights are NaN gets zeros
+  // Unless it is negative, queries and keys are divided by their length, or by this if it is more.
+  float min_norm = -1;
+  const float* head_scales = nullptr;
   Operand q, k, v;
   Term terms[2];
   // Null, or the rows of each of a sample's `groups` sequences. Then `keys` equals `queries`.
@@ -55,6 +59,15 @@ struct Attention {
     const unsigned group = sequence % unsigned(groups);
     return {tokens ? tokens + group * length : nullptr, (sequence - group) * length,
             groups * length - 1};
+  }
+
+  ONNXFUSE_PORTABLE bool is_cosine() const { return min_norm >= 0; }
+  // What a query or a key is multiplied by, given the sum of its squares.
+  ONNXFUSE_PORTABLE float factor_for(float squares) const {
+    return is_cosine() ? 1 / fmaxf(sqrtf(squares), min_norm) : 1;
+  }
+  ONNXFUSE_PORTABLE float scale_of(unsigned head) const {
+    return head_scales ? scale * head_scales[head] : scale;
   }
 
   ONNXFUSE_PORTABLE Operand result() const {

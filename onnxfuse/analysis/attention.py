@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnxfuse.analysis.activations import scalar
+from onnxfuse.analysis.activations import clamp_bounds, scalar
 from onnxfuse.analysis.arrangements import (
     Arrangement,
     Digit,
@@ -14,13 +14,16 @@ from onnxfuse.analysis.arrangements import (
     merged,
     shape_of,
 )
-from onnxfuse.ir.graph import FLOAT, FLOAT_TYPES, Dim, Node, Shape, Tensor
+from onnxfuse.analysis.patterns import matches, op
+from onnxfuse.ir.graph import FLOAT, FLOAT_TYPES, Array, Constant, Dim, Node, Shape, Tensor
 from onnxfuse.ir.products import ONE, Product
 from onnxfuse.ir.size_sources import RESHAPES
 from onnxfuse.report import Refusal
 
 # Bounds the walk back from an operand, so that the pass takes linear time.
 _MAX_STEPS = 16
+_LENGTH = op("ReduceL2", "x")
+_DIRECTION = op("Div", "x", [op("Clip", _LENGTH), op("Max", _LENGTH)])
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class Core:
     scale: float
     #: What is added to the scores, each with the shape that they have there.
     terms: tuple[tuple[Tensor, Shape], ...]
+    #: A factor for each entry of the scores' third axis from the end.
+    head_scales: Array | None
+    #: For the cosines of queries and keys, the least length that they are divided by.
+    min_norm: float | None
     #: The Softmax comes first.
     nodes: tuple[Node, ...]
 
@@ -99,15 +106,51 @@ def match_core(softmax: Node, opset: int) -> Core | Refusal | None:
         or any(shape[-2:] != (q.shape[-2], k.shape[-2]) for shape in (*scores, weights.shape))
     ):
         return Refusal("its matrices broadcast, or are not known to have matching sizes")
-    scale, terms = 1.0, []
+    scale, head_scales, terms = 1.0, None, []
     for node, x in reversed(before[:-1]):
         if node.op == "Add":
             terms.append((node.inputs[node.inputs[0] is x], shape_of(x)))
-        elif (factor := _factor(node)) is not None:
-            if terms:
-                return Refusal("it scales its scores after a bias")
+        elif node.op in ("Mul", "Div") and (
+            terms or (head_scales is not None and not _factor(node))
+        ):
+            return Refusal("it scales its scores after a bias, or twice by head")
+        elif factor := _factor(node):
             scale *= factor[1]
-    return Core(q, k, v, result, scale, tuple(terms), nodes)
+        elif by_head := _head_factors(node):
+            head_scales = by_head[1]
+    cosine, min_norm = (_as_direction(q), _as_direction(k)), None
+    if cosine[0] and cosine[1] and cosine[0][1] == cosine[1][1]:
+        q, k, min_norm = cosine[0][0], cosine[1][0], cosine[0][1]
+    return Core(q, k, v, result, scale, tuple(terms), head_scales, min_norm, nodes)
+
+
+def _head_factors(node: Node) -> tuple[Tensor, Array] | None:
+    """The scores that a node multiplies by one constant for each head, and those constants."""
+    for x, other in (node.inputs, node.inputs[::-1]) if node.kind == "Mul" else ():
+        heads = (x.shape or ())[-3:-2]
+        if isinstance(other, Constant) and heads and x.shape == node.outputs[0].shape:
+            values = other.array.ravel()
+            if other.shape[-3:] == (*heads, 1, 1) and (len(values),) == heads:
+                return x, values
+    return None
+
+
+def _as_direction(operand: Operand) -> tuple[Operand, float] | None:
+    """The x of an operand that is x / max(|x|, least), and that least length."""
+    y, node = operand.tensor, operand.tensor.producer
+    if operand.is_transposed:
+        turns = node is not None and node.kind == "Transpose"
+        if node is None or not turns or node.attrs.get("perm") != swap(shape_of(y)):
+            return None
+        y = node.inputs[0]
+    for found in matches(_DIRECTION, y):
+        x, (length, bound, _) = found.tensors["x"], found.nodes
+        bounds, rank = clamp_bounds(length.outputs[0], bound), len(shape_of(y))
+        is_last = length.ints("axes", 1) in ([-1], [rank - 1]) and length.attrs.get("keepdims", 1)
+        is_free = not any(node.keep_fp32 for node in found.nodes) and x.shape == y.shape
+        if is_last and is_free and bounds and 0 <= bounds[0] < bounds[1] == math.inf:
+            return Operand(x, False), bounds[0]
+    return None
 
 
 def _factor(node: Node) -> tuple[Tensor, float] | None:
@@ -133,7 +176,7 @@ def _walk_back(scores: Tensor, steps: int = 10) -> list[tuple[Node, Tensor]] | N
         return None
     if node.kind == "MatMul":
         return [(node, scores)]
-    if factor := _factor(node):
+    if factor := _factor(node) or _head_factors(node):
         sources = [factor[0]]
     else:
         sources = node.inputs if node.kind == "Add" else node.inputs[: _is_idle(node)]

@@ -5,18 +5,26 @@ import onnx
 from onnxfuse.ops.body import Body
 
 _INT64 = onnx.TensorProto.INT64
-_BIAS, _MASK, _TOKENS = 3, 4, 5
+_BIAS, _MASK, _TOKENS, _HEAD_SCALES = range(3, 7)
 
 
 def fused_attention(body: Body) -> list[str]:
     heads, keys, values = (body.attrs[n] for n in ("heads", "key_channels", "value_channels"))
     q, k, v = (_heads(body, index, size) for index, size in enumerate((keys, keys, values)))
+    if "min_norm" in body.attrs:
+        least = body.floats(body.attrs["min_norm"])
+        q, k = (
+            body.op("Div", x, body.op("Max", body.with_axes("ReduceL2", x, [3], since=18), least))
+            for x in (q, k)
+        )
     scores = body.op(
         "MatMul",
         body.op("Transpose", q, perm=[0, 2, 1, 3]),
         body.op("Transpose", k, perm=[0, 2, 3, 1]),
     )
     scores = body.op("Mul", scores, body.floats(body.attrs.get("scale", 1.0)))
+    if body.has(_HEAD_SCALES):
+        scores = body.op("Mul", scores, body.reshape(body.load(_HEAD_SCALES), [-1, 1, 1]))
     for index in filter(body.has, (_BIAS, _MASK)):
         scores = _add_repeated(body, scores, body.load(index))
     weights = body.op("Softmax", scores, axis=3)

@@ -199,8 +199,17 @@ SPECS = {
         ("X", *NORM_INPUTS), (*NORM_ATTRIBUTES, *_INPUT_RANGE), outputs=("norm",), since=4
     ),
     FUSED_ATTENTION: OpSpec(
-        ("Q", "K", "V", "bias", "mask", "tokens"),
-        ("heads", "key_channels", "value_channels", "starts", "steps", "scale", "zero_nan"),
+        ("Q", "K", "V", "bias", "mask", "tokens", "head_scales"),
+        (
+            "heads",
+            "key_channels",
+            "value_channels",
+            "starts",
+            "steps",
+            "scale",
+            "zero_nan",
+            "min_norm",
+        ),
         since=4,
     ),
     POOL: OpSpec(

@@ -10,7 +10,7 @@ from tests.native.harness import Case, run_cases
 LOWEST = np.finfo(np.float32).min
 
 
-def attend(q, k, v, bias=None, mask=None, tokens=None, *, attributes):
+def attend(q, k, v, bias=None, mask=None, tokens=None, head_scales=None, *, attributes):
     """The result, and the weighted mean of |v|, which bounds the effect of rounding the weights."""
     heads, size = attributes["heads"], attributes["key_channels"]
     sizes = (size, size, attributes["value_channels"])
@@ -22,7 +22,12 @@ def attend(q, k, v, bias=None, mask=None, tokens=None, *, attributes):
         x = x if tokens is None else x[:, tokens].reshape(-1, tokens.shape[1], x.shape[-1])
         split.append(np.stack([x[..., start + h * step :][..., :size] for h in range(heads)], 1))
     with np.errstate(invalid="ignore"):
+        if (least := attributes.get("min_norm")) is not None:
+            split[:2] = (
+                x / np.linalg.norm(x, axis=-1, keepdims=True).clip(least) for x in split[:2]
+            )
         scores = split[0] @ split[1].swapaxes(2, 3) * attributes["scale"]
+        scores *= 1 if head_scales is None else head_scales[:, None, None]
         for term in (term for term in (bias, mask) if term is not None):
             scores += term[np.arange(len(scores)) % max(len(term), 1)]
         weights = np.exp(scores - scores.max(-1, keepdims=True))
@@ -92,6 +97,17 @@ def attention_cases(dtype, large=False):
     x, tokens = normal(2, 14, 15, 48), random.permutation(210).astype(np.int32).reshape(3, 70)
     for terms in [(None, None), (term(1, 2, 70, 70), term(3, 1, 70, 70))]:
         cases += [case(x, x, x, *terms, tokens, heads=2, size=8, starts=(0, 16, 32))]
+
+    by_head = (None, None, None, np.array([3, -2, 0], np.float32))
+    cases += [apart(2, 21, 70, 3, 16, *by_head)]
+    for size, least, rest in [
+        (32, 0.0, by_head),
+        (48, 7.0, ()),
+        (136, 1e-12, by_head),
+        (6, 2.0, ()),
+    ]:
+        cases += [apart(2, 21, 70, 3, size, *rest)]
+        cases[-1].attributes["min_norm"] = least
 
     # A first tile that is all masked, a row that is, and rows whose scores are lost in the mask.
     mask = np.zeros((1, 1, 5, 150), np.float32)

@@ -15,7 +15,7 @@ CHOICES = {
     "projection": ("apart", "packed", "by_head", "reduced"),
     "heads": (1, 2, 4),
     "channels": (16, 24, 32),
-    "scale": ("query", "both", "scores"),
+    "scale": ("query", "both", "scores", "cosine"),
     "terms": ("none", "bias", "bias and mask"),
     "merges_heads": (False, True),
     "casts": (False, True),
@@ -187,10 +187,21 @@ class HybridGraph:
             ]
         return [self.transpose(y, 0, 2, 1, 3) for y in parts]
 
+    def direction(self, x):
+        if self.opset < 18:
+            length = self.op("ReduceL2", x, axes=[-1])
+        else:
+            length = self.op("ReduceL2", x, self.ints(-1))
+        length = self.op("Expand", self.op("Clip", length, self.constant(0.5)), self.op("Shape", x))
+        return self.op("Div", x, length)
+
     def attention(self, x):
         heads, size = self.heads, self.channels // self.heads
         sequences, length = self.size(x, 0), self.size(x, 1)
         q, k, v = self.project(x)
+        if self.scale == "cosine":
+            self.merges_heads = False
+            q, k = map(self.direction, (q, k))
         if self.merges_heads:
             merged = self.times(sequences, heads)
             q, k, v = (self.reshape(y, merged, self.size(y, 2), size) for y in (q, k, v))
@@ -203,6 +214,10 @@ class HybridGraph:
         scores = self.op("MatMul", q, k)
         if self.scale == "scores":
             scores = self.op("Div", scores, self.constant(size**0.5))
+        elif self.scale == "cosine":
+            scores = self.op(
+                "Mul", scores, self.constant(self.numbers.uniform(2, 6, (heads, 1, 1)))
+            )
         if self.terms != "none":
             scores = self.op("Reshape", self.add_terms(scores, sequences), self.op("Shape", scores))
         if self.casts:

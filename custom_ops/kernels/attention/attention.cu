@@ -33,10 +33,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int first = 0; first < a.keys; first += 32) {
     const int key = min(first + lane, a.keys - 1);
     const T* k = head_of<T>(a.k, key_rows[key], head);
-    float own = 0;
+    float own = 0, q_squares = 0, k_squares = 0;
 #pragma unroll 1
-    for (int c = 0; c < a.key_channels; ++c) own += float(q[c]) * float(k[c]);
-    own = __fmul_rn(own, a.scale);
+    for (int c = 0; c < a.key_channels; ++c) {
+      const float x = float(q[c]), y = float(k[c]);
+      own += x * y, q_squares += x * x, k_squares += y * y;
+    }
+    own = __fmul_rn(own * a.factor_for(q_squares) * a.factor_for(k_squares), a.scale_of(head));
     for (const auto& term : a.terms)
       if (term.data) own += term.at(sequence, head)[query * term.query_stride + key];
 #pragma unroll 1
@@ -74,7 +77,7 @@ const char* launch_attention(const Attention& a, const Device& device, cudaStrea
     const int width = is_aligned(a) ? std::max(a.key_channels, a.value_channels) : INT32_MAX;
     if constexpr (std::is_same_v<T, __half>) {  // The build has no room for these in bfloat16 too.
       // Two bands read half as much shared memory, if they still fill the GPU.
-      const bool is_long = a.queries >= 512 && a.keys >= 512 &&
+      const bool is_long = !a.is_cosine() && a.queries >= 512 && a.keys >= 512 &&
                            pairs * ceil_div(a.queries, 128) >= 2 * device.multiprocessors;
       if (width <= 32) return run(Constant<4>{}, Tile<32, 64, 1>{}, "attention_32");
       if (width <= 48 && is_long) return run(Constant<2>{}, Tile<48, 64, 2>{}, "attention_48_long");

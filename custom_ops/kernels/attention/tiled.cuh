@@ -60,6 +60,18 @@ __device__ __forceinline__ void fetch(T* to, const Attention::Operand& from, int
   }
 }
 
+// The factor of one row of shared memory, in cosine attention.
+template <class T> __device__ __forceinline__ float factor_of(const Attention& a, const T* row) {
+  float squares = 0;
+#pragma unroll 1
+  for (int c = 0; c < a.key_channels; c += 8) {
+    const auto chunk = Vector<T, 8>::load(row + c);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) squares += chunk[i] * chunk[i];
+  }
+  return a.factor_for(squares);
+}
+
 // A lane's score [n][i] of a band is that of query lane / 4 + i / 2 * 8 and key
 // n * 8 + lane % 4 * 2 + i % 2.
 template <class Tile> using Scores = float[Tile::kBands][Tile::kKeys / 8][4];
@@ -116,8 +128,11 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
     for (int s = 0; s < kSteps; ++s)
       load_matrices(warp_tile + (b * 16 + lane % 16) * kPitch + s * 16 + lane / 16 * 8, q[b][s]);
 
-  // Without terms the scale is positive and can wait for the exponent.
-  const bool has_terms = a.terms[0].data || a.terms[1].data;
+  // Only tiles of one band take cosines. Lane l has the factor of query l % 16.
+  const bool is_cosine = kBands == 1 && a.is_cosine();
+  const float q_factor = is_cosine ? factor_of(a, warp_tile + lane % 16 * kPitch) : 1;
+  // A positive scale with nothing after it can wait for the exponent.
+  const bool has_terms = a.terms[0].data || a.terms[1].data || a.head_scales;
   const float rate = has_terms ? kLog2E : a.scale * kLog2E;
   float sums[kBands][2 * kSteps][4] = {}, totals[2 * kBands] = {}, peaks[2 * kBands];
 #pragma unroll
@@ -152,8 +167,23 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
         visit(scores[b][n][i % 4], b * 2 + i / 2 % 2, key + n * 8 + i % 2);
       }
     };
+    if (is_cosine) {
+      float rows[2], columns[kKeys / 32];
+#pragma unroll
+      for (int r = 0; r < 2; ++r) rows[r] = __shfl_sync(~0u, q_factor, r * 8 + lane / 4);
+#pragma unroll
+      for (int i = 0; i < kKeys / 32; ++i)
+        columns[i] = factor_of(a, stages + stage + (i * 32 + lane) * kPitch);
+#pragma unroll
+      for (int j = 0; j < kKeys / 4; ++j) {
+        const float column = __shfl_sync(~0u, columns[j / 8], j / 2 % 4 * 8 + lane % 4 * 2 + j % 2);
+#pragma unroll
+        for (int r = 0; r < 2; ++r) (scores[0][j / 2][r * 2 + j % 2] *= rows[r]) *= column;
+      }
+    }
     if (has_terms) {
-      for_scores([&](float& score, int, int) { score *= a.scale; });
+      const float scale = a.scale_of(head);
+      for_scores([&](float& score, int, int) { score *= scale; });
 #pragma unroll 1
       for (int t = 0; t < 2; ++t)
         if (a.terms[t].data)

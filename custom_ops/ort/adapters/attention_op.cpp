@@ -2,6 +2,7 @@
 
 #include "core/error.hpp"
 #include "ops/attention.hpp"
+#include "ort/epilogue.hpp"
 #include "ort/operator.hpp"
 
 namespace onnxfuse::ort {
@@ -56,6 +57,11 @@ class AttentionOperator final : public Operator {
         steps_(node.integers("steps", 0, kMaxAxisLength)) {
     require(std::isfinite(settings_.scale) && settings_.scale > 0, "attribute scale is ",
             settings_.scale, ", but must be finite and positive");
+    if (const auto least = node.real("min_norm")) {
+      require(std::isfinite(*least) && *least >= 0, "attribute min_norm is ", *least,
+              ", but must be finite and not negative");
+      settings_.min_norm = *least;
+    }
     require(starts_.size() == 3 && steps_.size() == 3,
             "attributes starts and steps must each have three values");
   }
@@ -83,6 +89,7 @@ class AttentionOperator final : public Operator {
     }
     a.sequences = countable(q.shape[0] * a.groups);
     a.terms[0] = read_term(call, "bias", a), a.terms[1] = read_term(call, "mask", a);
+    a.head_scales = channel_input(call, "head_scales", a.heads);
     const Shape result = q.shape.with_channels(a.result().pitch);
     const int elements = countable(result.elements());
     a.output = call.output(0, result, a.type);

@@ -24,6 +24,7 @@ from onnxfuse.report import Leftover, Refusal
 _MAX_CHANNELS = 160
 # The function body needs Range and ScatterElements.
 _FIRST_OPSET = 11
+_HEAD_SCALES = schema.SPECS[schema.FUSED_ATTENTION].inputs.index("head_scales")
 _SCALES = (2.0**-60, 2.0**60)
 
 
@@ -66,13 +67,17 @@ def _obstacle(graph: Graph, sizes: SizeSources, core: Core) -> Refusal | None:
 
 def _rewrite(graph: Graph, sizes: SizeSources, core: Core) -> Refusal | None:
     operands, y = (core.q, core.k, core.v), core.result.tensor
+    # A factor cannot move out of the values, or past a division by the length.
+    may_scale = (*[core.min_norm is None] * 2, False)
     found = [
-        [heads for heads in find_heads(x, x is not core.v) if heads.source.dtype == y.dtype]
-        for x in operands
+        [heads for heads in find_heads(x, scales) if heads.source.dtype == y.dtype]
+        for x, scales in zip(operands, may_scale, strict=True)
     ]
     count = max((options[0].count for options in found if options), default=1)
     if count == 1 and core.terms and len(core.q.shape) > 3 and isinstance(core.q.shape[-3], int):
         count = core.q.shape[-3]  # A mask may repeat along this axis, which only heads can.
+    if core.head_scales is not None:
+        count = len(core.head_scales)
     chosen = [next((h for h in options if h.count == count), None) for options in found]
     terms = _terms(graph, core, count)
     if isinstance(terms, Refusal):
@@ -82,8 +87,8 @@ def _rewrite(graph: Graph, sizes: SizeSources, core: Core) -> Refusal | None:
     sequences = core.q.matrices.over(Product(count))
     assert sequences is not None
     heads = [
-        own or _interleave(graph, sizes, x, (sequences.dim, count), x is not core.v)
-        for own, x in zip(chosen, operands, strict=True)
+        own or _interleave(graph, sizes, x, (sequences.dim, count), scales)
+        for own, x, scales in zip(chosen, operands, may_scale, strict=True)
     ]
     scale = core.scale * heads[0].factor * heads[1].factor
     if not _SCALES[0] < scale < _SCALES[1]:
@@ -103,10 +108,14 @@ def _rewrite(graph: Graph, sizes: SizeSources, core: Core) -> Refusal | None:
     }
     if any(node.op == "IsNaN" for node in core.nodes):
         attrs["zero_nan"] = 1
+    if core.min_norm is not None:
+        attrs["min_norm"] = float(core.min_norm)
     split = (sequences.dim, core.q.shape[-2], count, core.v.shape[-1])
     rows = graph.variable(f"{y.name}_rows", y.dtype, (*split[:2], Product.of(split[2:]).dim))
     rows.in_region = True
-    graph.add(schema.FUSED_ATTENTION, inputs, [rows], attrs, core.nodes)
+    node = graph.add(schema.FUSED_ATTENTION, inputs, [rows], attrs, core.nodes)
+    if core.head_scales is not None:
+        node.set_input(_HEAD_SCALES, graph.constant(f"{y.name}_scales", core.head_scales, FLOAT))
     # The model's own merge of the heads cancels these.
     perm = [0, 2, 3, 1] if core.result.is_transposed else [0, 2, 1, 3]
     assert isinstance(y, Variable)
