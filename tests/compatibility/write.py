@@ -1,6 +1,7 @@
 """Saves models for later releases to run: `python -m tests.compatibility.write NAME [MODEL]`.
 
-The default model holds every op, input and activation. Expected outputs come from the unfused one.
+Between them, the models hold every op, input and activation. Expected outputs come from the
+unfused ones.
 """
 
 import sys
@@ -171,10 +172,106 @@ def overhang() -> onnx.ModelProto:
     return graphs.build(body, "float[2,4,2,5] x", opset=18, w=(8, 4, 1, 1))
 
 
+_NORMS = """
+    mirrored = Pad <mode = "reflect"> (x, margins)
+    stem = Conv (mirrored, stem_w, b)
+    normed = GroupNormalization <num_groups = 4> (stem, gamma, beta)
+    styled = Mul (normed, style)
+    timed = Add (styled, time)
+    rectified = Relu (timed)
+    trunk = Conv <pads = [1, 1, 1, 1]> (rectified, w, b)
+
+    doubled = Resize (trunk, , twice)
+    extended = Pad <mode = "edge"> (doubled, margins)
+    raised = Conv (extended, w, b)
+    subpixels = Conv <pads = [1, 1, 1, 1]> (raised, head_w)
+    image = DepthToSpace <blocksize = 2, mode = "CRD"> (subpixels)
+
+    pooled = MaxPool <kernel_shape = [2, 2]> (trunk)
+    alone = InstanceNormalization (pooled, gamma, beta)
+    joined = Add (alone, pooled)
+    halves = Conv (joined, w)
+    signal, gate = Split <axis = 1, num_outputs = 2> (halves)
+    bent = Tanh (signal)
+    opened = Sigmoid (gate)
+    gated = Mul (bent, opened)
+    classes = Conv (gated, classes_w)
+    segments = Resize <mode = "linear"> (classes, , twice)
+
+    {before}
+    ahead = Conv (waved0, w, b)
+    ahead_z = Conv (trunk, w)
+    {first}
+    summed = Add (waved1, ahead_z)
+    {second}
+    waves = Conv (waved2, classes2_w)
+
+    rows = Reshape (trunk, flat)
+    tokens = Transpose <perm = [0, 2, 1]> (rows)
+    {projections}
+    q = Transpose <perm = [0, 2, 1, 3]> (q_heads)
+    k = Transpose <perm = [0, 2, 3, 1]> (k_heads)
+    v = Transpose <perm = [0, 2, 1, 3]> (v_heads)
+    products = MatMul (q, k)
+    scores = Mul (products, quarter)
+    biased = Add (scores, positions)
+    weights = Softmax <axis = -1> (biased)
+    mixed = MatMul (weights, v)
+    by_token = Transpose <perm = [0, 2, 1, 3]> (mixed)
+    merged = Reshape (by_token, by_channel)
+    attended = MatMul (merged, q_w)
+"""
+
+
+def norms() -> onnx.ModelProto:
+    """Norms, pad modes, stores, Snake and attention."""
+
+    def snake(i: int, x: str) -> str:
+        return (
+            f"phase{i} = Mul ({x}, frequency) sine{i} = Sin (phase{i})"
+            f" square{i} = Mul (sine{i}, sine{i}) wave{i} = Mul (square{i}, slope)"
+            f" waved{i} = Add ({x}, wave{i})"
+        )
+
+    body = _NORMS.format(
+        before=snake(0, "trunk"),
+        first=snake(1, "ahead"),
+        second=snake(2, "summed"),
+        projections=" ".join(
+            f"{n}_all = MatMul (tokens, {n}_w) {n}_heads = Reshape ({n}_all, by_head)"
+            for n in "qkv"
+        ),
+    )
+    maps = [f"float[?,?,?,?] {name}" for name in ("image", "segments", "waves")]
+    return graphs.build(
+        body,
+        inputs="float[2,3,7,5] x, float[2,16,1,1] style, float[2,16,1,1] time",
+        outputs=", ".join([*maps, "float[?,?,?] attended"]),
+        opset=21,
+        **dict.fromkeys(("b", "gamma", "beta"), (16,)),
+        **{f"{name}_w": (16, 16) for name in "qkv"},
+        stem_w=(16, 3, 3, 3),
+        w=(16, 16, 3, 3),
+        head_w=(12, 16, 3, 3),
+        classes_w=(5, 8, 1, 1),
+        classes2_w=(35, 16, 1, 1),
+        frequency=np.linspace(0.25, 1, 16, dtype=np.float32).reshape(16, 1, 1),
+        slope=np.linspace(1, 0.25, 16, dtype=np.float32).reshape(16, 1, 1),
+        positions=(1, 2, 35, 35),
+        margins=[0, 0, 1, 1] * 2,
+        twice=[1.0, 1.0, 2.0, 2.0],
+        flat=[2, 16, 35],
+        by_head=[2, 35, 2, 8],
+        by_channel=[2, 35, 16],
+        quarter=0.25,
+    )
+
+
 def main() -> None:
     folder = Path(__file__).with_name(sys.argv[1])
     folder.mkdir()  # Fails on a name that is taken: saved files are never replaced.
-    model = overhang() if sys.argv[2:] == ["overhang"] else original()
+    models = {build.__name__: build for build in (original, overhang, norms)}
+    model = models[(sys.argv[2:] or ["original"])[0]]()
     feeds = graphs.feeds(model)
     names = [output.name for output in model.graph.output]
     np.savez(folder / "inputs.npz", **feeds)
