@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tests.support import random_norms
+from tests.support import random_around, random_norms
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class RandomGraph:
         steps += [self.head, self.split_and_join, self.control_flow, self.shuffle_unit]
         steps += [self.layer_norm, self.radix_sum, self.gated_residual, self.rms_norm]
         steps += [self.sequence_first, self.masked_softmax, self.guarded_log]
-        steps += [self.group_norm] * 3
+        steps += [self.group_norm] * 3 + [self.around] * 6
         for _ in range(count):
             x = self.values[-1] if self.chance(0.75) else self.random.choice(self.values)
             result = self.random.choice(steps)(x)
@@ -249,6 +249,10 @@ class RandomGraph:
             root = self.op("Sqrt", self.either_way("Add", variance, self.constant(0.5)))
             y = self.either_way("Add", self.op("Mul", self.op("Div", centred, root), scale), bias)
         return Value(self.op("Transpose", y, perm=[0, rank - 1, *range(1, rank - 1)]), x.shape)
+
+    def around(self, x):
+        result = self.random.choice(random_around.STEPS)(self, x)
+        return result and Value(*result)
 
     def group_norm(self, x):
         step = self.random.choice([random_norms.group_norm] * 2 + [random_norms.modulated_norm])
