@@ -29,6 +29,7 @@ from onnxfuse.passes.fuse.simplify_joins import simplify_joins
 from onnxfuse.passes.fuse.simplify_moves import simplify_moves
 from onnxfuse.passes.layout.assign import assign_layout
 from onnxfuse.passes.layout.norms import gather_norms
+from onnxfuse.passes.lower.branches import merge_branches
 from onnxfuse.passes.lower.drop_casts import drop_casts
 from onnxfuse.passes.lower.embeddings import merge_embeddings, reach_embeddings
 from onnxfuse.passes.lower.gemms import lower_gemms
@@ -85,6 +86,7 @@ PHASES = (
         (
             # While a Pointwise node is still one BatchNorm.
             drop_casts,
+            merge_branches,
             reroute_shapes,
             reach_embeddings,
             lower_gemms,
@@ -194,7 +196,7 @@ def optimize(
         report.notes.append("the model is already optimized, so it is unchanged")
         return _finish(load_model(original), report)
     patterns = with_function_bodies(original, patterns)
-    context = Context({}, report, patterns, _ELEMENT_TYPES.get(precision, 0))
+    context = Context({}, report, patterns, _ELEMENT_TYPES.get(precision, 0), block_fusion)
     header, graph = import_model(original, context)
     del original  # A model that was read from a file is freed here.
     spread_keeping(graph)

@@ -59,6 +59,8 @@ class Context:
     keep_fp32: tuple[str, ...] = ()
     #: The element type that convs will be converted to, or 0 if they keep their own.
     target_type: int = 0
+    #: Whether several convs may become one node.
+    block_fusion: bool = True
     tensor_names: Names = field(default_factory=Names)
     node_names: Names = field(default_factory=Names)
     folded_bytes: int = 0

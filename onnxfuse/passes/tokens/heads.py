@@ -61,11 +61,9 @@ def _pack_operands(graph: Graph, node: Node) -> None:
     # Operands that one node can make: from sibling layers, or else from one tensor.
     groups: dict[object, list[int]] = {}
     for index, (x, layer) in enumerate(zip(node.inputs, layers, strict=False)):
-        key = (
-            (layer.inputs[0], repr((layer.op, layer.attrs, weight_shape(layer)[1:])))
-            if layer
-            else x
-        )
+        key: object = x
+        if layer is not None and graph.context.block_fusion:
+            key = (layer.inputs[0], repr((layer.op, layer.attrs, weight_shape(layer)[1:])))
         groups.setdefault(key, []).append(index)
     for indices in groups.values():
         sources = [node.inputs[i] for i in indices]

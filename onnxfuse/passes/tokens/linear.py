@@ -68,6 +68,8 @@ def fold_pyramids(graph: Graph) -> None:
 
     A resize is a weighted mean of pixels, so it commutes with a layer that treats each pixel alike.
     """
+    if not graph.context.block_fusion:
+        return
     for node in [node for node in graph.nodes if node.kind == schema.SPATIAL_RESIZE]:
         x, y = node.inputs[0], node.outputs[0]
         if x.shape == y.shape and not y.is_output:  # Models resize the largest level too.
