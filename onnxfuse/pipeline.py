@@ -37,6 +37,7 @@ from onnxfuse.passes.lower.norms import lower_norms
 from onnxfuse.passes.lower.regroup_sums import regroup_sums
 from onnxfuse.passes.lower.respell_activations import respell_activations
 from onnxfuse.passes.lower.sample_affines import fold_sample_affines
+from onnxfuse.passes.lower.subtractions import lower_subtractions
 from onnxfuse.passes.phase import Phase
 from onnxfuse.passes.prepare.fills import detach_noise
 from onnxfuse.passes.prepare.fold_biases import fold_biases
@@ -101,6 +102,7 @@ PHASES = (
             fold_sample_affines,
             merge_embeddings,
             respell_activations,
+            lower_subtractions,
         ),
         conditions.epilogues_are_empty,
     ),

@@ -122,3 +122,22 @@ def test_noise_of_the_convs_shape_is_its_residual(noise, is_open):
     result, inputs = optimize(graph), feeds(graph, SIZES)
     assert result.report.fusions == {"Conv+Add": 1}
     assert_close(run(result.model, inputs), run(graph, inputs), 1e-5)
+
+
+def test_encodecs_padding_is_constant_at_a_stride_of_one():
+    body = """length = Shape<start=2>(x) a = Sub(length, three) b = Add(a, two) f = Cast<to=1>(b)
+        g = Div(f, unit) h = Add(g, unit) frames = Ceil(h) n = Cast<to=7>(frames) m = Sub(n, one)
+        o = Mul(m, one) ideal = Add(o, one) extra = Sub(ideal, length)
+        amounts = Concat<axis=0>(before, extra) e = Elu(x) p = Pad<mode="reflect">(e, amounts)
+        size = Shape<start=2>(p) end = Sub(size, zero) s = Slice(p, zero, end, two)
+        y = Conv(s, w)"""
+    values = {"zero": [0], "one": [1], "two": [2], "three": [3], "before": [0, 0, 2, 0, 0]}
+    result = check(model(body, 1, True, unit=1.0, **values), SIZES)
+    assert ops(result) == {"Elu": 1, "FusedConv": 1}
+
+
+def test_a_mask_does_not_keep_its_product_in_float32():
+    body = """c = Same(x, w) d = Same(c, w) a = Add(c, d) kept = Greater(level, zero)
+        mask = Cast<to=1>(kept) m = Mul(a, mask) y = Same(m, w)"""
+    result = check(model(body, 1, more_inputs=", float[2,1,4] level", zero=0.0), precision="fp16")
+    assert (ops(result)["Pointwise"], ops(result)["Cast"]) == (1, 2)  # Both are the mask's.

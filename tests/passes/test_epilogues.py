@@ -51,7 +51,7 @@ def test_chain_becomes_one_node(steps, swapped, name):
         x = y
     result = check(build(body, XZ, w=W, b=(6,), zero=0.0, three=3.0, six=6.0))
     assert result.report.fusions == {"+".join(["Conv", *steps.replace("act", name).split()]): 1}
-    assert ops(result).keys() == {"FusedConv"}
+    assert ops(result).keys() == {"FusedConv", *["Transpose"] * (steps != "act")}  # z's.
 
 
 def test_affine_chain_is_folded_in_float64():
@@ -250,3 +250,19 @@ def test_tensor_needed_both_raw_and_activated():
     body = "v = Conv(x, w) r = LeakyRelu(v) c = Conv<pads=[1,1]>(r, u) y = Add(v, c)"
     result = check(build(body, "float[2,4,9] x", "float[?,?,?] y", w=(6, 4, 1), u=(6, 6, 3)))
     assert result.report.fusions == {"Conv": 1, "LeakyRelu+Conv+Add": 1}
+
+
+@pytest.mark.parametrize(
+    ("body", "pattern"),
+    [
+        ("y = Sub(z, c)", "Conv+Scale+Add"),
+        ("y = Sub(c, z)", "Conv+Scale+Add+Scale"),
+        (
+            "n = BatchNormalization(c, gamma, beta, mean, var) d = Sub(z, n) y = Relu(d)",
+            "Conv+BatchNorm+Scale+Add+Relu",
+        ),
+    ],
+)
+def test_a_difference_is_a_residual(body, pattern):
+    model = build(f"c = Conv(x, w) {body}", XZ, w=W, **batch_norm(6))
+    assert check(model).report.fusions == {pattern: 1}

@@ -10,6 +10,7 @@ from tests.support.around_graphs import CHANNELS, FLOOR, SIZES, model, padded, s
 from tests.support.graphs import attributes, check, nodes, ops, transposes_between_convs
 
 OPEN = pytest.mark.parametrize("is_open", [False, True])
+K = np.array([1, 1, 2, 2], np.float32)
 
 
 @OPEN
@@ -162,9 +163,6 @@ def test_taps_are_summed_before_they_are_narrowed():
     assert np.frombuffer(stored.raw_data, np.float16).max() == 2050
 
 
-K = np.array([1, 1, 2, 2], np.float32)
-
-
 def test_taps_whose_sum_overflows_are_not_summed():
     weight = np.full((CHANNELS, CHANNELS, 3, 3), 30000, np.float16)
     graph = model(
@@ -181,3 +179,11 @@ def test_a_linear_resize_stays_in_the_region(factors, coordinates, is_open):
     result = check(upsampled(factors, is_open=is_open, attrs=attrs), SIZES)
     assert ops(result) == {"FusedConv": 2, "SpatialResize": 1}
     assert not transposes_between_convs(result.model)
+
+
+@OPEN
+def test_a_linear_resize_outside_a_region_is_ours_in_the_models_layout(is_open):
+    graph = model('r = Resize<mode="linear">(x, , k) y = Same(r, w)', is_open=is_open, k=K)
+    result = check(graph, SIZES)
+    assert ops(result) == {"SpatialResize": 1, "FusedConv": 1}
+    assert attributes(nodes(result, "SpatialResize")[0])["layout"] == "channels_first"

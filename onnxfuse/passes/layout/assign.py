@@ -16,9 +16,12 @@ from onnxfuse.report import Leftover
 
 def assign_layout(graph: Graph) -> None:
     layout = Layout(graph, _wanted(graph))
+    has_convs = any(node.kind in FUSED_OP for node in graph.nodes)
     for node in list(graph.nodes):
         is_conv = not node.domain and node.op in (*FUSED_OP, *QUANTIZED_CONVS)
         is_start = is_conv or node.kind in ("Transpose", GATHERED_NORM)
+        # Ours interpolates faster in the model's own layout too.
+        is_start |= has_convs and node.kind == "Resize" and node.attrs.get("mode") == "linear"
         if is_start or any(t in layout.views for t in node.inputs):
             _visit(layout, node, is_conv)
     for tensor in graph.outputs:

@@ -18,7 +18,7 @@ def resize(layout: Layout, node: Node) -> Refusal | None:
     index, attrs = amounts_position(node, version), resize_modes(node, version)
     if attrs is not None and _use_spatial_resize(layout, node, index, attrs):
         return None
-    if not layout.is_wanted(node):
+    if not _stays_in_region(layout, node):
         return NOT_WANTED
     # The CUDA provider takes the nearest element along any axis, but interpolates only the last.
     amounts = node.input(index)
@@ -30,6 +30,10 @@ def resize(layout: Layout, node: Node) -> Refusal | None:
     node.inputs[0] = view.stored
     layout.move(node, view.order)
     return None
+
+
+def _stays_in_region(layout: Layout, node: Node) -> bool:
+    return node.inputs[0] in layout.views and layout.is_wanted(node)
 
 
 def _use_spatial_resize(layout: Layout, node: Node, index: int, attrs: dict[str, Any]) -> bool:
@@ -52,10 +56,10 @@ def _use_spatial_resize(layout: Layout, node: Node, index: int, attrs: dict[str,
     else:
         attrs = attrs | {"scales": [float(amounts[position]) for position in positions]}
     output = node.outputs[0]
-    if layout.is_wanted(node):
+    if _stays_in_region(layout, node):
         order = channels_last(len(x.shape))
         x, output = layout.ordered(x, order, node), layout.result(output, order)
-    else:  # A segmenter's last step. The layout changes while the map is still small.
+    else:  # As in a segmenter's last step: the layout changes while the map is still small.
         layout.restore(x, f"{node.op} {node.label!r} ends the region: {NOT_WANTED.reason}")
         attrs = attrs | {"layout": "channels_first"}
     layout.graph.add(schema.SPATIAL_RESIZE, [x, *extra], [output], attrs, [node])

@@ -84,7 +84,7 @@ def _mode(pad: Node) -> str | None:
 
 
 def _fold_crop(graph: Graph, conv: Node, crop: Node) -> None:
-    form, amounts, y = _explicit_form(conv), _cropped(crop), conv.outputs[0]
+    form, amounts, y = _explicit_form(conv), cropped(crop), conv.outputs[0]
     if form is None or amounts is None or not _is_only_cropped(y, crop):
         return
     # A transposed conv's padding is what it drops of its result.
@@ -114,15 +114,17 @@ def _is_only_cropped(y: Tensor, crop: Node) -> bool:
     return True
 
 
-def _cropped(crop: Node) -> list[int] | None:
+def cropped(crop: Node) -> list[int] | None:
     """How much a Slice takes from the start of each spatial axis, and then from each end."""
     shape, starts = crop.inputs[0].shape or (), crop.ints("starts", 1)
     ends = tuple(map(Size.of, crop.attrs.get("ends", ()))) or traced(crop.input(2))
     axes = crop.ints("axes", 3, range(len(starts or ())))
-    if not (starts and ends and axes) or set(crop.ints("steps", 4, [1]) or ()) != {1}:
+    if not (starts and ends and axes) or not all(-len(shape) <= a < len(shape) for a in axes):
+        return None
+    if not len(starts) == len(ends) == len(axes) or set(crop.ints("steps", 4, [1]) or ()) != {1}:
         return None
     before, after = [0] * len(shape), [0] * len(shape)
-    for axis, start, end in zip(axes, starts, ends, strict=False):
+    for axis, start, end in zip(axes, starts, ends, strict=True):
         size, last = shape[axis], end.number
         if isinstance(size, int) and last is not None:
             first, last, _ = slice(start, last).indices(size)

@@ -3,12 +3,14 @@
 import numpy as np
 import onnx
 
+from onnxfuse.analysis.sizes import traced
 from onnxfuse.files.validate import PLAIN_TYPES
-from onnxfuse.ir.graph import Constant, Graph, Node, Tensor, Variable
+from onnxfuse.ir.graph import INT64, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ir.shapes import infer, volume
 from onnxfuse.ir.size_vectors import sizes_of
 from onnxfuse.passes.prepare.fills import idle_operand
 from onnxfuse.passes.prepare.fold_constants import Folder
+from onnxfuse.passes.prepare.fold_pads import cropped
 from onnxfuse.passes.prepare.full_pads import spell_pads_in_full
 from onnxfuse.passes.prepare.runtime_ops import expand_runtime_op
 
@@ -96,6 +98,8 @@ def _is_no_op(node: Node) -> bool:
         return source.dtype == result.dtype
     if node.op == "Slice" and set(node.ints("steps", 4, [1]) or ()) != {1}:
         return False
+    if node.op == "Slice" and (amounts := cropped(node)) and not any(amounts):
+        return True
     if node.op in ("Reshape", "Expand", "Slice"):
         return source.shape is not None and source.shape == result.shape
     if node.op == "Pad":
@@ -132,6 +136,10 @@ def _known_from_shapes(node: Node) -> list[Constant]:
     if node.op == "Size" and node.inputs[0].shape is not None:
         number, symbols = volume(node.inputs[0].shape)
         sizes = None if symbols else (number,)
+    if node.op == "Sub" and output.dtype == INT64 and (gaps := traced(output)):
+        # The sizes may cancel, as in the padding that EnCodec computes for a stride of 1.
+        numbers = tuple(gap.number for gap in gaps if gap.number is not None)
+        sizes = numbers if len(numbers) == len(gaps) and max(map(abs, numbers)) < 2**62 else sizes
     if sizes is None or output.shape is None or any(isinstance(size, str) for size in sizes):
         return []
     values = np.array(sizes, np.int64).astype(onnx.helper.tensor_dtype_to_np_dtype(output.dtype))

@@ -8,6 +8,7 @@ does a node that would lose a mask or an epsilon, and one that the user keeps in
 from collections.abc import Mapping
 
 import numpy as np
+import onnx
 
 from onnxfuse.analysis.convs import regroups_input
 from onnxfuse.analysis.extremes import needing_float32
@@ -187,6 +188,8 @@ class _Converter:
         if node.outputs[0].dtype == self.dtype or not (self._has_kernel(node) or self.emulate):
             return False
         variables = [tensor for tensor in data if isinstance(tensor, Variable)]
+        if node.op == schema.POINTWISE:
+            variables = [tensor for tensor in variables if not _is_mask(tensor)]
         if node.op in _PRODUCTS:
             if any(t.producer and t.producer.op == "DequantizeLinear" for t in variables):
                 node.reason = "it reads a quantized tensor"
@@ -293,6 +296,13 @@ def _is_addend(node: Node, constant: Constant) -> bool:
         return constant is node.input(Input.Z) and node.attrs["residual"] == "Add"
     has_bias = node.op in (*_PRODUCTS, "LayerNormalization", schema.LAYER_NORM)
     return node.op in ("Add", "Sub", "Sum") or (has_bias and constant not in node.inputs[:2])
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """Whether the tensor holds only 0 and 1, which every type holds exactly."""
+    while (node := tensor.producer) and node.kind in (_MOVES - {"Concat"}) | {"Cast"}:
+        tensor = node.inputs[0]
+    return tensor.dtype == onnx.TensorProto.BOOL
 
 
 def _stays_in_region(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ from onnxfuse.report import Leftover
 
 _NEEDS_A_PLAIN_STORE = {"pool_kernel_shape", "output_start", "norm_group_channels"}
 # Ops that cost the same or less if the Cast after them comes before.
-_CARRIERS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", schema.SPATIAL_RESIZE)
+_CARRIERS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", schema.SPATIAL_RESIZE)
 # The kernels for this few filters gain nothing from whole vectors of them.
 _MAX_UNPADDED_FILTERS = 16
 
