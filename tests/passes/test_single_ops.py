@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+from onnxfuse.passes.layout.norms import GATHERED_NORM
 from onnxfuse.passes.layout.rules import RULES
 from onnxfuse.pipeline import optimize
 from tests.support.graphs import assert_close, build, run
@@ -15,7 +16,7 @@ TRIALS = 8
 OPS = {
     *("Add", "AveragePool", "ConvTranspose", "Gather", "LpPool", "Mul", "PRelu", "TopK"),
     *(op for op, rule in RULES.items() if rule is not RULES["Add"]),
-} - {"SpaceToDepth", "DepthToSpace"}
+} - {"SpaceToDepth", "DepthToSpace", GATHERED_NORM}
 # Concat does not compare an empty operand with the others, and leaves its result unwritten.
 WRONG_WHEN_EMPTY = ("Concat",)
 if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32):
