@@ -8,11 +8,11 @@ namespace {
 // The sums are doubles, so that a long one does not drift.
 template <class T> void normalize_row(const LayerNorm& norm, const T* x, T* y) {
   double sum = 0, squares = 0;
-  for (int64_t c = 0; c < norm.channels; ++c) sum += float(x[c]);
-  const double mean = sum / double(norm.channels);
+  for (int64_t c = 0; c < norm.counted; ++c) sum += float(x[c]);
+  const double mean = sum / double(norm.counted);
   const auto centred = [&](int64_t c) { return float(x[c]) - mean; };
-  for (int64_t c = 0; c < norm.channels; ++c) squares += centred(c) * centred(c);
-  const double factor = 1 / std::sqrt(squares / double(norm.channels) + norm.epsilon);
+  for (int64_t c = 0; c < norm.counted; ++c) squares += centred(c) * centred(c);
+  const double factor = 1 / std::sqrt(squares / double(norm.counted) + norm.epsilon);
   for (int64_t c = 0; c < norm.channels; ++c)
     y[c] = T(float(centred(c) * factor) * norm.scale[c] + (norm.bias ? norm.bias[c] : 0));
 }

@@ -11,6 +11,7 @@ namespace onnxfuse {
 struct LayerNorm {
   DataType type = DataType::kFloat32;
   int64_t rows = 1, channels = 1;
+  int64_t counted = 1;  // the leading channels that the mean and the variance are of
   float epsilon = 0;
   const void* input = nullptr;
   const float *scale = nullptr, *bias = nullptr;  // the bias may be null

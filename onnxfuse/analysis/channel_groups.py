@@ -44,6 +44,10 @@ def channel_families(graph: Graph) -> list[list[Group]]:
         for whole, part, start in _ranges(node):
             groups[part].links.append((groups[whole], start))
             groups[whole].links.append((groups[part], -start))
+    # A LayerNorm can leave out only channels at the end of its rows, and parts may add others.
+    for group in (groups.get(n.inputs[0]) for n in graph.nodes if n.kind == schema.LAYER_NORM):
+        if group is not None and group.links:
+            group.is_fixed = True
     families, seen = [], set()
     for first in groups.values():
         if first not in seen:
@@ -120,8 +124,10 @@ def _sides(node: Node) -> list[_Side]:
 
 def _groups(graph: Graph) -> dict[Tensor, Group]:
     sides: dict[Tensor, list[_Side]] = {}
+    is_hybrid = any(node.kind == schema.FUSED_ATTENTION for node in graph.nodes)
     for node in graph.nodes:
-        for side in _sides(node):
+        is_odd_norm = is_hybrid and node.kind == schema.LAYER_NORM and _channels(node.inputs[0]) % 8
+        for side in [[node.inputs[0], node.outputs[0]]] if is_odd_norm else _sides(node):
             for tensor in side:
                 sides.setdefault(tensor, []).append(side)
 

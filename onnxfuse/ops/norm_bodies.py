@@ -6,8 +6,13 @@ from onnxfuse.ops.schema import Input
 
 def layer_norm(body: Body) -> list[str]:
     x, last = body.load(Input.X), body.call.rank - 1
-    centred = body.op("Sub", x, body.mean(x, last))
-    variance = body.mean(body.op("Mul", centred, centred), last)
+    counted = body.attrs.get("counted_channels")
+
+    def mean(values: str) -> str:
+        return body.mean(body.slice(values, 0, counted, last) if counted else values, last)
+
+    centred = body.op("Sub", x, mean(x))
+    variance = mean(body.op("Mul", centred, centred))
     variance = body.op("Add", variance, body.floats(body.attrs.get("epsilon", 1e-5)))
     y = body.op("Div", centred, body.op("Sqrt", variance))
     return [body.store(body.apply("Add", body.apply("Mul", y, Input.W), Input.B))]

@@ -194,7 +194,12 @@ SPECS = {
             **dict.fromkeys((*_POINTWISE_INPUTS_4, *_RESIDUAL_ACTIVATION), 4),
         },
     ),
-    LAYER_NORM: OpSpec(("X", "scale", "bias"), ("epsilon",), since=2),
+    LAYER_NORM: OpSpec(
+        ("X", "scale", "bias"),
+        ("epsilon", "counted_channels"),
+        since=2,
+        added={"counted_channels": 4},
+    ),
     NORM_STATISTICS: OpSpec(
         ("X", *NORM_INPUTS), (*NORM_ATTRIBUTES, *_INPUT_RANGE), outputs=("norm",), since=4
     ),

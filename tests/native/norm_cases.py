@@ -29,6 +29,19 @@ def _norm(x, scale, bias=None, epsilon=None, constant=(1, 2)):
     return Case("LayerNorm", inputs, {"epsilon": epsilon}, [expected], False, constant, _kernel(x))
 
 
+def _padded(v, rows, counted, channels):
+    """The channels that are not counted are far from the mean, and one is NaN."""
+    x = np.concatenate([_rows(v, rows, counted), v.grid(rows, channels - counted) * v.dtype(8)], -1)
+    x[0, -1] = np.nan
+    scale, bias, real = v.vector(channels), v.vector(channels), wide(x)[:, :counted]
+    centred = wide(x) - real.mean(-1, keepdims=True)
+    expected = centred / np.sqrt(real.var(-1, keepdims=True) + 1e-5) * wide(scale) + wide(bias)
+    vectors, rest = divmod(channels * x.itemsize, 16)
+    kernel = "layer_norm_general" if rest or vectors > 96 else "layer_norm_padded"
+    attributes = {"counted_channels": counted, "revision": 4}
+    return Case("LayerNorm", [x, scale, bias], attributes, [expected], False, (1, 2), kernel)
+
+
 def _rows(v, *shape, steps=16):
     """Rows that are symmetric about a mean of their own, so both sums are exact in any order."""
     half = wide(v.grid(*shape[:-1], shape[-1] // 2, steps=steps))
@@ -54,6 +67,10 @@ def layer_norm_cases(v):
         # A variance from the mean of the squares would lose most of its digits here.
         x[7] += v.dtype(100)
         yield _norm(x, v.vector(channels), v.vector(channels))
+
+    for counted, channels in [(6, 8), (60, 64), (180, 192), (380, 384), (900, 904), (20, 23)]:
+        yield _padded(v, 37, counted, channels)
+    yield _padded(v, 40001, 12, 16)
 
     # Enough for two rows in each thread, with a remainder.
     for rows, count in [(20001, 12), (2501, 128), (40001, 1), (20001, 8)]:

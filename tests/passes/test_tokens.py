@@ -185,3 +185,10 @@ def test_feature_maps_from_attention_stay_channels_last():
     assert ops(result)["FusedAttention"] == 2
     assert not transposes_between_convs(result.model)
     assert not ops(result).keys() & {"Concat", "Relu"}
+
+
+def test_tokens_of_an_odd_width_are_padded_through_their_norms():
+    result = checked(HybridGraph(0, **PLAIN | {"channels": 60, "tokens": "windows"}))
+    assert [attributes(node)["counted_channels"] for node in nodes(result, "LayerNorm")] == [60] * 4
+    weights = [initializer(result.model, node.input[1]) for node in nodes(result, "FusedGemm")]
+    assert {size % 8 for weight in weights for size in weight.shape} == {0}

@@ -14,7 +14,7 @@ CHOICES = {
     "tokens": ("flat", "patches", "windows", "shifted", "grid"),
     "projection": ("apart", "packed", "by_head", "reduced"),
     "heads": (1, 2, 4),
-    "channels": (16, 24, 32),
+    "channels": (16, 24, 32, 60),
     "scale": ("query", "both", "scores", "cosine"),
     "terms": ("none", "bias", "bias and mask"),
     "merges_heads": (False, True),

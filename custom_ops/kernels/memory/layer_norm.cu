@@ -18,9 +18,9 @@ template <class T> struct Arguments {
   T* y;
   const float *scale, *bias;
   unsigned rows, groups;  // a thread's rows are group, group + groups, and so on
-  unsigned channels;
+  unsigned channels, counted;
   int lane_shift;        // a row has 1 << lane_shift lanes
-  float epsilon, share;  // the last is 1 / channels
+  float epsilon, share;  // the last is 1 / counted
   bool constant_vectors;
 };
 
@@ -36,7 +36,7 @@ __device__ __forceinline__ float sum_over_lanes(float value, int lanes) {
 
 // A lane holds kVectors 16-byte vectors of each of kRows rows. With several rows it also keeps
 // their scale and bias, which it then loads while the kernel ahead still runs.
-template <class T, int kVectors, int kRows, int kBlocks>
+template <class T, int kVectors, int kRows, int kBlocks, bool kPadded = false>
 __global__ void __launch_bounds__(kThreads, kBlocks)
     layer_norm_kernel(const __grid_constant__ Arguments<T> a) {
   if constexpr (!kHasType<T>) return absent();
@@ -48,6 +48,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   const unsigned group = item_index() >> a.lane_shift, lane = threadIdx.x & (lanes - 1);
   const auto channel = [&](int v) { return (lane + v * lanes) * V; };
   const auto in_row = [&](int v) { return channel(v) < a.channels; };
+  const auto counts = [&](int v, int i) { return !kPadded || channel(v) + i < a.counted; };
   const auto exists = [&](int r) { return group < a.groups && group + r * a.groups < a.rows; };
   const auto offset = [&](int r, int v) {
     return (group + r * a.groups) * a.channels + channel(v);
@@ -80,18 +81,24 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
     for (int v = 0; v < kVectors; ++v) {
       float part = 0;
 #pragma unroll
-      for (int i = 0; i < V; ++i) part += values[v][i] = x[r][v][i];
+      for (int i = 0; i < V; ++i) {
+        values[v][i] = x[r][v][i];
+        if (counts(v, i)) part += values[v][i];
+      }
       sum += part;
     }
     // A division, without the branch that would keep the rows' instructions apart.
     sum = sum_over_lanes(sum, lanes);
     const float rough = sum * a.share;
-    const float mean = fmaf(fmaf(-rough, float(a.channels), sum), a.share, rough);
+    const float mean = fmaf(fmaf(-rough, float(a.counted), sum), a.share, rough);
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       float part = 0;
 #pragma unroll
-      for (int i = 0; i < V; ++i) values[v][i] -= mean, part += values[v][i] * values[v][i];
+      for (int i = 0; i < V; ++i) {
+        values[v][i] -= mean;
+        if (counts(v, i)) part += values[v][i] * values[v][i];
+      }
       if (in_row(v)) squares += part;
     }
     const float factor = rsqrtf(sum_over_lanes(squares, lanes) * a.share + a.epsilon);
@@ -115,18 +122,19 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (row >= a.rows) return;  // with its whole warp
   const T* x = a.x + row * a.channels;
   T* y = a.y + row * a.channels;
-  const auto for_channels = [&](auto visit) {
+  const auto for_channels = [&](unsigned end, auto visit) {
 #pragma unroll 4
-    for (unsigned c = threadIdx.x % kWarp; c < a.channels; c += kWarp) visit(c);
+    for (unsigned c = threadIdx.x % kWarp; c < end; c += kWarp) visit(c);
   };
   wait_for_inputs();
 
   float sum = 0, squares = 0;
-  for_channels([&](unsigned c) { sum += float(x[c]); });
-  const float mean = sum_over_lanes(sum, kWarp) / float(a.channels);
-  for_channels([&](unsigned c) { squares += (float(x[c]) - mean) * (float(x[c]) - mean); });
-  const float factor = rsqrtf(sum_over_lanes(squares, kWarp) / float(a.channels) + a.epsilon);
-  for_channels([&](unsigned c) {
+  for_channels(a.counted, [&](unsigned c) { sum += float(x[c]); });
+  const float mean = sum_over_lanes(sum, kWarp) / float(a.counted);
+  for_channels(a.counted,
+               [&](unsigned c) { squares += (float(x[c]) - mean) * (float(x[c]) - mean); });
+  const float factor = rsqrtf(sum_over_lanes(squares, kWarp) / float(a.counted) + a.epsilon);
+  for_channels(a.channels, [&](unsigned c) {
     y[c] = T((float(x[c]) - mean) * factor * a.scale[c] + (a.bias ? a.bias[c] : 0));
   });
 }
@@ -140,9 +148,10 @@ const char* launch_layer_norm(const LayerNorm& norm, const Device& device, cudaS
                  .rows = unsigned(norm.rows),
                  .groups = unsigned(norm.rows),
                  .channels = unsigned(norm.channels),
+                 .counted = unsigned(norm.counted),
                  .lane_shift = kWarpShift,
                  .epsilon = norm.epsilon,
-                 .share = 1.f / float(norm.channels),
+                 .share = 1.f / float(norm.counted),
                  .constant_vectors = norm.constant_vectors};
   const auto run = [&](void (*kernel)(Arguments<T>), const char* name) {
     const int64_t blocks = ceil_div<int64_t>(int64_t{a.groups} << a.lane_shift, kThreads);
@@ -150,19 +159,21 @@ const char* launch_layer_norm(const LayerNorm& norm, const Device& device, cudaS
     return name;
   };
   const int64_t bytes = norm.channels * size_of(norm.type), vectors = bytes / 16;
-  if (access_bytes(bytes, {a.x, a.y, a.scale, a.bias}) < 16 || vectors > 8 * kWarp)
+  const bool padded = norm.counted < norm.channels;
+  if (access_bytes(bytes, {a.x, a.y, a.scale, a.bias}) < 16 || vectors > (padded ? 3 : 8) * kWarp)
     return run(general_layer_norm_kernel<T>, "layer_norm_general");
   if (vectors > 4 * kWarp) return run(layer_norm_kernel<T, 8, 1, 3>, "layer_norm_8");
 
   // The fewest lanes that hold the row, but two, which between them read whole 32-byte sectors.
   a.lane_shift = 1;
-  while (vectors > 4 << a.lane_shift) ++a.lane_shift;
+  while (vectors > (padded ? 3 : 4) << a.lane_shift) ++a.lane_shift;
   // A short row that fills them takes twice the lanes, which have half the scale and bias to hold.
   const bool full = vectors > 3 << a.lane_shift,
              narrow = vectors <= 4 || (full && vectors <= kWarp);
   a.lane_shift += narrow && full;
   // A second row, once the first ones alone would take more threads than can be resident.
   if (is_large(2 * norm.rows << a.lane_shift, device)) a.groups = ceil_div<unsigned>(a.rows, 2);
+  if (padded) return run(layer_norm_kernel<T, 3, 2, 4, true>, "layer_norm_padded");
   if (narrow) return run(layer_norm_kernel<T, 2, 2, 6>, "layer_norm_2");
   if (full) return run(layer_norm_kernel<T, 4, 2, 3>, "layer_norm_4");
   return run(layer_norm_kernel<T, 3, 2, 4>, "layer_norm_3");

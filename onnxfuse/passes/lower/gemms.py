@@ -17,8 +17,6 @@ from onnxfuse.ir.graph import FLOAT, FLOAT_TYPES, Constant, Graph, Node, Tensor,
 from onnxfuse.ops import schema
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze")
-# The elements of 16 bytes, in the narrowest type.
-_VECTOR = 8
 _KEEP_LAYOUT = ("LayerNormalization", "BatchNormalization", "ReduceMean")
 
 
@@ -26,18 +24,11 @@ def lower_gemms(graph: Graph) -> None:
     transposed: dict[Constant, Constant] = {}
     is_hybrid = has_tokens(graph)
     for node in list(graph.nodes):
-        is_product = node.kind in ("Gemm", "MatMul")
-        if is_product and (node.inputs[0].in_region or (is_hybrid and _has_whole_vectors(node))):
+        if node.kind in ("Gemm", "MatMul") and (is_hybrid or node.inputs[0].in_region):
             _lower(graph, node, transposed)
         elif _continues_region(node):
             node.outputs[0].in_region = True
     graph.tidy()
-
-
-def _has_whole_vectors(product: Node) -> bool:
-    """Whether the fast kernels take the rows of both its input and its result."""
-    sizes = product.inputs[1].shape or ("",)
-    return all(isinstance(size, int) and size % _VECTOR == 0 for size in sizes)
 
 
 def _continues_region(node: Node) -> bool:

@@ -168,9 +168,11 @@ def _pad_node(graph: Graph, node: Node, read: _Padding | None, written: _Padding
     """Adjust a node's constants and attributes to its first input's and first output's padding."""
     if node.kind in schema.EPILOGUE_OPS:
         _pad_weights(graph, node, read, written)
-    elif node.kind == schema.NORM_STATISTICS and read:
+    elif node.kind in (schema.NORM_STATISTICS, schema.LAYER_NORM) and read:
         for index in (1, 2):
             _pad(graph, node, index, lambda c: read.repeat(c.array, 0))
+        if node.kind == schema.LAYER_NORM:
+            node.attrs["counted_channels"] = read.real
     elif node.kind == schema.CHANNEL_SPLIT and read:
         for name in ("starts", "ends"):
             node.attrs[name] = [read.offset(cut) for cut in node.attrs[name]]
