@@ -40,9 +40,9 @@ from onnxfuse.passes.lower.sample_affines import fold_sample_affines
 from onnxfuse.passes.lower.subtractions import lower_subtractions
 from onnxfuse.passes.phase import Phase
 from onnxfuse.passes.prepare.fills import detach_noise
-from onnxfuse.passes.prepare.fold_biases import fold_biases
 from onnxfuse.passes.prepare.fold_pads import fold_crops, fold_pads
 from onnxfuse.passes.prepare.fold_repeats import fold_repeats
+from onnxfuse.passes.prepare.fold_token_constants import fold_token_constants
 from onnxfuse.passes.prepare.fold_unshuffles import fold_unshuffles
 from onnxfuse.passes.prepare.normalize import normalize
 from onnxfuse.passes.prepare.raise_opset import obstacle, raise_opset
@@ -76,7 +76,7 @@ PHASES = (
             fold_unshuffles,
             detach_noise,
             unroll_sums,
-            fold_biases,
+            fold_token_constants,
         ),
         conditions.fits_specification,
     ),

@@ -192,3 +192,9 @@ def test_tokens_of_an_odd_width_are_padded_through_their_norms():
     assert [attributes(node)["counted_channels"] for node in nodes(result, "LayerNorm")] == [60] * 4
     weights = [initializer(result.model, node.input[1]) for node in nodes(result, "FusedGemm")]
     assert {size % 8 for weight in weights for size in weight.shape} == {0}
+
+
+def test_large_weights_that_the_model_transposes_are_folded():
+    body = TOKENS + "u = Transpose (w2) y = MatMul (h, u)"
+    result = check(build(body, outputs="float[?,?,?] y", w2=(8200, 8), **STEM))
+    assert ops(result)["FusedGemm"] == 2

@@ -1,6 +1,7 @@
-"""Compute attention's position biases, which models make from their weights on every run.
+"""Fold the constants of a hybrid's transformer layers that are too large for `normalize`.
 
-They come from a table or a small perceptron, and are often too large for `normalize` to fold.
+These are weights that the exporter left to be transposed, and attention's position biases, which
+come from a table or a small perceptron.
 """
 
 from onnxfuse.ir.graph import Constant, Graph, Node, Tensor
@@ -10,7 +11,7 @@ from onnxfuse.passes.prepare.fold_constants import FOLDABLE, Folder
 _OPS = FOLDABLE | {"Erf", "Gemm", "Log", "MatMul"}
 
 
-def fold_biases(graph: Graph) -> None:
+def fold_token_constants(graph: Graph) -> None:
     if not any(node.kind in ("Conv", "ConvTranspose") for node in graph.nodes):
         return
     fixed: set[Tensor] = set()
@@ -26,6 +27,8 @@ def fold_biases(graph: Graph) -> None:
             not needed.isdisjoint(node.outputs) and _leads_on(node, fixed)
         ):
             needed.update(node.inputs)
+        elif node.kind == "MatMul" and len(node.inputs[0].shape or ()) > 2:
+            needed.update(fixed.intersection(node.inputs[1:]))
     nodes = [
         node
         for node in graph.nodes
