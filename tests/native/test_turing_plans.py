@@ -18,8 +18,8 @@ def names(case):
 
 
 def test_every_portable_float16_kernel_is_offered_in_some_form():
-    def form(name):  # how many teams fit depends on the registers
-        return name.partition("_split")[0]
+    def form(name):  # the most teams and the widest slabs need not fit
+        return name.rpartition("x")[0] if "expand" in name else name.partition("_split")[0]
 
     offered = {form(name) for case in [*AWKWARD, *BLOCKS] for name in names(case.but(type="f16"))}
     table = {form(kernel.name) for kernel in native.kernels()}

@@ -98,7 +98,7 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
         const float total = finish_common<T, kRows>(p, origin, sums, words);
         if (p.sums) write_total(p, origin, filter, total);
       };
-      if constexpr (is_general(kRows))
+      if constexpr (is_general(kRows, kStride))
         choose_epilogue(p.out, common,
                         [&] { finish_general<T, kRows>(p, origin, filter, sums, words); });
       else

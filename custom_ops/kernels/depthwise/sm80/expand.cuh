@@ -165,11 +165,11 @@ void add_expansion(KernelTable& table) {
 
 template <class T> void add_expansions(KernelTable& table) {
   add_expansion<T, 3, 1, false, 7>(table);
-  add_expansion<T, 3, 1, true, 7>(table);
   add_expansion<T, 3, 2, true, 4>(table);
   add_expansion<T, 5, 1, false, 7>(table);
   add_expansion<T, 5, 2, false, 2>(table);
   if constexpr (std::is_same_v<T, __half>) {
+    add_expansion<T, 3, 1, true, 7>(table);
     add_expansion<T, 3, 1, false, 2>(table);
     add_expansion<T, 3, 2, false, 2>(table);
     add_expansion<T, 5, 1, false, 2>(table);

@@ -91,7 +91,8 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
 }  // namespace
 
 void add_variants(KernelTable& table, const Instance& instance) {
-  const Features epilogue = is_general(instance.rows) ? kGeneralEpilogue : kCommonEpilogue;
+  const Features epilogue =
+      is_general(instance.rows, instance.stride) ? kGeneralEpilogue : kCommonEpilogue;
   for (const int channels :
        instance.form == Form::kExpanded ? std::vector{32, 64, 96, 128} : std::vector{16, 32, 64})
     table.add({"sm80_" + name_of(instance, channels), mma_for(instance.type),

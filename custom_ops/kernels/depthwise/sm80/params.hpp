@@ -47,7 +47,8 @@ struct Instance : Shape {
 };
 
 // Only short tiles have the general epilogue, which would make tall ones spill their registers.
-constexpr bool is_general(int rows) { return rows <= 2; }
+// It is mostly for residuals, so stride 2 saves the time to compile it.
+constexpr bool is_general(int rows, int stride) { return rows <= 2 && stride == 1; }
 
 // On Turing, which has one stage. Larger filters leave no registers for it.
 constexpr bool holds_next_tile(Form form, int size) { return size == 3 && form != Form::kExpanded; }

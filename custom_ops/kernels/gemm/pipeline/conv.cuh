@@ -74,7 +74,7 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
     if constexpr (kImages)
       if (p.partials) write_moments<S>(p, place_again(), accumulator, words);
   };
-  if constexpr (has_general_epilogue(kFeed, S::kSums))
+  if constexpr (has_general_epilogue(kFeed, S::kColumns))
     choose_epilogue<true>(p.out, common,
                           [&] { accumulator.template store<16, kImages>(p.out, prefetched); });
   else
@@ -95,35 +95,30 @@ template <class T> void add_window_tiles(KernelTable& table) {
   add_tile<T, kGather, 128, 64, 64, 32, 64>(table);
   add_tile<T, kGather, 16, 32, 128, 16, 32>(table);
   add_tile<T, kHalo, 192, 64, 64, 48, 64>(table);
-  if constexpr (sizeof(T) == 2) {
-    add_tile<T, kGather, 64, 64, 128, 32, 32>(table);
-    add_tile<T, kHalo, 192, 32, 64, 48, 32>(table);
-  }
+  if constexpr (sizeof(T) == 2) add_tile<T, kHalo, 192, 32, 64, 48, 32>(table);
   if constexpr (std::is_same_v<T, __half>) {
     add_tile<T, kGather, 128, 128, 64, 64, 64>(table);
     add_tile<T, kGather, 64, 128, 128, 32, 64>(table);
+    add_tile<T, kGather, 64, 64, 128, 32, 32>(table);
     add_tile<T, kGather, 128, 32, 64, 32, 32>(table);
     add_tile<T, kHalo, 256, 64, 64, 64, 64>(table);
-    add_tile<T, kHalo, 16, 32, 128, 16, 32>(table);
   }
 }
 
 template <class T> void add_pointwise_tiles(KernelTable& table) {
   using enum Feed;
-  add_tile<T, kPointwise, 128, 128, 64, 64, 64>(table);
   add_tile<T, kPointwise, 64, 64, 128, 32, 32>(table);
   add_tile<T, kPrologue, 96, 64, 64, 48, 64>(table);
   if constexpr (sizeof(T) == 2) {
+    add_tile<T, kPointwise, 128, 128, 64, 64, 64>(table);
     add_tile<T, kPointwise, 128, 32, 64, 32, 32>(table);
     add_tile<T, kPointwise, 16, 32, 128, 16, 32>(table);
-    add_tile<T, kPrologue, 16, 32, 128, 16, 32>(table);
   }
   if constexpr (std::is_same_v<T, __half>) {
     add_tile<T, kPointwise, 96, 128, 64, 48, 64>(table);
-    add_tile<T, kPointwise, 128, 64, 64, 32, 64>(table);
     add_tile<T, kPointwise, 32, 32, 128, 16, 32>(table);
-    add_tile<T, kPrologue, 128, 128, 64, 32, 128>(table);
     add_tile<T, kPrologue, 128, 32, 64, 32, 32>(table);
+    add_tile<T, kPrologue, 16, 32, 128, 16, 32>(table);
   }
 }
 

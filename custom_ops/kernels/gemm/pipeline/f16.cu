@@ -2,8 +2,6 @@
 
 namespace onnxfuse::sm80_gemm {
 
-void add_f16(KernelTable& table) {
-  add_window_tiles<__half>(table), add_pointwise_tiles<__half>(table);
-}
+void add_f16(KernelTable& table) { add_window_tiles<__half>(table); }
 
 }  // namespace onnxfuse::sm80_gemm

@@ -46,7 +46,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
 Declaration declare(const Variant& variant) {
   using enum Feature;
   const Abilities needs = mma_for(variant.type);
-  const bool general = has_general_epilogue(variant.feed, variant.thread_sums());
+  const bool general = has_general_epilogue(variant.feed, variant.columns);
   const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
   const Features common =
       operands | kCommonEpilogue | Features{kInputRange, kResidual, kResidualRange, kBroadcast};
@@ -82,7 +82,7 @@ void add_variants(KernelTable& table, const Instance& instance) {
 }
 
 void add_kernels(KernelTable& table) {
-  for (auto add : {add_f16, add_bf16, add_tf32}) add(table);
+  for (auto add : {add_f16, add_pointwise_f16, add_bf16, add_tf32}) add(table);
 }
 
 }  // namespace onnxfuse::sm80_gemm

@@ -23,8 +23,8 @@ enum class Feed {
 };
 
 // It takes long to compile, so only the tiles that serve every problem have it.
-ONNXFUSE_PORTABLE constexpr bool has_general_epilogue(Feed feed, int thread_sums) {
-  return feed == Feed::kGather && thread_sums <= 64;
+ONNXFUSE_PORTABLE constexpr bool has_general_epilogue(Feed feed, int columns) {
+  return feed == Feed::kGather && columns <= 64;
 }
 
 // Likewise for the tiles of large images, which alone store shuffled and gather a norm's
@@ -121,5 +121,6 @@ struct Instance {
 void add_variants(KernelTable& table, const Instance& instance);
 
 void add_f16(KernelTable&), add_bf16(KernelTable&), add_tf32(KernelTable&);
+void add_pointwise_f16(KernelTable&);
 
 }  // namespace onnxfuse::sm80_gemm

@@ -59,7 +59,7 @@ bool broadcasts_late(const ConvProblem& problem) {
 bool accepts(const Variant& variant, ConvProblem problem) {
   if (!can_gather(problem) || !Shuffle::suits(problem)) return false;
   if (variant.columns > 32 && problem.group_filters() <= variant.columns / 2) return false;
-  if (broadcasts_late(problem) && !has_general_epilogue(variant.feed, variant.thread_sums()))
+  if (broadcasts_late(problem) && !has_general_epilogue(variant.feed, variant.columns))
     return false;
   if (variant.feed == Feed::kHalo)
     return problem.taps() > 1 && problem.taps() <= kMaskBits &&

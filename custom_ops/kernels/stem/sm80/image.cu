@@ -14,25 +14,21 @@ void add_filter(KernelTable& table) {
   constexpr int kSlots = kHeight == 3 ? 3 : 6;
   constexpr int kAll = image::Window<T, kHeight, kStride, kSlots>::kProducts;
   constexpr int kHeld = kHeight == 3 || sizeof(T) == 4 ? 0 : kColumns == 32 ? kAll : 4;
-  constexpr int kBlocks = kHeight > 3 ? 2 : kColumns > 32 ? 4 : 6;
+  constexpr int kBlocks = kHeight > 3 ? 2 : 6;
   image::add_kernel<T, kHeight, kStride, kSlots, kColumns, kPools,
                     stem::WarpProducts<T, kColumns, kHeld>, kBlocks, (kHeight > 3 ? 1 : 2)>(table);
 }
 
-// Two blocks of 32 filters are nearly as fast as one of 64, so the build's budget leaves most of
-// those to float16.
+// Two blocks of 32 filters are nearly as fast as one of 64. The build's budget leaves the rarer
+// windows to float16; in other types the general stem runs them.
 template <class T> void add_filters(KernelTable& table) {
   add_filter<T, 3, 1, 32>(table);
   add_filter<T, 3, 2, 32>(table);
-  add_filter<T, 6, 2, 32>(table);
-  add_filter<T, 7, 1, 32>(table);
-  add_filter<T, 7, 2, 32>(table);
   add_filter<T, 7, 2, 64, true>(table);
   if constexpr (std::is_same_v<T, __half>) {
-    add_filter<T, 3, 1, 64>(table);
-    add_filter<T, 3, 2, 64>(table);
-    add_filter<T, 7, 2, 64>(table);
-    add_filter<T, 7, 2, 32, true>(table);
+    add_filter<T, 6, 2, 32>(table);
+    add_filter<T, 7, 1, 32>(table);
+    add_filter<T, 7, 2, 32>(table);
   }
 }
 

@@ -7,8 +7,7 @@ namespace {
 using namespace stem;
 
 template <class T> void add_tiles(KernelTable& table) {
-  add_kernel<T, 1, 32, WarpProducts<T, 32>>(table);
-  if constexpr (sizeof(T) == 2) add_kernel<T, 2, 64, WarpProducts<T, 64>, 3>(table);
+  if constexpr (std::is_same_v<T, __half>) add_kernel<T, 1, 32, WarpProducts<T, 32>>(table);
   add_kernel<T, 2, 32, WarpProducts<T, 32>>(table);
 }
 
