@@ -1,5 +1,6 @@
 """Every convolution kernel that accepts a problem, against a float64 reference."""
 
+import functools
 import itertools
 import math
 
@@ -121,9 +122,10 @@ def check(case, operands=None, error=FLOAT32_ERROR):
         # An input may round the other way, to the type or to TF32.
         error = max(error, 2 * epsilon(case.but(type="f16") if case.type == "tf32" else case))
     whole = reference(case, operands)
+    answer_for = functools.cache(functools.partial(reference, case, operands))
     has_snake = "Snake" in (case.activation, case.activation2)
     finished = {entry.name for entry in native.candidates(case.text) if entry.finishes_output}
-    faults, accepted = [], None
+    faults, accepted, normed = [], None, None
     for name, actual, gate in outputs(case, operands):
         apart = name == native.APART
         # The parts of a block are the planner's choice, and may have passes of their own.
@@ -132,8 +134,11 @@ def check(case, operands=None, error=FLOAT32_ERROR):
         ways = list(itertools.product(shortcuts, [False, True][: 1 + (has_snake and has_pass)]))
         if case.float_output and has_pass and is_rounded(case, actual):
             actual = actual.astype(TYPES[case.type])
-        if case.norm and not is_same_norm(gate, reference_norm(case, operands, actual), actual):
-            faults.append(f"{name}: the norm is wrong")
+        if case.norm:
+            if actual.tobytes() != normed:
+                normed, norm = actual.tobytes(), reference_norm(case, operands, actual)
+            if not is_same_norm(gate, norm, actual):
+                faults.append(f"{name}: the norm is wrong")
         if case.squeeze:
             # Apart, the mean is of the stored result. It and the hidden layer may each round the
             # other way.
@@ -142,7 +147,7 @@ def check(case, operands=None, error=FLOAT32_ERROR):
                 faults.append(f"{name}: the gate is wrong")
         if not apart and actual.tobytes() == accepted:  # sums are exact, so most agree to the bit
             continue
-        answers = (reference(case, operands, *way) if any(way) else whole for way in ways)
+        answers = (answer_for(*way) if any(way) else whole for way in ways)
         wrong, expected = min(
             ((wrong_elements(actual, answer, error), answer) for answer in answers),
             key=lambda pair: len(pair[0]),

@@ -23,7 +23,9 @@ def original():
             b = Conv <pads = [1, 1, 1, 1]> (a, body)
             c = Relu (b)
             d = Conv <pads = [1, 1, 1, 1]> (c, body)
-            y = Relu (d)
+            e = Relu (d)
+            f = Conv <pads = [1, 1, 1, 1]> (e, body)
+            y = Relu (f)
         }""",
         stem=(64, 3, 3, 3),
         body=(64, 64, 3, 3),
@@ -47,9 +49,10 @@ def test_the_tuned_model_runs_the_winners_and_keeps_parity(original, fused):
     x, before, steps = image(2, 24, 40), fused.SerializeToString(), []
     result = onnxfuse.tune(fused, inputs={"image": x}, progress=lambda *step: steps.append(step))
     assert fused.SerializeToString() == before
-    assert [choice.nodes for choice in result.choices] == [1, 2]
-    assert [choice.rejected for choice in result.choices] == [(), ()]
-    assert [step[1:] for step in steps] == [(0, 2), (1, 2)]
+    # The last conv stores the model's own layout and type, which makes it another problem.
+    assert [choice.nodes for choice in result.choices] == [1, 2, 1]
+    assert [choice.rejected for choice in result.choices] == [(), (), ()]
+    assert [step[1:] for step in steps] == [(0, 3), (1, 3), (2, 3)]
     assert [node.name for node in result.model.graph.node] == [n.name for n in fused.graph.node]
     ran = {launch.problem: launch.kernel for launch in conv_launches(result.model, x)}
     assert ran == {choice.problem: choice.kernel for choice in result.choices}

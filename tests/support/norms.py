@@ -31,6 +31,10 @@ def is_same_norm(actual, expected, x):
     Beside the error of float32 sums, it allows a few roundings of the scale and the shift, which
     nearly cancel where the mean is large.
     """
+    # The error is linear in x, so each channel's extremes and a spread of its values show it.
+    x = x.reshape(len(x), -1, x.shape[-1]).astype(np.float32)
+    extremes = x.min(1, keepdims=True), x.max(1, keepdims=True)
+    x = np.concatenate([*extremes, x[:, :: 1 + x.shape[1] // 64]], 1)
     ours, right = apply_norm(actual, x), apply_norm(expected, x)
     allowed = 2e-5 * (1 + abs(right)) + 2.0**-22 * apply_norm(abs(expected), abs(x))
     with np.errstate(invalid="ignore"):
