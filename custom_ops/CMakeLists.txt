@@ -36,7 +36,14 @@ find_library(cudart libcudart_static.a PATHS "${cuda_root}" PATH_SUFFIXES lib64 
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp cpu/*.cpp ort/*.cpp)
-add_library(onnxfuse SHARED)
+include_directories("${PROJECT_SOURCE_DIR}")
+# The standard is a plain flag because CMake 3.25.1 does not know that nvcc has C++20.
+add_compile_options(-std=c++20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+add_library(host OBJECT)
+add_library(onnxfuse SHARED $<TARGET_OBJECTS:host>)
 
 if(ONNXFUSE_HOST_ONLY)
   list(APPEND host_sources api/info.cpp api/ops.cpp api/reply.cpp api/trace.cpp
@@ -57,29 +64,8 @@ else()
   enable_language(CUDA)
 
   include(architectures.cmake)
+  include(sources.cmake)
   parse_architectures(machine_code ptx)
-
-  # Hopper's own kernels need sm_90a. The others are compiled for every architecture.
-  file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS api/*.cu kernels/*.cu kernels/*.cpp)
-  set(hopper_sources "")
-  foreach(folder depthwise/sm90 device/sm90 gemm/sm90 stem/sm90)
-    file(GLOB sources kernels/${folder}/*.cu kernels/${folder}/*.cpp)
-    list(APPEND hopper_sources ${sources})
-  endforeach()
-  list(REMOVE_ITEM kernel_sources ${hopper_sources})
-  portable_targets(targets "${machine_code}" "${ptx}")
-  compile_for("${targets}" ${kernel_sources})
-  if(75 IN_LIST ptx)
-    embed_turing_ptx(${kernel_sources})
-  else()
-    embed_turing_ptx()
-  endif()
-  if(90 IN_LIST machine_code)
-    compile_for(-gencode=arch=compute_90a,code=sm_90a ${hopper_sources})
-    list(APPEND kernel_sources ${hopper_sources})
-    set_source_files_properties(plan/registry.cpp PROPERTIES
-      COMPILE_DEFINITIONS ONNXFUSE_HOPPER_KERNELS)
-  endif()
 
   # One compiler per core, and no more than fit in memory at 4 GB each.
   cmake_host_system_information(RESULT jobs QUERY NUMBER_OF_LOGICAL_CORES)
@@ -90,38 +76,65 @@ else()
   endif()
   set_property(GLOBAL PROPERTY JOB_POOLS compilers=${jobs})
 
-  set(cuda_sources ${kernel_sources})
-  list(FILTER cuda_sources INCLUDE REGEX "\\.cu$")
-  list(REMOVE_ITEM kernel_sources ${cuda_sources})
-  add_library(kernels OBJECT ${cuda_sources})
-  target_include_directories(kernels PRIVATE "${PROJECT_SOURCE_DIR}")
+  # Hopper's own kernels need sm_90a. The others are compiled for every architecture.
+  set(hopper_folder "/kernels/[a-z]+/sm90/[^/]+$")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS api/*.cpp api/*.cu plan/*.cpp kernels/*.cpp kernels/*.cu)
+  if(90 IN_LIST machine_code)
+    set_source_files_properties(plan/registry.cpp PROPERTIES
+      COMPILE_DEFINITIONS ONNXFUSE_HOPPER_KERNELS)
+  else()
+    list(FILTER sources EXCLUDE REGEX "${hopper_folder}")
+  endif()
+  set(portable ${sources})
+  list(FILTER portable INCLUDE REGEX "\\.cu$")
+  list(REMOVE_ITEM sources ${portable})
+  list(APPEND host_sources ${sources})
+  # nvcc spends seconds on each source's headers, which only spare cores can hide.
+  set(few_cores OFF)
+  if(jobs LESS 8)
+    set(few_cores ON)
+  endif()
+  option(ONNXFUSE_JOIN_SOURCES "Compile each folder's CUDA sources as one" ${few_cores})
+  if(ONNXFUSE_JOIN_SOURCES)
+    join_by_folder(portable)
+  endif()
+  set(hopper ${portable})
+  list(FILTER hopper INCLUDE REGEX "${hopper_folder}")
+  list(FILTER portable EXCLUDE REGEX "${hopper_folder}")
+
+  portable_targets(targets "${machine_code}" "${ptx}")
+  set_source_files_properties(${portable} PROPERTIES COMPILE_OPTIONS "${targets}")
+  set_property(SOURCE ${hopper} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  if(75 IN_LIST ptx)
+    embed_turing_ptx(${portable})
+  else()
+    embed_turing_ptx()
+  endif()
+
+  add_library(kernels OBJECT ${hopper} ${portable})
   target_include_directories(kernels SYSTEM PRIVATE "${cutlass}")
-  # The standard is a plain flag because CMake 3.25.1 does not know that nvcc has C++20.
-  target_compile_options(kernels PRIVATE -std=c++20 --expt-relaxed-constexpr
+  target_compile_options(kernels PRIVATE --expt-relaxed-constexpr
                          -Xfatbin=-compress-all --compress-mode=balance)
   set_target_properties(kernels PROPERTIES
     CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden
-    VISIBILITY_INLINES_HIDDEN ON POSITION_INDEPENDENT_CODE ON JOB_POOL_COMPILE compilers)
+    JOB_POOL_COMPILE compilers)
 
-  file(GLOB gpu_host_sources CONFIGURE_DEPENDS api/*.cpp plan/*.cpp)
-  list(APPEND host_sources ${kernel_sources} ${gpu_host_sources})
   target_sources(onnxfuse PRIVATE $<TARGET_OBJECTS:kernels>)
-  set_target_properties(onnxfuse PROPERTIES CUDA_RUNTIME_LIBRARY None JOB_POOL_COMPILE compilers)
+  set_target_properties(onnxfuse host PROPERTIES CUDA_RUNTIME_LIBRARY None JOB_POOL_COMPILE compilers)
 endif()
 
-target_sources(onnxfuse PRIVATE ${host_sources})
-target_include_directories(onnxfuse PRIVATE "${PROJECT_SOURCE_DIR}")
+target_sources(host PRIVATE ${host_sources})
 string(REPLACE ";" "," machine_code "${machine_code}")
 string(REPLACE ";" "," ptx "${ptx}")
-target_compile_definitions(onnxfuse PRIVATE ONNXFUSE_VERSION="${version}")
+target_compile_definitions(host PRIVATE ONNXFUSE_VERSION="${version}")
 set_source_files_properties(core/family.cpp PROPERTIES
   COMPILE_DEFINITIONS "ONNXFUSE_MACHINE_CODE=${machine_code};ONNXFUSE_PTX=${ptx}")
 # Most of a host source's time would go into these.
 foreach(header algorithm cmath functional map memory mutex optional span sstream string vector
                cuda_runtime_api.h cuda_bf16.h cuda_fp16.h)
-  target_precompile_headers(onnxfuse PRIVATE "<${header}>")
+  target_precompile_headers(host PRIVATE "<${header}>")
 endforeach()
-target_compile_options(onnxfuse PRIVATE -std=c++20 -Wall -Wextra -Werror=switch
+target_compile_options(host PRIVATE -Wall -Wextra -Werror=switch
                        -Wno-missing-field-initializers "SHELL:-isystem \"${cuda_root}/include\"")
 
 # With cudart linked in and libcuda left out, the library loads on a machine with no driver.
@@ -130,13 +143,11 @@ find_package(Threads REQUIRED)
 set(exports "${PROJECT_SOURCE_DIR}/exports.map")
 target_link_libraries(onnxfuse PRIVATE "${cudart}" Threads::Threads ${CMAKE_DL_LIBS} rt)
 target_link_options(onnxfuse PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,nodelete)
-set_target_properties(onnxfuse PROPERTIES
-  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON LINKER_LANGUAGE CXX
-  LINK_DEPENDS "${exports}")
+set_target_properties(onnxfuse PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS "${exports}")
 
 if(ONNXFUSE_SANITIZE)
   set(sanitize -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  target_compile_options(onnxfuse PRIVATE ${sanitize} -g1 -D_GLIBCXX_ASSERTIONS)
+  target_compile_options(host PRIVATE ${sanitize} -g1 -D_GLIBCXX_ASSERTIONS)
   target_link_options(onnxfuse PRIVATE ${sanitize})
 else()
   target_link_options(onnxfuse PRIVATE LINKER:--no-undefined)

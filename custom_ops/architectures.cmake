@@ -53,28 +53,3 @@ function(portable_targets result machine_code ptx)
   endif()
   set(${result} ${targets} PARENT_SCOPE)
 endfunction()
-
-# Gives nvcc's `targets` to the CUDA sources among the further arguments.
-function(compile_for targets)
-  list(FILTER ARGN INCLUDE REGEX "\\.cu$")
-  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "${targets}")
-endfunction()
-
-# Adds turing_modules() to the library, with the compute_75 PTX of the CUDA sources among the
-# arguments.
-function(embed_turing_ptx)
-  list(FILTER ARGN INCLUDE REGEX "\\.cu$")
-  set(folders "")
-  foreach(source IN LISTS ARGN)
-    file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}" "${source}")
-    set(folder "${PROJECT_BINARY_DIR}/kept/${name}")
-    file(MAKE_DIRECTORY "${folder}")
-    set_property(SOURCE "${source}" APPEND PROPERTY COMPILE_OPTIONS --keep "--keep-dir=${folder}")
-    list(APPEND folders "${folder}")
-  endforeach()
-  set(script "${PROJECT_SOURCE_DIR}/embed_ptx.py")
-  add_custom_command(OUTPUT turing_modules.cpp VERBATIM
-    COMMAND "${Python_EXECUTABLE}" "${script}" turing_modules.cpp "${cuda_root}/bin/fatbinary" ${folders}
-    DEPENDS "${script}" $<TARGET_OBJECTS:kernels>)
-  target_sources(onnxfuse PRIVATE "${PROJECT_BINARY_DIR}/turing_modules.cpp")
-endfunction()
