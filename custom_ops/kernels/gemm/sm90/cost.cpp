@@ -88,13 +88,16 @@ const Model patch_model{"sm90_patch"};
 
 // Clocks for each row of a box, and for each 512 bytes of it that one warp transforms.
 const Term kBoxRow = patch_model("box_row", 0.6);
-const Term kTransformedRun = patch_model("transformed_run", 100);
+const Term kTransformedRun = patch_model("transformed_run", 130);
+const Term kSnakeRun = patch_model("snake_run", 200);  // on top of that
 // The part of one warp's time for that which the products lose, since they share its memory.
-const Term kTransformBusy = patch_model("transform_busy", 0.08);
+const Term kTransformBusy = patch_model("transform_busy", 0.06);
 // Clocks for each of a thread's sums.
 const Term kGatheredSum = patch_model("gathered_sum", 8);
-// Microseconds.
-const Term kPatchStart = patch_model("start", 0.1);
+// A factor on the products of two consumers that fill each other's gaps.
+const Term kOverlap = patch_model("overlap", 0.87);
+// Microseconds. On small layers the two kernels are alike, and the other's terms are fitted there.
+const Term kPatchStart = patch_model("start", 0.3);
 
 // One block's part of one tile.
 struct TileWork {
@@ -269,12 +272,15 @@ double patch::estimate(const Variant& given, const Schedule& plan, const Block& 
     const double mean = 1.0 * problem.taps() / (plan.phase_count * plan.steps_per_copy);
     work.steps *= mean, work.products *= mean, work.streamed_weight_bytes *= mean;
   }
+  if (plan.overlaps && variant.blocks_per_sm == 1) work.products *= price[kOverlap];
   double start = price[kPatchStart];
   work.loads = price[kBoxRow] * work.copies * plan.copy_rows +
                price[kLoadByte] * (work.input_bytes + work.streamed_weight_bytes);
   if (plan.transform_warps) {
     const double runs = problem.prologue.any() * work.input_bytes / (16 * kWarpThreads);
-    const double transform = price[kTransformedRun] * (runs / plan.transform_warps + work.copies);
+    const double run =
+        price[kTransformedRun] + price[kSnakeRun] * problem.prologue.activation.is_snake();
+    const double transform = run * (runs / plan.transform_warps + work.copies);
     work.loads = overlapped(work.loads, transform);
     work.products += price[kTransformBusy] * price[kTransformedRun] * runs;
     start += from_clocks(transform / work.copies, price);

@@ -12,6 +12,7 @@
 #include "kernels/epilogue/moments.cuh"
 #include "kernels/gemm/sm90/consumer.cuh"
 #include "kernels/gemm/sm90/patch_feeds.cuh"
+#include "kernels/memory/moments.cuh"
 
 namespace onnxfuse::sm90::patch {
 
@@ -100,15 +101,37 @@ __device__ __forceinline__ void find_pixels(const Params& p, const Item& item, i
   }
 }
 
+// Joins the moments of a consumer's four warps, and writes them as one part. They pass through each
+// warp's own slots for the residual, which are free between two tiles.
+template <int kColumns, class Running, class Sums>
+__device__ __forceinline__ void write_part(const Params& p, const Shared& shared, int warp,
+                                           int first_filter, Running& running, const Sums& tile,
+                                           PartialSums* part) {
+  const auto entries_of = [&](int owner) {
+    return reinterpret_cast<PartialSums*>(shared.residuals + owner * p.slot_bytes);
+  };
+  __syncwarp();
+  running.flush(tile, entries_of(warp) - first_filter, 1);
+  cutlass::arch::NamedBarrier::sync(128, 1 + warp / 4);
+  if (const int column = threadIdx.x % 128;
+      column < kColumns && first_filter + column < p.out.filters) {
+    Moments whole;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) whole.join(Moments::of(entries_of(warp / 4 * 4 + i)[column]));
+    part[(first_filter + column) * p.parts] = whole.sums();
+  }
+  cutlass::arch::NamedBarrier::sync(128, 1 + warp / 4);
+}
+
 template <class T, int kTilesM, int kColumns>
 __device__ __forceinline__ void consume(const Params& p, const Shared& shared, int walker,
                                         int first_filter, int warp) {
-  constexpr int kSums = kTilesM * kColumns / 2;
   using Sums = Accumulator<T, kTilesM, kColumns, true>;
-  auto* const slots = p.prefetches_residual
-                          ? reinterpret_cast<typename Sums::Run*>(shared.residuals) +
-                                warp * (kSums / Sums::kRun * 32) + threadIdx.x % 32
-                          : nullptr;
+  auto* const slots =
+      p.prefetches_residual
+          ? reinterpret_cast<typename Sums::Run*>(shared.residuals + warp * p.slot_bytes) +
+                threadIdx.x % 32
+          : nullptr;
   const int consumer = warp / 4, step = p.consumers.value();
   const bool alternates = p.warpgroups == 2 && !p.paired;
   Mainloop<T, kTilesM, kColumns> mainloop{{p, shared}, p, p.paired ? consumer * kTilesM : 0};
@@ -143,8 +166,9 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, i
     // A consumer's items of one sample are `step` apart, and the first of them numbers its part.
     int earlier_samples = index, place = p.items_per_sample.peel(earlier_samples);
     if (place + step < p.items_per_sample.value()) continue;
-    const int part = p.consumers.peel(place) * (4 << p.paired) + (p.paired ? warp : warp % 4);
-    moments.flush(accumulator, p.partials + item.sample * p.parts * p.out.filters + part, p.parts);
+    const int part = (p.consumers.peel(place) << p.paired) + p.paired * consumer;
+    write_part<kColumns>(p, shared, warp, first_filter, moments, accumulator,
+                         p.partials + item.sample * p.parts * p.out.filters + part);
   }
 }
 

@@ -65,55 +65,70 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
   }
 }
 
-// A thread's vectors are a multiple of 1024 bytes apart, which is the swizzle's period. So they all
-// hold the same eight channels.
+// Replaces each pair of a thread's values by `round(i, x, y)`, after their scale and shift. Its
+// runs are a multiple of 1024 bytes apart, which is the swizzle's period, so they hold the same
+// channels. Beside the products, a load from shared memory takes hundreds of clocks: kBatch go
+// together.
+template <class T, int kBatch, class Round>
+__device__ __forceinline__ void change_pairs(const Params& p, char* stage, int thread,
+                                             const Vector<float, 8>& scale,
+                                             const Vector<float, 8>& shift, Round round) {
+  using Run = Vector<T, 8>;
+  const int step = p.transform.warps * 32 * sizeof(Run);
+#pragma unroll 1
+  for (int first = swizzled(thread * sizeof(Run), p.row_bytes); first < p.copy_bytes;
+       first += kBatch * step) {
+    // Past the end, the first run is done again, which needs no branch.
+    const auto place = [&](int i) -> Run& {
+      return *reinterpret_cast<Run*>(stage +
+                                     (first + i * step < p.copy_bytes ? first + i * step : first));
+    };
+    Run runs[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) runs[i] = place(i);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      Run result;
+#pragma unroll
+      for (int j = 0; j < 8; j += 2)
+        result.words[j / 2] = round(j, fmaf(runs[i][j], scale[j], shift[j]),
+                                    fmaf(runs[i][j + 1], scale[j + 1], shift[j + 1]));
+      place(i) = result;
+    }
+  }
+}
+
 template <class T, bool kSnakes>
 __device__ __forceinline__ void change_values(const Params& p, char* stage, int thread, int channel,
                                               const Vector<float, 8>& scale,
                                               const Vector<float, 8>& shift) {
   using enum ActivationKind;
-  using Run = Vector<T, 8>;
   const Transform& transform = p.transform;
-  const int step = transform.warps * 32 * sizeof(Run);
-  const auto each_pair = [&](auto round) {
-    const auto changed = [&](Run run) {
-      Run result;
-#pragma unroll
-      for (int i = 0; i < 8; i += 2)
-        result.words[i / 2] = round(i, fmaf(run[i], scale[i], shift[i]),
-                                    fmaf(run[i + 1], scale[i + 1], shift[i + 1]));
-      return result;
-    };
-    const auto run_at = [&](int offset) -> Run& { return *reinterpret_cast<Run*>(stage + offset); };
-    const int first = swizzled(thread * sizeof(Run), p.row_bytes);
-    Run next{};
-    if (first < p.copy_bytes) next = run_at(first);
-#pragma unroll 1
-    for (int offset = first; offset < p.copy_bytes; offset += step) {
-      const Run run = next;
-      if (offset + step < p.copy_bytes) next = run_at(offset + step);
-      run_at(offset) = changed(run);
-    }
-  };
-  const auto each = [&](auto function) {
-    each_pair([&](int, float x, float y) { return pack_pair<T>(function(x), function(y)); });
-  };
   const ActivationKind kind = transform.activation.kind;
+  const auto on_both = [](auto function) {
+    return [=](int, float x, float y) { return pack_pair<T>(function(x), function(y)); };
+  };
   if (kind == kSilu) {
-    each([](float x) { return common::silu<T>(x); });
+    change_pairs<T, 4>(p, stage, thread, scale, shift,
+                       on_both([](float x) { return common::silu<T>(x); }));
   } else if (kind == kLeakyRelu) {
-    each([&](float x) { return x < 0 ? transform.activation.alpha * x : x; });
+    const float alpha = transform.activation.alpha;
+    change_pairs<T, 4>(p, stage, thread, scale, shift,
+                       on_both([=](float x) { return x < 0 ? alpha * x : x; }));
   } else if (kind == kGelu) {
-    each([](float x) { return common::gelu<T>(x); });
+    change_pairs<T, 2>(p, stage, thread, scale, shift,
+                       on_both([](float x) { return common::gelu<T>(x); }));
   } else if (kSnakes && kind == kSnake) {
     const auto slope = Vector<float, 8>::load(transform.slope + channel);
     const auto frequency = Vector<float, 8>::load(transform.frequency + channel);
-    each_pair([&](int i, float x, float y) {
+    change_pairs<T, 2>(p, stage, thread, scale, shift, [&](int i, float x, float y) {
       return pack_pair<T>(snake(x, slope[i], frequency[i]),
                           snake(y, slope[i + 1], frequency[i + 1]));
     });
   } else {
-    each_pair([&](int, float x, float y) { return pack_clamped_pair<T>(transform.clamp, x, y); });
+    change_pairs<T, 4>(p, stage, thread, scale, shift, [&](int, float x, float y) {
+      return pack_clamped_pair<T>(transform.clamp, x, y);
+    });
   }
 }
 

@@ -86,7 +86,7 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
   Params p{rings_of(variant, plan)};
   p.out = OutputStage(problem, buffers);
   p.items = plan.tiles / plan.tiles_n, p.walkers = plan.walkers;
-  p.overlaps = plan.resident_weights && plan.input_stages > 2;
+  p.overlaps = plan.overlaps;
   p.filter_tiles = Divisor(plan.tiles_n), p.phases = Divisor(plan.phase_count);
   for (int i = 0; i < 3; ++i) {
     const Walk& walk = plan.walks[i];
@@ -98,6 +98,8 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
   p.last_products = ceil_div(p.channels - (p.chunks - 1) * p.chunk_channels, 16);
   p.constant_weights = problem.constant_weights;
   p.input_ring = Divisor(plan.input_stages), p.weight_ring = Divisor(plan.weight_stages);
+  p.prefetches_residual = problem.epilogue.residual != Residual::kNone;
+  p.slot_bytes = plan.residual_bytes / (4 * variant.warpgroups());
   p.parts = plan.parts, p.items_per_sample = Divisor(plan.items_per_sample);
   p.consumers = Divisor(plan.walkers << (variant.consumers == Consumers::kPingPong));
   p.transform = transform_of(plan, block.main());
@@ -153,13 +155,16 @@ Declaration declare(const Variant& variant) {
 }  // namespace
 
 void add_variants(KernelTable& table, const Instance& instance, void (*function)(Params)) {
-  for (const sm90::Variant& shape : variants_of(instance)) {
-    if (shape.halo || shape.split > 1 || shape.blocks_per_sm > 2) continue;
-    for (const bool transforms : {false, true})
-      if (const Variant variant{shape, function, transforms};
-          !transforms || variant.spare_warps() >= 2)
-        table.add(declare(variant), variant, KernelFunctions{schedule, estimate, run});
+  const auto add = [&](Consumers consumers, int blocks_per_sm, bool transforms) {
+    const Variant variant{{instance, consumers, blocks_per_sm, false, 1}, function, transforms};
+    table.add(declare(variant), variant, KernelFunctions{schedule, estimate, run});
+  };
+  for (const bool transforms : {false, true}) {
+    add(Consumers::kPingPong, 1, transforms);
+    if (instance.sums() > 64) add(Consumers::kPaired, 1, transforms);
   }
+  if (instance.sums() <= 64 && instance.rows > 64) add(Consumers::kSolo, 2, false);
+  if (instance.is_light()) add(Consumers::kPingPong, 2, false);
 }
 
 }  // namespace onnxfuse::sm90::patch

@@ -53,6 +53,7 @@ struct Params : Rings {
 
   Transform transform;
 
+  int slot_bytes;         // of each consumer warp, for its residual or its moments
   PartialSums* partials;  // or null
   int64_t parts;
   Divisor items_per_sample, consumers;  // the latter counts those of all walkers

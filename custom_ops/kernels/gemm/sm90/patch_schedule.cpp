@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kMaxInputStages = 8, kMaxWeightStages = 64;
 constexpr int kBarrierBytes = (3 * kMaxInputStages + 2 * kMaxWeightStages + 4) * kBytesPerBarrier;
+constexpr int kTransformWarps = 6;  // with the two that load, they make two warpgroups
 constexpr int kMaxBoxSide = 256, kMaxReach = 1024;
 
 bool accepts(const Variant& variant, const ConvProblem& problem) {
@@ -91,7 +92,7 @@ bool plan_rings(const Variant& variant, const ConvProblem& problem, int room, in
   const int items = plan.tiles / plan.tiles_n, turns = ceil_div(items, plan.walkers);
   const int useful = int(std::min<int64_t>(int64_t{plan.chunks} * turns, kMaxInputStages));
   // One stage is in use, and the others cover the clocks from a request to a ready box.
-  const int latency = (plan.transform_warps ? 2500 : 1500) + input / 32;
+  const int latency = (plan.transform_warps ? 4000 : 1500) + input / 32;
   const int lasts = plan.steps_per_copy * variant.tile_rows() * row_bytes / 2048 *
                     std::max(variant.columns / 2, 16 + variant.columns / 4);
   const int wanted = std::min(useful, 1 + ceil_div(latency, lasts));
@@ -143,12 +144,14 @@ int Walk::widest_pad() const {
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
   const ConvProblem& problem = block.layer();
+  // The other kernel is as quick on a plain matrix, and has more tiles.
+  if (has_register_prologue(problem) && !norm_of(block) && problem.stores_plainly()) return {};
   Schedule plan{};
   if (!accepts(variant, problem) || !plan_walks(problem, plan) || !plan_patch(variant, plan))
     return {};
-  plan.transform_warps = variant.transforms * variant.spare_warps();
+  plan.transform_warps = variant.transforms * kTransformWarps;
   // Registers are traded between whole warpgroups.
-  const int extra_warps = variant.sums() > 64 ? variant.spare_warps() : plan.transform_warps;
+  const int extra_warps = variant.sums() > 64 ? kTransformWarps : plan.transform_warps;
   plan.threads = 32 * (4 * variant.warpgroups() + 2 + extra_warps);
   plan.phases = 1, plan.halo_axes = plan.steps_per_copy > 1 ? 2 : 0;
   plan.tiles_n = plan.tiles_per_group = ceil_div(int(problem.filters), variant.columns);
@@ -162,20 +165,25 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
 
   if (problem.epilogue.residual != Residual::kNone)
     plan.residual_bytes = variant.warpgroups() * variant.rows * variant.columns * 2;
+  else if (norm_of(block))
+    plan.residual_bytes = 4 * variant.warpgroups() * variant.columns * sizeof(PartialSums);
   const int fixed = plan.residual_bytes + kBarrierBytes;
   const int room = shared_budget(variant, device) - fixed;
   const int widest = row_bytes_for(problem.channels * 2);
   if (!plan_rings(variant, problem, room, widest, plan) &&
       (widest < 128 || !plan_rings(variant, problem, room, 64, plan)))
     return {};
+  const bool alternates = variant.consumers == Consumers::kPingPong;
+  // Half a multiprocessor leaves two consumers too short a ring of weights.
+  if (alternates && variant.blocks_per_sm > 1 && !plan.resident_weights) return {};
+  plan.overlaps = alternates && plan.resident_weights && plan.input_stages > 2;
   plan.blocks = plan.walkers * plan.tiles_n;
   plan.shared_bytes = fixed + plan.input_stages * plan.input_stage_bytes +
                       plan.weight_stages * plan.weight_stage_bytes;
 
-  if (norm_of(block)) {  // a part for each warp of each consumer that meets the sample
-    const bool alternates = variant.consumers == Consumers::kPingPong;
+  if (norm_of(block)) {  // a part for each consumer that meets the sample
     plan.parts = std::min(plan.walkers << alternates, plan.items_per_sample) *
-                 (4 * variant.tile_rows() / variant.rows);
+                 (variant.tile_rows() / variant.rows);
     plan.workspace_bytes = problem.batch * problem.filters * plan.parts * sizeof(PartialSums);
   }
   return plan;

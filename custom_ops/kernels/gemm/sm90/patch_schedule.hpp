@@ -13,10 +13,6 @@ struct Variant : sm90::Variant {
   std::string name() const {
     return sm90::Variant::name() + (transforms ? "_patch_prologue" : "_patch");
   }
-  // Those that the registers allow beyond the consumers and the two that load.
-  int spare_warps() const {
-    return std::min(most_threads(sums()) / blocks_per_sm / 32 - 4 * warpgroups() - 2, 6);
-  }
 };
 
 // One axis as the kernel walks it. Position j of phase q is the output j * phases + q.
@@ -43,6 +39,7 @@ struct Schedule : sm90::Schedule {
   int patch[3], patches[3], box[3];
   int boxes;  // along the width, of equal size
   int phase_count, items_per_sample, walkers;
+  bool overlaps;  // see Params
   int transform_warps, threads;
   int64_t parts;  // of each channel's statistics
   size_t workspace_bytes;
