@@ -40,6 +40,7 @@ AWKWARD = [
     Case(3, (9, 7), 520, 136, **PRE_ACTIVATION, activation="Relu"),
     Case(9, (67, 65), 136, 72, input_affine=True, input_activation="Clip:-0.5:1.5"),
     Case(7, (7, 7), 72, 72, input_gate=True, residual="Add"),
+    Case(2, (9, 7), 24, 72, 3, pad=1, **PRE_ACTIVATION),
     Case(2, (9, 7), 24, 40, 3, pad=1, **PRE_ACTIVATION, input_gate=True),
     Case(2, (9, 7), 70, 40, 3, pad=1, **PRE_ACTIVATION, channels_first=True, float_input=True),
     Case(2, (9, 10), 96, 120, 3, pad=1, groups=3, **RESNET),
