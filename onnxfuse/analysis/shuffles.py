@@ -69,7 +69,7 @@ def _spelled(first: Node) -> Shuffle | None:
     """Reshapes, one Transpose, and reshapes again."""
     x = first.inputs[0]
     source = sizes = tuple(map(Size.of, x.shape or ()))
-    nodes, split, perm = [first], source, None
+    nodes, split, perm, is_proven = [first], source, None, True
     while len(nodes) <= _MAX_NODES:
         node = nodes[-1]
         if node.kind == "Transpose" and perm is None:
@@ -78,8 +78,10 @@ def _spelled(first: Node) -> Shuffle | None:
                 return None
             sizes = tuple(split[axis] for axis in perm)
         elif node.kind in _RESHAPES and (reshaped := _reshaped(node, sizes)):
-            sizes = reshaped
-            if perm is not None and len(sizes) == len(source):
+            is_proven &= not reshaped[0].is_bound
+            sizes = (replace(reshaped[0], is_bound=False), *reshaped[1:])
+            keeps_batch = is_proven or (node.outputs[0].shape or ())[:1] == (x.shape or ())[:1]
+            if perm is not None and len(sizes) == len(source) and keeps_batch:
                 before, after = _runs(split, range(len(split)), source), _runs(split, perm, sizes)
                 for spreads, sides in ((True, (before, after)), (False, (after, before))):
                     if found := _moves(split, *sides):
@@ -94,6 +96,7 @@ def _spelled(first: Node) -> Shuffle | None:
 
 
 def _reshaped(node: Node, source: Sizes) -> Sizes | None:
+    """The result's sizes. The first `is_bound` if they hold only as long as the batch stays."""
     one = Size.of(1)
     if node.op != "Reshape":
         axes = node.ints("axes", 1)
@@ -110,6 +113,9 @@ def _reshaped(node: Node, source: Sizes) -> Sizes | None:
         if size.number == 0 and not node.attrs.get("allowzero"):
             target[axis] = source[axis]
     total = product(source)
+    # A batch of -1 would take up what a division that was rounded down has lost.
+    is_loose = target[:1] == [Size.of(-1)] and any(size.is_bound for size in target)
+    target = [replace(size, is_bound=False) for size in target] if is_loose else target
     if Size.of(-1) in target:
         axis = target.index(Size.of(-1))
         rest_size = product(target[:axis] + target[axis + 1 :])
@@ -120,7 +126,9 @@ def _reshaped(node: Node, source: Sizes) -> Sizes | None:
     # The Reshape fails unless the volume stays, so nothing that was rounded down lost anything.
     exact = tuple(replace(size, is_bound=False) for size in target)
     is_valid = all(size.factor > 0 and not size.offset for size in exact)
-    return exact if is_valid and product(exact) == total else None
+    if not exact or not is_valid or product(exact) != total:
+        return None
+    return (replace(exact[0], is_bound=is_loose), *exact[1:])
 
 
 def _runs(split: Sizes, axes: range | list[int], merged: Sizes) -> list[list[int]] | None:

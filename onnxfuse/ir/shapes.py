@@ -19,8 +19,6 @@ from onnxfuse.ir.size_rules import RULES, Sizes, is_agreed
 from onnxfuse.ir.size_vectors import UNTRACED, built_shape, computed_sizes, is_short, sizes_of
 
 _MAX_BROADCAST_PARTS = 16
-# Stands among a broadcast's symbols for the fact that the size is not zero.
-_NOT_EMPTY = "not empty"
 
 
 def volume(dims: Sequence[Dim]) -> tuple[int, Counter[str]]:
@@ -78,7 +76,7 @@ def infer(graph: Graph, node: Node) -> None:
     if node.op in ("Add", "Sub", "Mul", "Div"):
         _name_broadcast_sizes(graph.context, node)
     if node.op == "Conv":
-        _name_kept_sizes(graph.context, node)
+        _name_kept_sizes(graph, node)
         graph.context.never_empty.update(map(str, (node.outputs[0].shape or ())[2:]))
     elif node.op == "Slice":
         _take_one(graph.context, node)
@@ -101,7 +99,7 @@ def _name_broadcast_sizes(context: Context, node: Node) -> None:
         y.shape = tuple(sizes)
 
 
-def _name_kept_sizes(context: Context, conv: Node) -> None:
+def _name_kept_sizes(graph: Graph, conv: Node) -> None:
     """An axis with stride 1, and all the padding that its window needs, keeps its size."""
     source, weight, result = (tensor.shape or () for tensor in (*conv.inputs[:2], conv.outputs[0]))
     rank = len(result) - 2
@@ -115,9 +113,9 @@ def _name_kept_sizes(context: Context, conv: Node) -> None:
         if isinstance(size, str) and isinstance(taps, int) and strides[axis] == 1:
             is_same = auto_pad.startswith("SAME") and dilations[axis] == 1
             if is_same or sum(pads[axis::rank]) == (taps - 1) * dilations[axis]:
-                # A conv's result is never empty, so it cannot share a symbol that may be zero.
-                is_unsure = size in context.maybe_empty
-                sizes[2 + axis] = broadcast_size(context, size, _NOT_EMPTY) if is_unsure else size
+                sizes[2 + axis] = size
+                if not graph.captured:  # A conv that always runs has refused an empty axis.
+                    graph.context.maybe_empty.discard(size)
     conv.outputs[0].shape = tuple(sizes)
 
 

@@ -141,3 +141,11 @@ def test_a_mask_does_not_keep_its_product_in_float32():
         mask = Cast<to=1>(kept) m = Mul(a, mask) y = Same(m, w)"""
     result = check(model(body, 1, more_inputs=", float[2,1,4] level", zero=0.0), precision="fp16")
     assert (ops(result)["Pointwise"], ops(result)["Cast"]) == (1, 2)  # Both are the mask's.
+
+
+def test_a_reshape_to_a_length_computed_from_the_inputs_goes():
+    body = """c = ConvTranspose<strides=[3]>(x, w) n = Shape<end=1>(x) t = Shape<start=2>(x)
+        length = Mul(t, three) to = Concat<axis=0>(n, eight, length) r = Reshape(c, to)
+        y = Relu(r)"""
+    result = check(model(body, 1, True, three=[3], eight=[8]), SIZES)
+    assert ops(result) == {"FusedConvTranspose": 1}

@@ -162,3 +162,19 @@ def test_focus_is_an_unshuffle_if_it_has_every_phase(last, folds, is_open):
     values = {"at0": [0], "at1": [1], "end": [2**63 - 1], "step": [2], "rows": [2], "columns": [3]}
     result = check(model(body, is_open=is_open, narrow=NARROW, **values), SIZES)
     assert (ops(result) == {"FusedConv": 1}) == folds
+
+
+@pytest.mark.parametrize("pins_batch", [True, False])
+def test_dynamos_unshuffle_needs_its_batch_to_stay(pins_batch):
+    """With a batch of -1, an odd size would otherwise make more samples."""
+    last = "rest = Shape<start=1>(m) all = Concat<axis=0>(batch, rest) s = Reshape(m, all)"
+    body = f"""batch = Shape<end=1>(x) sizes = Shape<start=2>(x) half = Div(sizes, two)
+        h = Gather(half, at0) v = Gather(half, at1)
+        split = Concat<axis=0>(any, eight, h, two, v, two)
+        r = Reshape(x, split) t = Transpose<perm=[0,1,3,5,2,4]>(r)
+        merged = Concat<axis=0>(any, packed, h, v) m = Reshape(t, merged)
+        {last if pins_batch else "s = Identity(m)"} y = Same(s, narrow)"""
+    values = {"two": [2], "any": [-1], "eight": [8], "packed": [32], "at0": [0], "at1": [1]}
+    graph = model(body, is_open=True, narrow=NARROW, **values)
+    result = check(graph, SIZES | {"a": 4 if pins_batch else 3})
+    assert (ops(result) == {"FusedConv": 1}) == pins_batch

@@ -62,6 +62,8 @@ def _simplify(graph: Graph, node: Node, folder: Folder) -> None:
         node.op, node.attrs["to"] = "Cast", node.inputs.pop().dtype
     if node.op in ("Add", "Sum") and len(node.inputs) == 2 and graph.version >= 7:
         node.op = "Add"
+    if node.op == "Reshape":
+        _equate_last_size(node)
     if _is_no_op(node):
         graph.bypass(node, node.inputs[0])
     elif (idle := idle_operand(graph, node)) is not None:
@@ -70,6 +72,18 @@ def _simplify(graph: Graph, node: Node, folder: Folder) -> None:
         constants = _known_from_shapes(node) or folder.fold(node)
         for output, constant in zip(list(node.outputs), constants, strict=False):
             graph.redirect(output, graph.own(constant))
+
+
+def _equate_last_size(reshape: Node) -> None:
+    """A Reshape that keeps all other sizes keeps the one that the model computes in its own way.
+
+    torch's dynamo exporter writes each size as a formula of the model's input sizes.
+    """
+    x, source, result = reshape.inputs[0], reshape.inputs[0].shape, reshape.outputs[0].shape
+    if isinstance(x, Variable) and x.producer and source and result and len(source) == len(result):
+        differing = [pair for pair in zip(source, result, strict=True) if pair[0] != pair[1]]
+        if len(differing) == 1 and all(isinstance(size, str) for size in differing[0]):
+            x.shape = result
 
 
 def _skip_expands(node: Node) -> None:
