@@ -157,8 +157,10 @@ def test_keras_model_needs_no_transpose():
 
 
 def test_stem_reads_the_input_as_it_is():
-    body = "a = Conv(x, w) b = Conv(x, w) y = Sub(a, b)"
-    result = check(build(body, "float[2,3,5,7] x", w=(8, 3, 3, 3)), precision="fp16")
+    body = "a = Conv(x, w) b = Conv(x, v) y = Sub(a, b)"
+    result = check(
+        build(body, "float[2,3,5,7] x", w=(8, 3, 3, 3), v=(8, 3, 3, 3)), precision="fp16"
+    )
     for conv in nodes(result, "FusedConv"):
         assert (conv.input[Input.X], attributes(conv)["input_layout"]) == ("x", "channels_first")
 
