@@ -10,7 +10,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.tables import geometric_mean, in_suite, ort_best
+from benchmarks.tables import geometric_mean, in_suite, in_wide_suite, ort_best
 
 _BARS = {"onnxfuse": ("onnxfuse", "#1f6fb5"), "torch_compile": ("torch.compile", "#b0b7bf")}
 
@@ -22,11 +22,11 @@ def main() -> None:
     options = parser.parse_args()
     results = json.loads(options.results.read_text())
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "onnxfuse", "font.size": 10})
-    figure, panels = plt.subplots(
-        1, 2, figsize=(9, 4.8), sharex=True, sharey=True, layout="constrained"
-    )
-    for panel, batch in zip(panels, (1, 32), strict=True):
-        rows = in_suite(results["cases"], batch)
+    cases = results["cases"]
+    groups = {f"Classifiers, batch {batch}": in_suite(cases, batch) for batch in (1, 32)}
+    groups["Wide suite"] = in_wide_suite(cases)
+    figure, panels = plt.subplots(1, 3, figsize=(12, 4.8), layout="constrained")
+    for panel, (title, rows) in zip(panels, groups.items(), strict=True):
         places = np.arange(len(rows) + 1)
         for offset, (key, (label, colour)) in zip((-0.2, 0.2), _BARS.items(), strict=True):
             ratios = [ort_best(row) / row[key] for row in rows]
@@ -36,10 +36,10 @@ def main() -> None:
             panel.bar_label(bars, fmt="%.1fx", padding=2, fontsize=8)
         panel.axvline(1, color="#333333", linewidth=0.8, linestyle="--")
         panel.set_yticks(places, [*(row["model"] for row in rows), "geometric mean"])
-        panel.set_title(f"Batch {batch}")
-        panel.margins(x=0.1)
+        panel.set_title(title)
+        panel.margins(x=0.15)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].invert_yaxis()
+        panel.invert_yaxis()
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
     )

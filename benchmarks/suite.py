@@ -21,6 +21,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Lock
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import onnx
 import onnxruntime as ort
@@ -60,15 +61,17 @@ def onnx_job(case: Case, options: argparse.Namespace, _: Lock) -> Iterator[dict[
         "floor": sum(tables.floor_ms(conv.flops, conv.bytes, case.precision) for conv in convs),
         "general_kernel_launches": sum(launch.kernel == "direct" for launch in launches),
     }
-    if options.parity:
-        verification = onnxfuse.verify(model, fused, device="cuda")
-        facts["parity"] = verification.status
-        if not verification.passed:
-            facts["failures"]["parity"] = verification.reason
-    runs = {
-        "onnxfuse": contenders.replayed(fused, feeds),
-        "onnxfuse_apart": contenders.replayed(apart, feeds),
-    }
+    runs = {"onnxfuse_apart": contenders.replayed(apart, feeds)}
+    # A graph keeps the kernels of the family that it was captured under.
+    for family in (os.environ.get("ONNXFUSE_FAMILY", ""), *options.families):
+        suffix = f"_{family}" if family in options.families else ""
+        with mock.patch.dict(os.environ, ONNXFUSE_FAMILY=family):
+            if options.parity:
+                verification = onnxfuse.verify(model, fused, device="cuda")
+                facts[f"parity{suffix}"] = verification.status
+                if not verification.passed:
+                    facts["failures"][f"parity{suffix}"] = verification.reason
+            runs[f"onnxfuse{suffix}"] = contenders.replayed(fused, feeds)
     has_peers = options.peers and not case.is_converted
     for name, settings in contenders.ORT_SETTINGS.items() if has_peers else ():
         try:
@@ -169,6 +172,9 @@ def main() -> None:
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time ours alone")
     parser.add_argument("--no-torch", dest="torch", action="store_false", help="skip torch.compile")
     parser.add_argument("--no-parity", dest="parity", action="store_false")
+    parser.add_argument(
+        "--families", nargs="+", default=[], help="also time ours under each ONNXFUSE_FAMILY"
+    )
     parser.add_argument("--tune", action="store_true", help="also time each model once tuned")
     parser.add_argument("--profile", action="store_true", help="save the time by kind of kernel")
     options = parser.parse_args()
@@ -183,10 +189,12 @@ def main() -> None:
         if options.output:
             options.output.write_text(json.dumps({**machine, "cases": rows}, indent=1) + "\n")
     print(tables.comparison(rows))
+    if options.families:
+        print(f"\n{tables.by_family(rows, options.families)}")
     for row in rows:
         for name, reason in row.get("failures", {}).items():
             print(f"{row['model']} {row['shape']}, {name}: {reason}", file=sys.stderr)
-    sys.exit(any("onnxfuse" not in row or row.get("parity") == "failed" for row in rows))
+    sys.exit(any("onnxfuse" not in row or "failed" in row.values() for row in rows))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from benchmarks.markdown import markdown
@@ -60,18 +60,30 @@ def geometric_mean(values: Iterable[float]) -> float:
     return math.exp(statistics.fmean(map(math.log, values)))
 
 
-def comparison(rows: Sequence[Row]) -> str:
-    """Milliseconds by case, with a geometric mean for each suite that is whole."""
-
-    def means(group: Sequence[Row]) -> list[float]:
-        return [geometric_mean(_time(row, key) for row in group) for key in _COLUMNS]
-
-    lines = [(label(row), row["shape"][0], means([row])) for row in rows]
+def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, object, Sequence[Row]]]:
+    """The name, batch and cases of each line: the cases alone, then each suite that is whole."""
+    yield from ((label(row), row["shape"][0], [row]) for row in rows)
     for batch in sorted({row["shape"][0] for row in rows}):
         if len(suite := in_suite(rows, batch)) == len(SUITE):
-            lines.append(("**Suite, geometric mean**", batch, means(suite)))
+            yield "**Suite, geometric mean**", batch, suite
     if len(wide := in_wide_suite(rows)) == len(WIDE_SUITE):
-        lines.append(("**Wide suite, geometric mean**", "", means(wide)))
+        yield "**Wide suite, geometric mean**", "", wide
+
+
+def by_family(rows: Sequence[Row], families: Sequence[str]) -> str:
+    """Milliseconds under each family, with the speedup over ORT best."""
+    lines = []
+    for name, batch, group in _groups(rows):
+        best = _mean(group, "ort_best")
+        times = (_mean(group, f"onnxfuse_{family}") for family in families)
+        cells = (f"{time:.3f} ({best / time:.2f}x)" for time in times)
+        lines.append([name, str(batch), f"{best:.3f}", *cells])
+    return markdown(["Model", "Batch", "ORT best", *families], lines)
+
+
+def comparison(rows: Sequence[Row]) -> str:
+    """Milliseconds by case and contender."""
+    lines = [(*head, [_mean(group, key) for key in _COLUMNS]) for *head, group in _groups(rows)]
     table = [["Model", "Batch", *_COLUMNS.values(), "Speedup"]]
     for name, batch, times in lines:
         named = dict(zip(_COLUMNS, times, strict=True))
@@ -85,5 +97,7 @@ def comparison(rows: Sequence[Row]) -> str:
     return markdown(header, body)
 
 
-def _time(row: Row, key: str) -> float:
-    return ort_best(row) if key == "ort_best" else row.get(key, math.nan)
+def _mean(group: Sequence[Row], key: str) -> float:
+    return geometric_mean(
+        ort_best(row) if key == "ort_best" else row.get(key, math.nan) for row in group
+    )

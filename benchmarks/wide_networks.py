@@ -172,6 +172,14 @@ def mobilevit_s() -> nn.Module:
     return timm.create_model("mobilevit_s")
 
 
+def vit_base() -> nn.Module:
+    return timm.create_model("vit_base_patch16_224")
+
+
+def pvt_v2_b1() -> nn.Module:
+    return timm.create_model("pvt_v2_b1")
+
+
 # Each network with the shape of its input.
 _SUITE = {
     vae_decoder: (1, 4, 64, 64),
@@ -189,6 +197,8 @@ _OTHERS = {
     cyclegan: (4, 3, 256, 256),
     edsr: (1, 3, 256, 256),
     dac_decoder: (1, 1024, 256),
+    vit_base: (16, 3, 224, 224),
+    pvt_v2_b1: (16, 3, 224, 224),
 }
 
 WIDE_SUITE = tuple(network.__name__ for network in _SUITE)
