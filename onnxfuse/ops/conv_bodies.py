@@ -35,6 +35,8 @@ def _outputs(body: Body, y: str) -> list[str]:
         y = _shuffle(body, y, factors, channels)
     if body.attrs.get("output_layout") == "channels_first":
         y = body.channels_first(y)
+    if body.call.output_type != body.call.type:  # A kernel may round here, and so overflow.
+        y = body.round(y)
     outputs = [body.place(y, channels)]
     if "norm_group_channels" in body.attrs:
         outputs.append(make_norm(body, body.round(y), channels, "norm_", Input.NORM_SCALE))

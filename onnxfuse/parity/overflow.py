@@ -4,9 +4,10 @@ import glob
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from onnxfuse.files.protos import all_nodes, subgraphs
+from onnxfuse.ops import schema
 from onnxfuse.parity import probes
 from onnxfuse.parity.pair import Pair
 from onnxfuse.parity.result import Divergence, Overflow
@@ -17,13 +18,19 @@ _LARGEST = float(np.finfo(np.float16).max)
 _MARGIN = 0.5
 
 
+def _typed_like(stored: str, maker: NodeProto) -> str:
+    """A conv that stores float32 may round its result to its weights' type on the way."""
+    is_conv = maker.domain == schema.DOMAIN and maker.op_type in schema.CONV_OPS
+    return maker.input[schema.Input.W] if is_conv and stored == maker.output[0] else stored
+
+
 def find_overflow(pair: Pair, extents: Mapping[str, Extent]) -> Overflow | None:
     """The first tensor that is too large for the type that the optimized model gives it."""
     counterparts, nodes = pair.counterparts, list(all_nodes(pair.reference))
     narrow = {
         counterpart.tensor: probes.label(maker)
         for stored, maker in reversed(counterparts.makers.items())
-        if pair.optimized_types.get(stored) == TensorProto.FLOAT16
+        if pair.optimized_types.get(_typed_like(stored, maker)) == TensorProto.FLOAT16
         for counterpart in counterparts.through_casts(stored)
     }
     makers = {name: probes.label(node) for node in nodes for name in node.output}

@@ -168,5 +168,5 @@ def test_a_family_is_offered_only_kernels_that_need_no_more_than_it_has(declared
     cases = [case.but(type=kind) for case in AWKWARD + BLOCKS for kind in TYPES]
     offered = {kernel.name for case in cases for kernel in native.kernels(case.text)}
     assert offered == {
-        name for name, entry in declared.items() if entry.needs <= {"async_copy", "mma"}
+        name for name, entry in declared.items() if entry.needs <= {"async_copy", "mma", "half_mma"}
     }
