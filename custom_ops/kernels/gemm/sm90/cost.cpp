@@ -96,6 +96,8 @@ const Term kTransformBusy = patch_model("transform_busy", 0.06);
 const Term kGatheredSum = patch_model("gathered_sum", 8);
 // A factor on the products of two consumers that fill each other's gaps.
 const Term kOverlap = patch_model("overlap", 0.87);
+// And on those that take their rows from registers.
+const Term kStacked = patch_model("stacked", 0.8);
 // Microseconds. On small layers the two kernels are alike, and the other's terms are fitted there.
 const Term kPatchStart = patch_model("start", 0.3);
 
@@ -268,7 +270,8 @@ double patch::estimate(const Variant& given, const Schedule& plan, const Block& 
   sm90::Variant variant = given;
   variant.halo = plan.halo_axes > 0;
   TileWork work = tile_work(variant, plan, problem, nullptr, price);
-  if (plan.tiles > plan.blocks) {  // a block meets long phases and short ones
+  if (given.stacks) work.products *= kStackTaps * price[kStacked];
+  if (problem.transposed && plan.tiles > plan.blocks) {  // a block meets long and short phases
     const double mean = 1.0 * problem.taps() / (plan.phase_count * plan.steps_per_copy);
     work.steps *= mean, work.products *= mean, work.streamed_weight_bytes *= mean;
   }

@@ -8,6 +8,7 @@ void add_kernels(KernelTable& table) {
   add_tile<__half, 128, 64>(table);
   add_tile<__half, 128, 128>(table);
   add_tile<__half, 256, 32>(table);
+  add_tile<__half, 256, 32, true>(table);
   add_tile<__nv_bfloat16, 128, 64>(table);
   add_tile<__nv_bfloat16, 128, 128>(table);
 }

@@ -9,6 +9,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "kernels/device/mma.cuh"
 #include "kernels/epilogue/moments.cuh"
 #include "kernels/gemm/sm90/consumer.cuh"
 #include "kernels/gemm/sm90/patch_feeds.cuh"
@@ -16,7 +17,7 @@
 
 namespace onnxfuse::sm90::patch {
 
-template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
+template <class T, int kTilesM, int kColumns, bool kStacks> struct Mainloop : Consumer {
   using Sums = float[kTilesM][kColumns / 2];
 
   const Params& p;
@@ -44,15 +45,18 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
       for (; chunk < end_chunk; ++chunk) {
         await_input();
         if (chunk == p.chunks - 1) last_box();
-        multiply_box<kProducts>(sums, begin, end);
+        if constexpr (kStacks)
+          multiply_stacks<kProducts>(sums, end);
+        else
+          multiply_box<kProducts>(sums, begin, end);
         next_input();
       }
     };
     pin_registers(sums);
     multiply_chunks.template operator()<4>(p.row_bytes < 128 ? 0
                                                              : p.chunks - (p.last_products < 3));
-    multiply_chunks.template operator()<2>(p.chunks - (p.last_products < 2));
-    multiply_chunks.template operator()<1>(p.chunks);
+    multiply_chunks.template operator()<2>(p.chunks - (!kStacks && p.last_products < 2));
+    if constexpr (!kStacks) multiply_chunks.template operator()<1>(p.chunks);
   }
 
   // Each step's addresses are ready before the step ahead of it ends.
@@ -71,6 +75,56 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
             b = weights_at(weight.stage), held_input = shared.spare;
           });
   }
+
+  // A narrow product takes longer to read its rows from shared memory than to multiply them. Here
+  // the blocks are one pixel apart along an axis of three taps, which make one step. Block m reads
+  // the rows m + r for its tap r, so those pass through registers, and are read once for all three.
+  template <int kProducts> __device__ __forceinline__ void multiply_stacks(Sums& sums, int end) {
+    using Rows = uint32_t[kTilesM + kStackTaps - 1][4];
+    const int lane = threadIdx.x % 32, run = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;
+    int at = input.stage * p.input_stage_bytes + (run * p.run_pitch + lane % 8) * p.row_bytes +
+             lane / 16 * 16;
+    const auto load = [&](Rows& rows, int k) {
+#pragma unroll
+      for (int i = 0; i < kTilesM + kStackTaps - 1; ++i)
+        load_matrices(
+            shared.inputs + (swizzled(at + i * p.blocks[1].offset * 16, p.row_bytes) ^ k * 32),
+            rows[i]);
+    };
+    Rows rows[2];
+    load(rows[0], 0);
+#pragma unroll 1
+    for (int tap = 0; tap < end; ++tap) {
+      const uint32_t b = weights_at(weight.stage);
+      const int step = p.tap_steps[tap + 1];
+      if (!weight_ready) await_weights();
+#pragma unroll
+      for (int k = 0; k < kProducts; ++k) {
+        const auto products = [&](int first, int last) {
+          cute::warpgroup_arrive();
+#pragma unroll
+          for (int i = first; i < last; ++i) {
+            const int m = i % kTilesM, r = i / kTilesM;
+            Wgmma<T, kColumns>::from_registers(
+                sums[m], rows[k % 2][m + r],
+                uint64_t{p.descriptor} << 32 | (b + r * kColumns / 16 * p.row_bytes + 2 * k));
+          }
+          cute::warpgroup_commit_batch();
+        };
+        products(0, 3);
+        cute::warpgroup_wait<1>();
+        if (k == kProducts - 1) at += step * 16;
+        load(rows[1 - k % 2], (k + 1) % kProducts);
+        if (k == 0) {
+          release_held();
+          held_input = shared.spare, held_weight = shared.weight_empty + weight.stage;
+          weight.advance(p.weight_stages);
+          weight_ready = shared.weight_full[weight.stage].test_wait(weight_phase());
+        }
+        products(3, kStackTaps * kTilesM);
+      }
+    }
+  }
 };
 
 // The output pixels of a thread's rows, or -1. A warp holds two runs of eight rows in each block.
@@ -78,8 +132,7 @@ template <int kRows>
 __device__ __forceinline__ void find_pixels(const Params& p, const Item& item, int first_block,
                                             int (&pixels)[kRows]) {
   const int run = threadIdx.x % 128 / 32 * 2;
-  const int within[3] = {int(threadIdx.x % 32 / 4) + (p.in_line ? 8 * run : 0),
-                         p.in_line ? 0 : run};
+  const int within[3] = {int(threadIdx.x % 32 / 4) + (p.in_line ? 8 * run : 0), run * p.run_step};
   int phase = item.phase, first[3];
 #pragma unroll
   for (int i = 0; i < 3; ++i)
@@ -88,7 +141,7 @@ __device__ __forceinline__ void find_pixels(const Params& p, const Item& item, i
         p.strides[i].peel(phase);
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    const int second[3] = {p.in_line ? 8 : 0, !p.in_line};
+    const int second[3] = {p.in_line ? 8 : 0, p.run_step};
     unsigned pixel = item.sample;
     bool exists = true;
 #pragma unroll
@@ -123,7 +176,7 @@ __device__ __forceinline__ void write_part(const Params& p, const Shared& shared
   cutlass::arch::NamedBarrier::sync(128, 1 + warp / 4);
 }
 
-template <class T, int kTilesM, int kColumns>
+template <class T, int kTilesM, int kColumns, bool kStacks>
 __device__ __forceinline__ void consume(const Params& p, const Shared& shared, int walker,
                                         int first_filter, int warp) {
   using Sums = Accumulator<T, kTilesM, kColumns, true>;
@@ -134,7 +187,8 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, i
           : nullptr;
   const int consumer = warp / 4, step = p.consumers.value();
   const bool alternates = p.warpgroups == 2 && !p.paired;
-  Mainloop<T, kTilesM, kColumns> mainloop{{p, shared}, p, p.paired ? consumer * kTilesM : 0};
+  Mainloop<T, kTilesM, kColumns, kStacks> mainloop{
+      {p, shared}, p, p.paired ? consumer * kTilesM : 0};
   RunningMoments<T, Sums> moments;
   if (!p.constant_weights) wait_for_inputs();
 
@@ -173,7 +227,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, i
 }
 
 // A block is its consumer warpgroups, a warp for inputs, one for weights, and those that transform.
-template <class T, int kTilesM, int kColumns, int kSums = kTilesM * kColumns / 2>
+template <class T, int kTilesM, int kColumns, bool kStacks, int kSums = kTilesM * kColumns / 2>
 __global__ __launch_bounds__(most_threads(kSums), 1) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared(memory, p);
@@ -193,25 +247,27 @@ __global__ __launch_bounds__(most_threads(kSums), 1) void conv(const __grid_cons
   __syncthreads();
 
   if (warp >= consumer_warps) {
-    if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_dealloc<56>();
+    if constexpr (trades_registers(kSums, kStacks)) cutlass::arch::warpgroup_reg_dealloc<56>();
     if (warp >= consumer_warps + 2) {
       if (p.transform.warps)
-        transform_inputs<T, has_snake(kSums)>(p, shared, walker,
-                                              threadIdx.x - (consumer_warps + 2) * 32);
+        transform_inputs<T, !trades_registers(kSums, kStacks)>(
+            p, shared, walker, threadIdx.x - (consumer_warps + 2) * 32);
     } else if (cute::elect_one_sync()) {
       if (warp == consumer_warps)
         produce_inputs(p, shared, walker);
       else
-        produce_weights(p, shared, walker, first_filter / 8);
+        produce_weights<kStacks ? kStackTaps : 1>(p, shared, walker, first_filter / 8);
     }
   } else {
-    if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_alloc<200>();
-    consume<T, kTilesM, kColumns>(p, shared, walker, first_filter, warp);
+    if constexpr (trades_registers(kSums, kStacks)) cutlass::arch::warpgroup_reg_alloc<200>();
+    consume<T, kTilesM, kColumns, kStacks>(p, shared, walker, first_filter, warp);
   }
 }
 
-template <class T, int kRows, int kColumns> void add_tile(KernelTable& table) {
-  add_variants(table, {kDataTypeOf<T>, kRows, kColumns}, conv<T, kRows / 64, kColumns>);
+template <class T, int kRows, int kColumns, bool kStacks = false>
+void add_tile(KernelTable& table) {
+  add_variants(table, {kDataTypeOf<T>, kRows, kColumns}, kStacks,
+               conv<T, kRows / 64, kColumns, kStacks>);
 }
 
 }  // namespace onnxfuse::sm90::patch

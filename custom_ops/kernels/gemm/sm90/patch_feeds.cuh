@@ -47,6 +47,7 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
   }
 }
 
+template <int kTaps>
 __device__ __forceinline__ void produce_weights(const Params& p, const Shared& shared, int walker,
                                                 int first_run) {
   if (!p.constant_weights) wait_for_inputs();
@@ -59,7 +60,8 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
     for (int channel = 0; channel < p.channels; channel += p.chunk_channels) {
 #pragma unroll 1
       for (int tap = begin; tap < end; ++tap)
-        load_weights(p, shared, ring, p.weights, channel, first_run, p.tap_numbers[tap]);
+        load_weights<kTaps>(p, shared, ring, p.weights, channel, first_run, p.tap_numbers[tap],
+                            p.stack_step);
     }
     if (p.resident_weights) break;
   }

@@ -20,12 +20,17 @@ int offset_in_box(const Schedule& plan, const int (&at)[3]) {
 // first as the tile's first blocks lie from the origin.
 void describe_blocks(const Variant& variant, const Schedule& plan, Params& p) {
   p.in_line = plan.in_line;
-  p.input_descriptor = tile_descriptor(plan.row_bytes, plan.in_line ? 8 : plan.box[0]) >> 32;
+  // Blocks that are stacked along the height take its lines in turn.
+  const bool interleaved = plan.stack_axis == 1;
+  p.run_step = plan.in_line ? 0 : interleaved ? variant.rows / 64 : 1;
+  p.run_pitch = plan.in_line ? 8 : p.run_step * plan.box[0];
+  p.input_descriptor = tile_descriptor(plan.row_bytes, p.run_pitch) >> 32;
   for (int number = 0; number < variant.tile_rows() / 64; ++number) {
     Params::Block& block = p.blocks[number];
     for (int i = 0, rest = number; i < 3; rest >>= plan.block_shifts[i++])
       block.origin[i] =
           rest % (1 << plan.block_shifts[i]) * (plan.patch[i] >> plan.block_shifts[i]);
+    if (interleaved) block.origin[1] = number;
     block.offset = offset_in_box(plan, block.origin);
   }
 }
@@ -44,11 +49,13 @@ void describe_taps(const Schedule& plan, Params& p) {
       for (int j = 0; j < count; ++j)
         taps[tap * count + j] = {taps[j].phase + step.phase, taps[j].offset + step.offset};
     }
+    if (i == plan.stack_axis) p.stack_step = count;
     count *= int(walk.axis.kernel), phases *= walk.phases;
   }
   for (int phase = 0, place = 0; phase < plan.phase_count; p.first_taps[++phase] = place)
     for (int tap = 0, offset = 0; tap < count; ++tap) {
-      if (taps[tap].phase != phase) continue;
+      if (taps[tap].phase != phase || (plan.stack_axis && tap / p.stack_step % kStackTaps))
+        continue;
       p.tap_steps[place] = taps[tap].offset - offset, p.tap_numbers[place++] = tap;
       offset = taps[tap].offset;
     }
@@ -136,7 +143,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
 Declaration declare(const Variant& variant) {
   using enum Feature;
   Abilities needs = {Ability::kTma, Ability::kWgmma, Ability::kAsyncCopy};
-  needs.add(Ability::kRegisterTrading, variant.sums() > 64);
+  needs.add(Ability::kRegisterTrading, variant.trades());
   Features layer = kPlanarWindow | kCommonEpilogue |
                    Features{on_tensor_cores(variant.type),
                             kVariableWeights,
@@ -148,22 +155,24 @@ Declaration declare(const Variant& variant) {
                             kResidualRange};
   if (variant.transforms)
     layer = layer | kEveryPadding | Features{kInputAffine, kInputNorm, kInputActivation};
-  layer.add(kInputSnake, variant.transforms && has_snake(variant.sums()));
+  layer.add(kInputSnake, variant.transforms && !variant.trades());
   return {variant.name(), needs, {{{layer | kShuffle}}, {{layer}, kNormStep}}};
 }
 
 }  // namespace
 
-void add_variants(KernelTable& table, const Instance& instance, void (*function)(Params)) {
+void add_variants(KernelTable& table, const Instance& instance, bool stacks,
+                  void (*function)(Params)) {
   const auto add = [&](Consumers consumers, int blocks_per_sm, bool transforms) {
-    const Variant variant{{instance, consumers, blocks_per_sm, false, 1}, function, transforms};
+    const Variant variant{
+        {instance, consumers, blocks_per_sm, false, 1}, function, transforms, stacks};
     table.add(declare(variant), variant, KernelFunctions{schedule, estimate, run});
   };
   for (const bool transforms : {false, true}) {
     add(Consumers::kPingPong, 1, transforms);
     if (instance.sums() > 64) add(Consumers::kPaired, 1, transforms);
   }
-  if (instance.sums() <= 64 && instance.rows > 64) add(Consumers::kSolo, 2, false);
+  if (instance.sums() <= 64 && instance.rows > 64 && !stacks) add(Consumers::kSolo, 2, false);
   if (instance.is_light()) add(Consumers::kPingPong, 2, false);
 }
 

@@ -9,6 +9,7 @@ namespace onnxfuse::sm90::patch {
 
 inline constexpr int kMaxTaps = 128, kMaxPhases = 64;
 inline constexpr int kMaxBlocks = 8;  // of 64 rows, in a tile
+inline constexpr int kStackTaps = 3;  // see Mainloop::multiply_stacks
 
 // What is done to a box of the input once it has landed. See patch_feeds.cuh.
 struct Transform {
@@ -42,7 +43,9 @@ struct Params : Rings {
   Prefetch prefetch;
 
   uint32_t input_descriptor;
-  int in_line;  // a block's 64 rows are one line of pixels, rather than 8 by 8
+  int in_line;              // a block's 64 rows are one line of pixels, rather than 8 by 8
+  int run_step, run_pitch;  // from one run of eight rows to the next: in height, and in box rows
+  int stack_step;           // from one tap of a stack to the next, in the weights
   struct Block {
     int origin[3];  // in the patch
     int offset;     // in the box, in units of 16 bytes
@@ -68,10 +71,11 @@ struct Params : Rings {
 // A multiprocessor's registers hold this many of an instance's threads.
 constexpr int most_threads(int sums) { return sums <= 32 ? 640 : 512; }
 
-// The largest tiles leave the transforming warps no registers for Snake's vectors.
-constexpr bool has_snake(int sums) { return sums <= 64; }
+// The consumers take registers from the other warps, which then have none for Snake's vectors.
+constexpr bool trades_registers(int sums, bool stacks) { return sums > 64 || stacks; }
 
 // Adds every variant of one compiled kernel to the table.
-void add_variants(KernelTable& table, const Instance& instance, void (*function)(Params));
+void add_variants(KernelTable& table, const Instance& instance, bool stacks,
+                  void (*function)(Params));
 
 }  // namespace onnxfuse::sm90::patch

@@ -51,6 +51,15 @@ bool plan_walks(const ConvProblem& problem, Schedule& plan) {
   return plan.phase_count <= kMaxPhases;
 }
 
+// Stacks run along the depth or else the height, and take rows of 64 bytes or more.
+bool plan_stacks(const ConvProblem& problem, Schedule& plan) {
+  for (const int i : {1, 2})
+    if (plan.walks[i].axis.kernel == kStackTaps && plan.walks[i].axis.dilation == 1)
+      plan.stack_axis = i;
+  plan.steps_per_copy /= kStackTaps;
+  return plan.stack_axis && !problem.transposed && problem.channels > 16;
+}
+
 // Of the ways to lay out a tile's blocks, takes the one with the fewest rows to multiply and copy.
 bool plan_patch(const Variant& variant, Schedule& plan) {
   const int doublings = std::countr_zero(unsigned(variant.tile_rows() / 64));
@@ -60,6 +69,7 @@ bool plan_patch(const Variant& variant, Schedule& plan) {
       for (int y = doublings - x; y >= 0; --y) {
         const int shifts[3] = {x, y, doublings - x - y},
                   block[3] = {in_line ? 64 : 8, in_line ? 1 : 8, 1};
+        if (variant.stacks && (in_line || shifts[plan.stack_axis] < doublings)) continue;
         int patch[3], patches[3], box[3];
         for (int i = 0; i < 3; ++i) {
           patch[i] = block[i] << shifts[i], box[i] = patch[i] + plan.walks[i].reach;
@@ -84,7 +94,7 @@ bool plan_patch(const Variant& variant, Schedule& plan) {
 bool plan_rings(const Variant& variant, const ConvProblem& problem, int room, int row_bytes,
                 Schedule& plan) {
   const int input = round_up(plan.copy_rows * row_bytes, 1024),
-            weights = variant.columns * row_bytes;
+            weights = variant.taps_per_step() * variant.columns * row_bytes;
   plan.row_bytes = row_bytes, plan.input_stage_bytes = input, plan.weight_stage_bytes = weights;
   plan.copies = plan.chunks = ceil_div(int(problem.channels) * 2, row_bytes);
   plan.steps = plan.chunks * plan.steps_per_copy;
@@ -93,12 +103,13 @@ bool plan_rings(const Variant& variant, const ConvProblem& problem, int room, in
   const int useful = int(std::min<int64_t>(int64_t{plan.chunks} * turns, kMaxInputStages));
   // One stage is in use, and the others cover the clocks from a request to a ready box.
   const int latency = (plan.transform_warps ? 4000 : 1500) + input / 32;
-  const int lasts = plan.steps_per_copy * variant.tile_rows() * row_bytes / 2048 *
+  const int taps = plan.steps_per_copy * variant.taps_per_step();
+  const int lasts = taps * variant.tile_rows() * row_bytes / 2048 *
                     std::max(variant.columns / 2, 16 + variant.columns / 4);
   const int wanted = std::min(useful, 1 + ceil_div(latency, lasts));
 
   const int steady = turns == 1 ? plan.walkers : plan.walkers / plan.phase_count * plan.phase_count;
-  const bool alike = turns == 1 || plan.steps_per_copy * plan.phase_count == problem.taps();
+  const bool alike = turns == 1 || taps * plan.phase_count == problem.taps();
   plan.resident_weights = alike && steady > 0 && ceil_div(items, steady) == turns &&
                           plan.steps <= kMaxWeightStages &&
                           plan.steps * weights + wanted * input <= room;
@@ -147,11 +158,12 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   // The other kernel is as quick on a plain matrix, and has more tiles.
   if (has_register_prologue(problem) && !norm_of(block) && problem.stores_plainly()) return {};
   Schedule plan{};
-  if (!accepts(variant, problem) || !plan_walks(problem, plan) || !plan_patch(variant, plan))
+  if (!accepts(variant, problem) || !plan_walks(problem, plan) ||
+      (variant.stacks && !plan_stacks(problem, plan)) || !plan_patch(variant, plan))
     return {};
   plan.transform_warps = variant.transforms * kTransformWarps;
   // Registers are traded between whole warpgroups.
-  const int extra_warps = variant.sums() > 64 ? kTransformWarps : plan.transform_warps;
+  const int extra_warps = variant.trades() ? kTransformWarps : plan.transform_warps;
   plan.threads = 32 * (4 * variant.warpgroups() + 2 + extra_warps);
   plan.phases = 1, plan.halo_axes = plan.steps_per_copy > 1 ? 2 : 0;
   plan.tiles_n = plan.tiles_per_group = ceil_div(int(problem.filters), variant.columns);

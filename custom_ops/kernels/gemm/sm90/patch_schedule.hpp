@@ -9,9 +9,13 @@ namespace onnxfuse::sm90::patch {
 struct Variant : sm90::Variant {
   void (*kernel)(Params);
   bool transforms;  // applies a prologue, or padding other than zeros
+  bool stacks;      // reads rows once for three taps
 
+  bool trades() const { return trades_registers(sums(), stacks); }
+  int taps_per_step() const { return stacks ? kStackTaps : 1; }
   std::string name() const {
-    return sm90::Variant::name() + (transforms ? "_patch_prologue" : "_patch");
+    return sm90::Variant::name() + "_patch" + (stacks ? "_stacked" : "") +
+           (transforms ? "_prologue" : "");
   }
 };
 
@@ -30,11 +34,12 @@ struct Walk {
   int widest_pad() const;
 };
 
-// A copy is one chunk of a patch's box, and a step one tap of it. With phases that differ, `steps`
-// and `steps_per_copy` are the most that any has.
+// A copy is one chunk of a patch's box, and a step one tap or stack of it. With phases that differ,
+// `steps` and `steps_per_copy` are the most that any has.
 struct Schedule : sm90::Schedule {
   Walk walks[3];  // width first, as are the other arrays
   bool in_line;
+  int stack_axis;       // or 0
   int block_shifts[3];  // a patch is this power of two of blocks long
   int patch[3], patches[3], box[3];
   int boxes;  // along the width, of equal size

@@ -86,15 +86,19 @@ __device__ __forceinline__ void prefetch_share(const Prefetch& range) {
     cute::SM90_BULK_COPY_G2S::PREFETCH::copy(range.data + offset, int(bytes));
 }
 
-// Fills the ring's next stage with one chunk of one tap.
+// Fills the ring's next stage with one chunk of one tap, or of several that are `step` apart.
+template <int kTaps = 1>
 __device__ __forceinline__ void load_weights(const Rings& p, const Shared& shared,
                                              RingPosition& ring, const CUtensorMap& map,
-                                             int channel, int first_run, int tap) {
+                                             int channel, int first_run, int tap, int step = 0) {
   shared.weight_empty[ring.stage].wait(ring.phase);
   shared.weight_full[ring.stage].arrive_and_expect_tx(p.weight_stage_bytes);
-  cute::SM90_TMA_LOAD_5D::copy(&map, word_of(shared.weight_full[ring.stage]), kEvictNormal,
-                               shared.weights + ring.stage * p.weight_stage_bytes, channel, 0,
-                               first_run, 0, tap);
+  const int bytes = p.weight_stage_bytes / kTaps;
+#pragma unroll
+  for (int i = 0; i < kTaps; ++i)
+    cute::SM90_TMA_LOAD_5D::copy(&map, word_of(shared.weight_full[ring.stage]), kEvictNormal,
+                                 shared.weights + ring.stage * p.weight_stage_bytes + i * bytes,
+                                 channel, 0, first_run, 0, tap + i * step);
   ring.advance(p.weight_stages);
 }
 
