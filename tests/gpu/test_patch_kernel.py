@@ -6,7 +6,7 @@ import pytest
 from onnxfuse.runtime import native
 from tests.gpu.test_kernels import check
 from tests.support.conv_cases import make_operands
-from tests.support.conv_shapes_patch import LAYERS, NORMS, SNAKE_EPILOGUE
+from tests.support.conv_shapes_patch import LAYERS, NORMS, SNAKE_EPILOGUE, STACKS
 
 pytestmark = pytest.mark.gpu
 
@@ -46,6 +46,10 @@ def test_a_phase_reads_only_its_own_taps(case):
     check_whole(case, operands)
 
 
-@pytest.mark.parametrize("element_type", ["f16", "bf16", "tf32"])
-def test_the_other_hopper_kernel_has_snake_in_its_epilogue(element_type):
-    check_whole(SNAKE_EPILOGUE.but(type=element_type), kernel="_halo")
+def test_the_other_hopper_kernel_has_snake_in_its_epilogue():
+    check_whole(SNAKE_EPILOGUE, kernel="_halo")
+
+
+@pytest.mark.parametrize("case", STACKS, ids=str)
+def test_stacked_taps(case):
+    check_whole(case, kernel="_stacked")

@@ -26,6 +26,9 @@ LAYERS = [
     Case(2, (521,), 40, 40, 5, pad=8, end_pad=0, dilation=2, pad_mode="edge"),
     Case(2, (17, 9), 40, 72, 4, 2, 1, transposed=True, pad_mode="edge", **NORMED),
     Case(5, (9, 11), 200, 72, **NORMED),
+    # Shortcuts, beside a prologue that must leave them alone.
+    Case(5, (45, 43), 72, 136, 3, pad=1, shortcut=136, pad_mode="edge", **NORMED),
+    Case(2, (5, 9, 11), 40, 40, 3, pad=(0, 2, 1), shortcut=24, activation2="Relu"),
     # Shuffled stores.
     Case(2, (9, 19), 24, 144, 3, pad=1, shuffle=(3, 2), **RESIDUAL, **RANGES),
     Case(2, (3, 9, 5), 16, 64, 3, pad=1, shuffle=2, activation="LeakyRelu:0.5"),
@@ -37,10 +40,19 @@ SNAKE_EPILOGUE = Case(
 
 # A block meets several samples, some of them more than once, and some warps have no pixel.
 NORMS = [
-    Case(3, (83, 79), 72, 136, 3, pad=1, norm=4, **NORMED, **RESIDUAL, **RANGES),
+    Case(3, (59, 57), 72, 136, 3, pad=1, norm=4, **NORMED, **RESIDUAL, **RANGES),
     Case(1, (139, 131), 16, 136, 3, pad=1, norm=1, activation="Silu"),
     Case(37, (5, 9), 24, 72, 3, pad=1, norm=72, residual="Add", broadcast=0b01100),
     Case(2, (11, 17, 19), 32, 32, 3, pad=1, norm=1, **NORMED),
     Case(3, (23, 29), 40, 72, 3, 2, 1, 0, transposed=True, norm=3),
+    Case(2, (19, 21), 64, 72, 3, pad=1, norm=8, shortcut=72, **NORMED),
     Case(2, (701,), 72, 40, norm=8, bias=False),
+]
+
+# Along the height and the depth, in whole rows and halves, with resident weights and without.
+STACKS = [
+    Case(5, (131, 141), 32, 32, 3, pad=1, **RESIDUAL, **RANGES),
+    Case(2, (37, 19), 168, 24, (3, 5), pad=(2, 1), dilation=(1, 2), norm=8, **NORMED),
+    Case(2, (21, 33, 35), 64, 72, (3, 2, 3), pad=1),
+    Case(2, (4, 35, 9), 88, 32, (2, 3, 1), pad=(0, 1, 0), pad_mode="reflect"),
 ]

@@ -91,7 +91,10 @@ template <class T, int kTilesM, int kColumns, bool kPrologue>
 __device__ __forceinline__ void consume(const Params& p, const Shared& shared, const Share& share,
                                         int warp) {
   constexpr int kSums = kTilesM * kColumns / 2;
-  constexpr int kBatch = kTilesM * kColumns == 64 && !kPrologue ? 16 : 32;
+  // The general epilogue is most of this kernel's compile time, so only float16 has it at its
+  // widest.
+  constexpr bool kHalf = std::is_same_v<T, __half>;
+  constexpr int kBatch = !kHalf || (kTilesM * kColumns == 64 && !kPrologue) ? 16 : 32;
   using Sums = Accumulator<T, kTilesM, kColumns>;
   auto* const slots = p.prefetches_residual
                           ? reinterpret_cast<typename Sums::Run*>(shared.residuals) +
@@ -136,7 +139,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
 
     if constexpr (kSums <= 64)
       if (p.split_shift && !exchange_sums(p, shared, share.rank, warp, accumulator.sums)) return;
-    accumulator.template store_aligned<kBatch, !kPrologue>(p.out, slots);
+    accumulator.template store_aligned<kBatch, kHalf && !kPrologue>(p.out, slots);
   }
 }
 

@@ -70,6 +70,7 @@ const Term kL2Input = model("l2_input", 0.45);
 const Term kL2HaloInput = model("l2_halo_input", 0.45);
 const Term kL2StraddlingInput = model("l2_straddling_input", 1.035);
 const Term kL2Weights = model("l2_weights", 0.1935);
+const Term kL2SpreadWeights = model("l2_spread_weights", 0.3);
 const Term kL2SplitLines = model("l2_split_lines", 0.2115);
 const Term kL2HaloSplitLines = model("l2_halo_split_lines", 0.2115);
 // Factors on the time to move each operand once.
@@ -81,6 +82,7 @@ const Term kEvictions = model("evictions", 0.1);
 const Term kIdleMemory = model("idle_memory", 1.6);
 // Where effects set in: tiles for each multiprocessor, and the layer's size in L2s.
 const Term kSplitLinesOnset = model("split_lines_onset", 2);
+const Term kSpreadOnset = model("spread_onset", 6);  // in tiles of filters
 const Term kEvictionsOnset = model("evictions_onset", 4);
 
 // The patch kernel has the terms above, and these.
@@ -99,7 +101,7 @@ const Term kOverlap = patch_model("overlap", 0.87);
 // And on those that take their rows from registers.
 const Term kStacked = patch_model("stacked", 0.8);
 // Microseconds. On small layers the two kernels are alike, and the other's terms are fitted there.
-const Term kPatchStart = patch_model("start", 0.3);
+const Term kPatchStart = patch_model("start", 0.6);
 
 // One block's part of one tile.
 struct TileWork {
@@ -210,12 +212,14 @@ double l2_time(const Variant& variant, const Schedule& plan, const ConvProblem& 
       problem.group_channels() * size_of(problem.types.weights) % plan.row_bytes;
   const double stream =
       onset(1.0 * plan.tiles / price.device.multiprocessors, price[kSplitLinesOnset]);
+  // Blocks that read the same weights at once share the requests. Many filters leave few such.
+  const double spread = onset(plan.tiles_n, price[kSpreadOnset]) * stream;
   const double bytes =
       price[straddles(problem) ? kL2StraddlingInput
             : variant.halo     ? kL2HaloInput
                                : kL2Input] *
           work.input_bytes +
-      (price[kL2Weights] +
+      (price[kL2Weights] + price[kL2SpreadWeights] * spread +
        price[variant.halo ? kL2HaloSplitLines : kL2SplitLines] * splits_lines * stream) *
           work.streamed_weight_bytes;
   return l2_traffic(bytes * plan.tiles * variant.split, price);
@@ -266,10 +270,10 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
 
 double patch::estimate(const Variant& given, const Schedule& plan, const Block& block,
                        const Pricing& price) {
-  const ConvProblem& problem = block.layer();
+  const ConvProblem problem = whole_sum(block);
   sm90::Variant variant = given;
   variant.halo = plan.halo_axes > 0;
-  TileWork work = tile_work(variant, plan, problem, nullptr, price);
+  TileWork work = tile_work(variant, plan, problem, shortcut_of(block), price);
   if (given.stacks) work.products *= kStackTaps * price[kStacked];
   if (problem.transposed && plan.tiles > plan.blocks) {  // a block meets long and short phases
     const double mean = 1.0 * problem.taps() / (plan.phase_count * plan.steps_per_copy);
@@ -280,7 +284,8 @@ double patch::estimate(const Variant& given, const Schedule& plan, const Block& 
   work.loads = price[kBoxRow] * work.copies * plan.copy_rows +
                price[kLoadByte] * (work.input_bytes + work.streamed_weight_bytes);
   if (plan.transform_warps) {
-    const double runs = problem.prologue.any() * work.input_bytes / (16 * kWarpThreads);
+    const double runs =
+        problem.prologue.any() * work.input_bytes * plan.chunks / plan.copies / (16 * kWarpThreads);
     const double run =
         price[kTransformedRun] + price[kSnakeRun] * problem.prologue.activation.is_snake();
     const double transform = run * (runs / plan.transform_warps + work.copies);

@@ -121,7 +121,8 @@ Declaration declare(const Variant& variant) {
   const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
   const Features sum = operands | kPlanarWindow | Features{kInputRange, kDepth};
   if (variant.prologue) return {variant.name(), needs, {{{sum | kPrologue | kGeneralEpilogue}}}};
-  Features alone = sum | kGeneralEpilogue | Features{kGroups, kSnake};
+  Features alone = sum | kGeneralEpilogue | kGroups;
+  alone.add(kSnake, variant.type == DataType::kFloat16);
   alone.add(kTransposed, !variant.halo);
   // With an activation before the addition, the two would no longer be one sum.
   const Pattern with_shortcut = {

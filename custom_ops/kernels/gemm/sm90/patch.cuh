@@ -31,7 +31,8 @@ template <class T, int kTilesM, int kColumns, bool kStacks> struct Mainloop : Co
     };
     const int taps = p.first_taps[phase + 1] - p.first_taps[phase];
     input.skip(distance(p.input_ring, p.chunks), p.input_stages);
-    weight.skip(distance(p.weight_ring, p.chunks * taps), p.weight_stages);
+    weight.skip(distance(p.weight_ring, (p.chunks - p.side_chunks) * taps + p.side_chunks),
+                p.weight_stages);
   }
 
   // Starts every product of an item. A part of a chunk is filled up with zeros. Calls `last_box`
@@ -45,10 +46,11 @@ template <class T, int kTilesM, int kColumns, bool kStacks> struct Mainloop : Co
       for (; chunk < end_chunk; ++chunk) {
         await_input();
         if (chunk == p.chunks - 1) last_box();
+        const bool side = chunk < p.side_chunks;
         if constexpr (kStacks)
           multiply_stacks<kProducts>(sums, end);
         else
-          multiply_box<kProducts>(sums, begin, end);
+          multiply_box<kProducts>(sums, side ? end : begin, end + side);
         next_input();
       }
     };
@@ -84,15 +86,19 @@ template <class T, int kTilesM, int kColumns, bool kStacks> struct Mainloop : Co
     const int lane = threadIdx.x % 32, run = threadIdx.x % 128 / 32 * 2 + lane / 8 % 2;
     int at = input.stage * p.input_stage_bytes + (run * p.run_pitch + lane % 8) * p.row_bytes +
              lane / 16 * 16;
+    int from[kTilesM + kStackTaps - 1];
+    const auto locate = [&] {
+#pragma unroll
+      for (int i = 0; i < kTilesM + kStackTaps - 1; ++i)
+        from[i] = swizzled(at + i * p.blocks[1].offset * 16, p.row_bytes);
+    };
     const auto load = [&](Rows& rows, int k) {
 #pragma unroll
       for (int i = 0; i < kTilesM + kStackTaps - 1; ++i)
-        load_matrices(
-            shared.inputs + (swizzled(at + i * p.blocks[1].offset * 16, p.row_bytes) ^ k * 32),
-            rows[i]);
+        load_matrices(shared.inputs + (from[i] ^ k * 32), rows[i]);
     };
     Rows rows[2];
-    load(rows[0], 0);
+    locate(), load(rows[0], 0);
 #pragma unroll 1
     for (int tap = 0; tap < end; ++tap) {
       const uint32_t b = weights_at(weight.stage);
@@ -111,9 +117,9 @@ template <class T, int kTilesM, int kColumns, bool kStacks> struct Mainloop : Co
           }
           cute::warpgroup_commit_batch();
         };
-        products(0, 3);
+        products(0, kTilesM);
         cute::warpgroup_wait<1>();
-        if (k == kProducts - 1) at += step * 16;
+        if (k == kProducts - 1) at += step * 16, locate();
         load(rows[1 - k % 2], (k + 1) % kProducts);
         if (k == 0) {
           release_held();
@@ -121,7 +127,7 @@ template <class T, int kTilesM, int kColumns, bool kStacks> struct Mainloop : Co
           weight.advance(p.weight_stages);
           weight_ready = shared.weight_full[weight.stage].test_wait(weight_phase());
         }
-        products(3, kStackTaps * kTilesM);
+        products(kTilesM, kStackTaps * kTilesM);
       }
     }
   }
@@ -228,7 +234,8 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, i
 
 // A block is its consumer warpgroups, a warp for inputs, one for weights, and those that transform.
 template <class T, int kTilesM, int kColumns, bool kStacks, int kSums = kTilesM * kColumns / 2>
-__global__ __launch_bounds__(most_threads(kSums), 1) void conv(const __grid_constant__ Params p) {
+__global__ __launch_bounds__(most_threads(kSums, kStacks),
+                             1) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
   const Shared shared(memory, p);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), consumer_warps = 4 * p.warpgroups;

@@ -35,13 +35,15 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
     for (int chunk = 0; chunk < p.chunks; ++chunk, ring.advance(p.input_stages)) {
       shared.input_empty[ring.stage].wait(ring.phase);
       Barrier& landed = landings(p, shared)[ring.stage];
+      const bool side = chunk < p.side_chunks;
       landed.arrive_and_expect_tx(p.copy_bytes);
 #pragma unroll 1
       for (int x = 0; x < p.boxes * p.box_width; x += p.box_width)
         cute::SM90_TMA_LOAD_5D::copy(
-            &p.input, word_of(landed), kEvictNormal,
+            side ? &p.side_input : &p.input, word_of(landed), kEvictNormal,
             shared.inputs + ring.stage * p.input_stage_bytes + x * p.row_bytes,
-            chunk * p.chunk_channels, item.origin[0] + p.lower[0] + x, item.origin[1] + p.lower[1],
+            (side ? chunk : chunk - p.side_chunks) * p.chunk_channels,
+            item.origin[0] + p.lower[0] + x, item.origin[1] + p.lower[1],
             item.origin[2] + p.lower[2], item.sample);
     }
   }
@@ -56,6 +58,9 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
   for (int index = walker; index < p.items; index += p.walkers) {
     const int phase = Item(p, index).phase;
     const int begin = p.first_taps[phase], end = p.first_taps[phase + 1];
+#pragma unroll 1
+    for (int chunk = 0; chunk < p.side_chunks; ++chunk)
+      load_weights(p, shared, ring, p.side_weights, chunk * p.chunk_channels, first_run, 0);
 #pragma unroll 1
     for (int channel = 0; channel < p.channels; channel += p.chunk_channels) {
 #pragma unroll 1
@@ -179,8 +184,9 @@ __device__ __forceinline__ void transform_inputs(const Params& p, const Shared& 
     }
 #pragma unroll 1
     for (int chunk = 0; chunk < p.chunks; ++chunk, ring.advance(p.input_stages)) {
-      const int channel = chunk * p.chunk_channels + (thread * 8 & (p.chunk_channels - 1));
-      const bool exists = channel < p.channels;
+      const int channel =
+          (chunk - p.side_chunks) * p.chunk_channels + (thread * 8 & (p.chunk_channels - 1));
+      const bool side = chunk < p.side_chunks, exists = !side && channel < p.channels;
       const int64_t at = int64_t(item.sample) * transform.sample_pitch + channel;
       Vector<float, 8> scale{{1, 1, 1, 1, 1, 1, 1, 1}}, shift{};
       if (transform.scale && exists) scale = scale.load(transform.scale + at);
@@ -190,7 +196,7 @@ __device__ __forceinline__ void transform_inputs(const Params& p, const Shared& 
       landings(p, shared)[ring.stage].wait(ring.phase);
       if (transform.changes_values && exists)
         change_values<T, kSnakes>(p, stage, thread, channel, scale, shift);
-      if (transform.mends_border && on_border) {
+      if (transform.mends_border && on_border && !side) {
         __syncwarp();
         cutlass::arch::NamedBarrier::sync(transform.warps * 32, 0);
         mend_border(p, item, stage, thread);

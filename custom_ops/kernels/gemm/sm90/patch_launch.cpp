@@ -3,7 +3,6 @@
 
 #include "kernels/device/launch.hpp"
 #include "kernels/device/sm90/shared_layout.hpp"
-#include "kernels/epilogue/features.hpp"
 #include "kernels/gemm/sm90/launch.hpp"
 #include "kernels/gemm/sm90/patch_schedule.hpp"
 #include "plan/kernel.hpp"
@@ -89,9 +88,9 @@ Transform transform_of(const Schedule& plan, const Step& step) {
 }
 
 Params make_params(const Variant& variant, const Schedule& plan, const Block& block) {
-  const auto& [name, wiring, problem, buffers] = block.main();
+  const ConvProblem problem = whole_sum(block);
   Params p{rings_of(variant, plan)};
-  p.out = OutputStage(problem, buffers);
+  p.out = OutputStage(problem, block.main().buffers);
   p.items = plan.tiles / plan.tiles_n, p.walkers = plan.walkers;
   p.overlaps = plan.overlaps;
   p.filter_tiles = Divisor(plan.tiles_n), p.phases = Divisor(plan.phase_count);
@@ -101,9 +100,9 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
     p.strides[i] = Divisor(walk.phases), p.outputs[i] = int(walk.axis.output);
   }
   p.boxes = plan.boxes, p.box_width = plan.box[0] / plan.boxes;
-  p.channels = int(problem.channels), p.chunks = plan.chunks;
-  p.last_products = ceil_div(p.channels - (p.chunks - 1) * p.chunk_channels, 16);
-  p.constant_weights = problem.constant_weights;
+  p.channels = int(problem.channels), p.chunks = plan.copies, p.side_chunks = plan.shortcut_copies;
+  p.last_products = ceil_div(p.channels - (plan.chunks - 1) * p.chunk_channels, 16);
+  p.constant_weights = block.has_constant_weights();
   p.input_ring = Divisor(plan.input_stages), p.weight_ring = Divisor(plan.weight_stages);
   p.prefetches_residual = problem.epilogue.residual != Residual::kNone;
   p.slot_bytes = plan.residual_bytes / (4 * variant.warpgroups());
@@ -113,14 +112,22 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
   describe_blocks(variant, plan, p);
   describe_taps(plan, p);
 
-  const auto [width, height, depth] = p.transform.inputs;
-  const int64_t pitch = problem.input_pitch();
-  p.input = tiled_map(variant.type, buffers.get(Operand::kX),
-                      {{problem.channels, 1, p.chunk_channels},
-                       {width, pitch, p.box_width},
-                       {height, pitch * width, plan.box[1]},
-                       {depth, pitch * width * height, plan.box[2]},
-                       {problem.batch, pitch * problem.input_area(), 1}});
+  const auto input_map = [&](const Step& step, const int (&sizes)[3]) {
+    const auto [width, height, depth] = sizes;
+    const int64_t pitch = step.layer.input_pitch();
+    return tiled_map(variant.type, step.buffers.get(Operand::kX),
+                     {{step.layer.channels, 1, p.chunk_channels},
+                      {width, pitch, p.box_width},
+                      {height, pitch * width, plan.box[1]},
+                      {depth, pitch * width * height, plan.box[2]},
+                      {problem.batch, pitch * step.layer.input_area(), 1}});
+  };
+  if (const Step* shortcut = shortcut_of(block)) {
+    p.side_input = input_map(*shortcut, p.outputs);
+    p.side_weights = weight_map(variant, plan, *shortcut);
+    p.tap_steps[p.first_taps[1]] = offset_in_box(plan, {-p.lower[0], -p.lower[1], -p.lower[2]});
+  }
+  p.input = input_map(block.main(), p.transform.inputs);
   p.weights = weight_map(variant, plan, block.main());
   p.prefetch = prefetch_of(plan, block.main());
   return p;
@@ -144,19 +151,19 @@ Declaration declare(const Variant& variant) {
   using enum Feature;
   Abilities needs = {Ability::kTma, Ability::kWgmma, Ability::kAsyncCopy};
   needs.add(Ability::kRegisterTrading, variant.trades());
-  Features layer = kPlanarWindow | kCommonEpilogue |
-                   Features{on_tensor_cores(variant.type),
-                            kVariableWeights,
-                            kInputRange,
-                            kDepth,
-                            kTransposed,
-                            kResidual,
-                            kBroadcast,
-                            kResidualRange};
+  const Features operands = {on_tensor_cores(variant.type), kVariableWeights, kDepth};
+  // With an activation before the addition, a shortcut would not be part of the sum.
+  Features sum = operands | kPlanarWindow |
+                 Features{kInputRange, kBias, kResidual, kActivation2, kOutputRange};
   if (variant.transforms)
-    layer = layer | kEveryPadding | Features{kInputAffine, kInputNorm, kInputActivation};
-  layer.add(kInputSnake, variant.transforms && !variant.trades());
-  return {variant.name(), needs, {{{layer | kShuffle}}, {{layer}, kNormStep}}};
+    sum = sum | kEveryPadding | Features{kInputAffine, kInputNorm, kInputActivation};
+  sum.add(kInputSnake, variant.transforms && !variant.trades());
+  const Features layer = sum | Features{kTransposed, kActivation, kBroadcast, kResidualRange};
+  std::vector<Pattern> patterns = {{{layer | kShuffle}}, {{layer}, kNormStep}};
+  const StepPattern shortcut{operands, {.stored = false}}, main{sum, {.residual = 1}};
+  if (!variant.stacks)
+    patterns.insert(patterns.end(), {{shortcut, main}, {shortcut, main, kNormStep}});
+  return {variant.name(), needs, patterns};
 }
 
 }  // namespace
@@ -172,8 +179,9 @@ void add_variants(KernelTable& table, const Instance& instance, bool stacks,
     add(Consumers::kPingPong, 1, transforms);
     if (instance.sums() > 64) add(Consumers::kPaired, 1, transforms);
   }
-  if (instance.sums() <= 64 && instance.rows > 64 && !stacks) add(Consumers::kSolo, 2, false);
-  if (instance.is_light()) add(Consumers::kPingPong, 2, false);
+  if (!trades_registers(instance.sums(), stacks) && instance.rows > 64)
+    add(Consumers::kSolo, 2, false);
+  if (instance.is_light() && !stacks) add(Consumers::kPingPong, 2, false);
 }
 
 }  // namespace onnxfuse::sm90::patch

@@ -28,7 +28,7 @@ struct Transform {
 
 // The arrays of three are width first. A position is an output pixel of one phase.
 struct Params : Rings {
-  CUtensorMap input, weights;
+  CUtensorMap input, weights, side_input, side_weights;
   OutputStage out;
 
   // An item is one phase of one patch. A block takes every `walkers`th item, with the same filters.
@@ -39,6 +39,7 @@ struct Params : Rings {
   int lower[3];          // from a patch's first position to the first input that it reads
   int boxes, box_width;  // a long row takes several copies
   int channels, chunks, last_products;
+  int side_chunks;  // the first of the chunks are a shortcut's, whose one tap follows the others
   int constant_weights;
   Prefetch prefetch;
 
@@ -63,16 +64,16 @@ struct Params : Rings {
 
   // The taps, sorted by phase.
   // The way in the box from the tap before, or for a phase's first from the corner.
-  int tap_steps[kMaxTaps + 2];
+  int tap_steps[kMaxTaps + 3];
   uint8_t tap_numbers[kMaxTaps];  // in the weights
   uint8_t first_taps[kMaxPhases + 1];
 };
 
 // A multiprocessor's registers hold this many of an instance's threads.
-constexpr int most_threads(int sums) { return sums <= 32 ? 640 : 512; }
+constexpr int most_threads(int sums, bool stacks) { return sums <= 32 && !stacks ? 640 : 512; }
 
 // The consumers take registers from the other warps, which then have none for Snake's vectors.
-constexpr bool trades_registers(int sums, bool stacks) { return sums > 64 || stacks; }
+constexpr bool trades_registers(int sums, bool stacks) { return sums > (stacks ? 32 : 64); }
 
 // Adds every variant of one compiled kernel to the table.
 void add_variants(KernelTable& table, const Instance& instance, bool stacks,

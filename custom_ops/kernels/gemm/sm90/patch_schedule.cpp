@@ -89,6 +89,14 @@ bool plan_patch(const Variant& variant, Schedule& plan) {
   return least < INFINITY && plan.copy_rows < 1 << 13;
 }
 
+// A shortcut's input is copied in the same boxes, which must then hold the patch itself.
+bool plan_shortcut(const ConvProblem& shortcut, Schedule& plan) {
+  plan.shortcut_copies = ceil_div(int(shortcut.channels), 64);
+  return shortcut.is_pointwise() && shortcut.channels % 8 == 0 &&
+         std::ranges::all_of(plan.walks,
+                             [](const Walk& walk) { return -walk.lower <= walk.reach; });
+}
+
 // Shares `room` bytes between the two rings, for chunks of `row_bytes`. A walker keeps its weights
 // if it keeps its phase. Otherwise the phases rotate, since they may differ in length.
 bool plan_rings(const Variant& variant, const ConvProblem& problem, int room, int row_bytes,
@@ -96,17 +104,19 @@ bool plan_rings(const Variant& variant, const ConvProblem& problem, int room, in
   const int input = round_up(plan.copy_rows * row_bytes, 1024),
             weights = variant.taps_per_step() * variant.columns * row_bytes;
   plan.row_bytes = row_bytes, plan.input_stage_bytes = input, plan.weight_stage_bytes = weights;
-  plan.copies = plan.chunks = ceil_div(int(problem.channels) * 2, row_bytes);
-  plan.steps = plan.chunks * plan.steps_per_copy;
+  plan.chunks = ceil_div(int(problem.channels) * 2, row_bytes);
+  plan.copies = plan.chunks + plan.shortcut_copies;
+  plan.steps = plan.chunks * plan.steps_per_copy + plan.shortcut_copies;
 
   const int items = plan.tiles / plan.tiles_n, turns = ceil_div(items, plan.walkers);
-  const int useful = int(std::min<int64_t>(int64_t{plan.chunks} * turns, kMaxInputStages));
+  const int useful = int(std::min<int64_t>(int64_t{plan.copies} * turns, kMaxInputStages));
   // One stage is in use, and the others cover the clocks from a request to a ready box.
   const int latency = (plan.transform_warps ? 4000 : 1500) + input / 32;
   const int taps = plan.steps_per_copy * variant.taps_per_step();
   const int lasts = taps * variant.tile_rows() * row_bytes / 2048 *
                     std::max(variant.columns / 2, 16 + variant.columns / 4);
-  const int wanted = std::min(useful, 1 + ceil_div(latency, lasts));
+  const int wanted =
+      std::min(useful, std::max(1 + ceil_div(latency, lasts), plan.shortcut_copies ? 4 : 0));
 
   const int steady = turns == 1 ? plan.walkers : plan.walkers / plan.phase_count * plan.phase_count;
   const bool alike = turns == 1 || taps * plan.phase_count == problem.taps();
@@ -154,7 +164,7 @@ int Walk::widest_pad() const {
 }
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
-  const ConvProblem& problem = block.layer();
+  const ConvProblem problem = whole_sum(block);
   // The other kernel is as quick on a plain matrix, and has more tiles.
   if (has_register_prologue(problem) && !norm_of(block) && problem.stores_plainly()) return {};
   Schedule plan{};
@@ -181,9 +191,14 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
     plan.residual_bytes = 4 * variant.warpgroups() * variant.columns * sizeof(PartialSums);
   const int fixed = plan.residual_bytes + kBarrierBytes;
   const int room = shared_budget(variant, device) - fixed;
-  const int widest = row_bytes_for(problem.channels * 2);
+  // A row that is half zeros is slow to copy, and a stack is a long enough step on half a row.
+  const bool halves = variant.stacks && (problem.channels - 1) % 64 < 32;
+  const int widest = halves ? 64 : row_bytes_for(problem.channels * 2);
+  if (const Step* shortcut = shortcut_of(block)) {
+    if (widest < 128 || !plan_shortcut(shortcut->layer, plan)) return {};
+  }
   if (!plan_rings(variant, problem, room, widest, plan) &&
-      (widest < 128 || !plan_rings(variant, problem, room, 64, plan)))
+      (widest < 128 || plan.shortcut_copies || !plan_rings(variant, problem, room, 64, plan)))
     return {};
   const bool alternates = variant.consumers == Consumers::kPingPong;
   // Half a multiprocessor leaves two consumers too short a ring of weights.
