@@ -24,8 +24,9 @@ def test_random_heads(seed):
     check(random_head(seed))
 
 
-@pytest.mark.parametrize("activation", ["Silu", "Snake"])
-@pytest.mark.parametrize("index", [0, 3, 8])
+@pytest.mark.parametrize(
+    ("activation", "index"), [("Silu", 0), ("Silu", 3), ("Gelu", 3), ("Snake", 8)]
+)
 def test_a_head_applies_a_smooth_activation_to_its_input(index, activation):
     case = HEADS[index].but(input_activation=activation)
     assert runs_unaided(case, "head")

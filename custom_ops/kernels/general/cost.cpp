@@ -84,6 +84,7 @@ const Term kSmoothChunk = model("smooth_chunk", 2.5);
 // Clocks for each position of a tile, each staged sum, and each four filters of an output.
 const Term kPosition = model("position", 0.5);
 const Term kSum = model("sum", 0.08);
+const Term kScatteredSector = model("scattered_sector", 2.3);  // of a channels-last output
 const Term kOutput = model("output", 1.2);
 // The clocks that a block waits for each tile, each step and each slide, and for 16 bytes of
 // weights.
@@ -104,12 +105,17 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double pixels = variant.warps * strips_for(variant.columns) * kStripPixels;
   const bool smooth =
       !p.input_activation.is_clamp() && p.input_activation.kind != ActivationKind::kLeakyRelu;
-  const double chunk =
-      price[kChunk] + p.has_prologue * price[kPrologueChunk] + smooth * price[kSmoothChunk];
+  const double chunk = price[kChunk] + block.layer().prologue.any() * price[kPrologueChunk] +
+                       smooth * price[kSmoothChunk];
   const double step = overlapped(
       p.positions * chunk,
       price[kTensorShare] * tensor_clocks(pixels * variant.columns, slides * kChunkBytes, price));
+  // Neighbouring lanes store one element each, a pixel apart.
+  const double sectors =
+      std::min(1.0, 1.0 * p.strides[2] * size_of(block.layer().types.output) / kSectorBytes);
   const double tile =
+      price[kScatteredSector] * sectors * p.y.outputs.value() * p.x.outputs.value() *
+          p.block_filters.value() +
       steps * step + price[kPosition] * p.positions +
       price[kSum] * pixels * p.y.taps.value() * p.x.taps.value() * p.block_filters.value() +
       price[kOutput] * p.y.outputs.value() * p.x.outputs.value() *

@@ -19,7 +19,8 @@ bool accepts(const Variant& variant, const ConvProblem& problem) {
     if ((problem.transposed ? axis.dilation : axis.stride) != 1 || axis.pad < 0 ||
         axis.kernel * axis.dilation * axis.stride > 1 << 12)
       return false;
-  if (variant.slides && (problem.transposed || height.kernel == 1 || height.dilation != 1))
+  if (variant.slides && (problem.transposed || height.kernel == 1 || height.dilation != 1 ||
+                         !is_common(problem.prologue.activation.kind)))
     return false;
   return problem.channels * size_of(variant.type) % 16 == 0 &&
          problem.channels * problem.taps() <= 1 << 20 &&
@@ -99,7 +100,11 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   choose_tile(variant, problem, p);
   if (p.tiles == 0) return {};
 
-  p.input_activation = problem.prologue.activation, p.has_prologue = problem.prologue.any();
+  p.input_activation = problem.prologue.activation;
+  p.uncommon_prologue = !is_common(p.input_activation.kind);
+  // TF32 needs its rounding.
+  p.common_prologue =
+      !p.uncommon_prologue && (problem.prologue.any() || size_of(variant.type) == 4);
   p.constant_weights = problem.constant_weights, p.transposed = problem.transposed;
   p.pad_mode = problem.pad_mode;
   p.channels = int(problem.channels), p.input_pitch = int(problem.input_pitch());
@@ -114,7 +119,9 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
       depth.kernel * p.slides.value() * p.chunks.value() * variant.columns * kChunkBytes;
   if (weight_bytes > device.shared_bytes_per_block) return {};
   p.sums_offset = sizeof(Header) + weight_bytes;
-  p.sources_offset = p.sums_offset + taps * p.block_filters.value() * p.sums_pitch * sizeof(float);
+  p.affine_offset = p.sums_offset + taps * p.block_filters.value() * p.sums_pitch * sizeof(float);
+  p.sources_offset = p.affine_offset + (problem.prologue.affine || problem.prologue.norm) * 2 *
+                                           p.channels * sizeof(float);
   plan.shared_bytes = p.sources_offset + p.positions * sizeof(int);
   const int resident = std::min(warps_per_sm(variant.columns) / variant.warps,
                                 device.blocks_that_fit(plan.shared_bytes));
@@ -136,7 +143,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   p.input_frequency = buffers.get<float>(Operand::kInputFrequency);
   p.backwards = !last_launch_went_backwards;
   launch(variant.function,
-         {plan.grid, dim3(32 * variant.warps), plan.shared_bytes, 1, p.backwards != 0, true},
+         {plan.grid, dim3(32 * variant.warps), plan.shared_bytes, 1, p.backwards != 0},
          queue.device, queue.stream, p);
 }
 
@@ -148,7 +155,8 @@ void add_variants(KernelTable& table, DataType type, int columns, void (*functio
       kPlanarWindow | kEveryPadding | kEveryStore | kGeneralEpilogue |
       Features{on_tensor_cores(type), kInputRange, kInputAffine, kInputNorm,      kInputActivation,
                kInputSnake,           kTransposed, kDepth,       kVariableWeights};
-  for (const int warps : {4, warps_per_sm(columns) / 2})
+  // Wider tiles pay only for large windows, whose margins are wide.
+  for (int warps = 4; warps <= (columns == 32 ? 6 : 4); warps += 2)
     for (const bool slides : {false, true})
       table.add({join_text("head_", tensor_core_name_of(type), "_",
                            warps * strips_for(columns) * kStripPixels, "x", columns,

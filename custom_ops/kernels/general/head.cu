@@ -1,3 +1,4 @@
+#include "kernels/device/address.cuh"
 #include "kernels/device/copies.cuh"
 #include "kernels/device/launch.cuh"
 #include "kernels/device/mma.cuh"
@@ -34,6 +35,9 @@ template <class T, int kColumns> struct ThreadBlock {
   }
   __device__ __forceinline__ float* staged() const {
     return reinterpret_cast<float*>(memory + p.sums_offset);
+  }
+  __device__ __forceinline__ float* affine() const {
+    return reinterpret_cast<float*>(memory + p.affine_offset);
   }
   __device__ __forceinline__ int* sources() const {
     return reinterpret_cast<int*>(memory + p.sources_offset);
@@ -106,6 +110,16 @@ template <class T, int kColumns> struct ThreadBlock {
     }
   }
 
+  __device__ __forceinline__ void copy_affine(int sample) const {
+#pragma unroll 1
+    for (int channel = threadIdx.x; channel < p.channels; channel += blockDim.x) {
+      const int64_t at = sample * p.scale_stride + channel;
+      const float scale = p.input_scale ? p.input_scale[at] : 1;
+      const float shift = p.input_shift ? p.input_shift[at] : -0.f;
+      affine()[channel] = scale, affine()[p.channels + channel] = shift;
+    }
+  }
+
   // The slice of the input that a tap reads, or -1.
   __device__ __forceinline__ int source_slice(int z, int tap) const {
     int slice = z * p.depth_stride.value() + tap * p.depth_dilation - p.depth_pad;
@@ -119,24 +133,29 @@ template <class T, int kColumns> struct ThreadBlock {
   }
 
   // Applies the prologue to a strip, and rounds it for the products. Padding stays zero.
-  __device__ __forceinline__ void prepare(Strip& strip, const bool (&exists)[2], int sample,
+  template <bool kCommon>
+  __device__ __forceinline__ void prepare(Strip& strip, const bool (&exists)[2],
                                           int channel) const {
     float values[2 * kRun];
 #pragma unroll
     for (int i = 0; i < 2 * kRun; ++i) values[i] = strip.runs[i / kRun][i % kRun];
-    const auto own = [&](const float* vector, float absent) {
-      Vector<float, kRun> run;
-      for (float& value : run.words) value = absent;
-      if (vector) run = run.load(vector + sample * p.scale_stride + channel);
-      return run;
-    };
     if (p.input_scale || p.input_shift) {
-      const auto scale = own(p.input_scale, 1), shift = own(p.input_shift, 0);
+      const auto scale = Vector<float, kRun>::load(affine() + channel);
+      const auto shift = Vector<float, kRun>::load(affine() + p.channels + channel);
 #pragma unroll
       for (int i = 0; i < 2 * kRun; ++i)
         values[i] = fmaf(values[i], scale[i % kRun], shift[i % kRun]);
     }
-    if (p.input_activation.is_snake()) {
+    const ActivationKind kind = p.input_activation.kind;
+    if constexpr (kCommon) {
+      const float alpha = p.input_activation.alpha;
+      if (kind == ActivationKind::kSilu)
+        detail::map(values, [](float x) { return common::silu<T>(x); });
+      else if (kind == ActivationKind::kLeakyRelu)
+        detail::map(values, [&](float x) { return x < 0 ? alpha * x : x; });
+      else if (kind == ActivationKind::kRelu)
+        detail::map(values, [](float x) { return max_keeping_nan(x, 0); });
+    } else if (kind == ActivationKind::kSnake) {
       const auto slope = Vector<float, kRun>::load(p.input_slope + channel);
       const auto frequency = Vector<float, kRun>::load(p.input_frequency + channel);
 #pragma unroll
@@ -168,11 +187,11 @@ template <class T, int kColumns> struct ThreadBlock {
     }
   }
 
-  // Adds one chunk of one slice. The strips form a queue, which goes round once for the prologue,
-  // and then takes in a strip for each further slide. So the activations' code is needed once.
+  // Adds one chunk of one slice. The strips form a queue, which takes one in for each slide.
   __device__ __forceinline__ void add_chunk(Sums& sums, const T* slice, const int* own_sources,
-                                            int sample, int channel, const uint4* step) const {
-    const bool inside = channel < p.channels, prepares = sizeof(T) == 4 || p.has_prologue;
+                                            int channel, const uint4* step) const {
+    const char* first = opaque_address(reinterpret_cast<const char*>(slice + channel));
+    const bool inside = channel < p.channels;
     const auto source_of = [&](int strip, int i) {
       return own_sources[strip * p.strip_step + i * 8];
     };
@@ -182,36 +201,52 @@ template <class T, int kColumns> struct ThreadBlock {
       for (int i = 0; i < 2; ++i) {
         const int pixel = source_of(strip, i);
         const uint4 run =
-            load_or_zeros(slice + channel + int64_t{pixel} * p.input_pitch, inside && pixel >= 0);
+            load_or_zeros(first + uint64_t{unsigned(pixel)} * unsigned(p.input_pitch * sizeof(T)),
+                          inside && pixel >= 0);
         memcpy(&loaded.runs[i], &run, sizeof run);
       }
       return loaded;
     };
-    const int end = kStrips + p.slides.value() - 1;
+    const auto finish_strip = [&](auto common, Strip& strip, int index) {
+      prepare<common>(strip,
+                      {inside && source_of(index, 0) >= 0, inside && source_of(index, 1) >= 0},
+                      inside ? channel : 0);
+    };
     Strip strips[kStrips];
-#pragma unroll
-    for (int i = 0; i < kStrips; ++i) strips[i] = load(i);
-#pragma unroll 1
-    for (int index = prepares ? 0 : kStrips;; ++index) {
-      Strip entering = strips[0];
-      if (index >= kStrips) {
-        if (index < end) entering = load(index);
-        multiply(sums, strips, step);
-        step += kStepRuns;
-        if (index == end) return;
-      }
-      if (prepares)
-        prepare(entering, {inside && source_of(index, 0) >= 0, inside && source_of(index, 1) >= 0},
-                sample, inside ? channel : 0);
+    const auto push = [&](const Strip& entering) {
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) strips[i] = i + 1 < kStrips ? strips[i + 1] : entering;
+    };
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) strips[i] = load(i);
+    if (p.common_prologue) {
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i) finish_strip(std::true_type{}, strips[i], i);
+    } else if (p.uncommon_prologue) {
+#pragma unroll 1
+      for (int i = 0; i < kStrips; ++i) {
+        Strip strip = strips[0];
+        finish_strip(std::false_type{}, strip, i);
+        push(strip);
+      }
+    }
+    const int end = kStrips + p.slides.value() - 1;
+    Strip next{};
+    if (kStrips < end) next = load(kStrips);
+#pragma unroll 1
+    for (int index = kStrips;; ++index, step += kStepRuns) {
+      multiply(sums, strips, step);
+      if (index == end) return;
+      push(next);
+      if (index + 1 < end) next = load(index + 1);
+      if (p.common_prologue) finish_strip(std::true_type{}, strips[kStrips - 1], index);
     }
   }
 
   // Stages each column's sums at the warp's positions.
   __device__ __forceinline__ void sum(const Tile& tile) const {
     const int lane = threadIdx.x % 32;
-    int top = threadIdx.x / 32;
+    int top = __shfl_sync(~0u, threadIdx.x / 32, 0);  // shows that the warp stays together
     const int left = p.warps_x.peel(top) * p.warp_width;
     top *= kStrips;
     if (p.x.first_input + tile.x * p.x.step + left > p.x.last_input ||
@@ -229,8 +264,7 @@ template <class T, int kColumns> struct ThreadBlock {
 #pragma unroll 1
       for (int chunk = 0; chunk < p.chunks.value(); ++chunk)
         add_chunk(
-            sums, slice, sources() + first + lane / 4, tile.sample,
-            chunk * kChunk + lane % 4 * kRun,
+            sums, slice, sources() + first + lane / 4, chunk * kChunk + lane % 4 * kRun,
             weights() + (tap * p.chunks.value() + chunk) * p.slides.value() * kStepRuns + lane);
     }
     const int columns = p.y.taps.value() * p.x.taps.value() * p.block_filters.value();
@@ -319,11 +353,13 @@ __global__ __launch_bounds__(32 * warps_per_sm(kColumns),
   block.write_header();
   block.arrange_weights();
 #pragma unroll 1
-  for (int index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+  for (int index = blockIdx.x, sample = -1; index < p.tiles; index += gridDim.x) {
     const auto tile = block.tile_at(index);
     block.find_sources(tile);
-    __syncthreads();
     wait_for_inputs();
+    if ((p.input_scale || p.input_shift) && tile.sample != sample)
+      block.copy_affine(sample = tile.sample);
+    __syncthreads();
     block.sum(tile);
     __syncthreads();
     block.store(tile);

@@ -35,7 +35,8 @@ struct AxisWalk {
   int lead, distance;
 };
 
-// The start of shared memory. The weights, the sums and each position's source pixel follow.
+// The start of shared memory. The weights, the sums, the input's scale and shift and each
+// position's source pixel follow.
 struct alignas(16) Header {
   int64_t offsets[kMaxColumns];  // of each filter in the output
   float bias[kMaxColumns];
@@ -47,7 +48,8 @@ struct Params {
   const float *input_scale, *input_shift, *input_slope, *input_frequency;
   int64_t scale_stride;  // from one sample's scale and shift to the next's
   Activation input_activation;
-  int has_prologue, constant_weights, backwards, transposed, float_output;
+  int common_prologue, uncommon_prologue;
+  int constant_weights, backwards, transposed, float_output;
   PadMode pad_mode;
   int channels, input_pitch, window;  // the last counts all taps
   AxisWalk y, x;
@@ -61,7 +63,7 @@ struct Params {
   int strip_step;  // in positions, from one of a warp's strips to the next
   int positions;   // of a tile, with the rows that slide in
   int tiles;
-  int sums_offset, sources_offset, sums_pitch;
+  int sums_offset, affine_offset, sources_offset, sums_pitch;
   Divisor shuffled_filters, shuffle[3];
   // In the output: a sample, a step of the convolution along each axis, a step within a shuffled
   // block along each, and a channel.
@@ -71,6 +73,12 @@ struct Params {
 // The strips that registers allow a warp, and the warps that they allow a multiprocessor.
 constexpr int strips_for(int columns) { return columns > 32 ? 2 : 4; }
 constexpr int warps_per_sm(int columns) { return columns == 32 ? 12 : 16; }
+
+// The input activations that have straight code. The others share one loop, and cannot slide.
+constexpr bool is_common(ActivationKind kind) {
+  using enum ActivationKind;
+  return kind == kIdentity || kind == kRelu || kind == kLeakyRelu || kind == kSilu;
+}
 
 struct Variant {
   DataType type;

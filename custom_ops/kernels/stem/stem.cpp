@@ -38,11 +38,13 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
     return {};
   p.tile_width = Divisor(reach(width, columns)), p.tile_height = Divisor(reach(height, rows));
   p.plane_words = p.tile_width.value() * p.tile_height.value() * int(depth.kernel);
+  p.lines = p.tile_width.value() + p.tile_height.value() * int(depth.kernel);
   p.tiles_x = Divisor(ceil_div(int(width.output), columns));
   p.tiles_y = Divisor(ceil_div(int(height.output), rows));
   p.tiles = p.tiles_x.value() * p.tiles_y.value() * int(depth.output * problem.batch / samples);
 
-  plan.shared_bytes = p.products * (variant.columns + 1) * 32 + p.planes * p.plane_words * 4;
+  plan.shared_bytes =
+      p.products * (variant.columns + 1) * 32 + (p.lines + p.planes * p.plane_words) * 4;
   plan.blocks_per_sm = std::min(variant.blocks_per_sm, device.blocks_that_fit(plan.shared_bytes));
   if (plan.blocks_per_sm == 0) return {};
   const int tiles_n = ceil_div(int(problem.filters), variant.columns);

@@ -1,6 +1,7 @@
 // The kernel of stem.hpp. Each family supplies its Products (sm80/ and sm90/products.cuh).
 #pragma once
 
+#include "kernels/device/address.cuh"
 #include "kernels/device/launch.cuh"
 #include "kernels/device/mma.cuh"
 #include "kernels/device/sm90/shared_layout.hpp"
@@ -27,7 +28,7 @@ __device__ __forceinline__ void arrange_weights(const Params& p, char* tiles, in
   const T* weights = static_cast<const T*>(p.weights) + first * length;
   for (int i = threadIdx.x * 32 / sizeof(T); i < filters * length; i += kThreads * 32 / sizeof(T))
     asm volatile("prefetch.global.L1 [%0];" ::"l"(weights + i));
-#pragma unroll 4
+#pragma unroll 2
   for (int word = threadIdx.x % 8; word < p.products * 8; word += 8) {
     int plane = word;
     const int s = p.source.kernel[2].peel(plane), r = p.source.kernel[1].peel(plane);
@@ -55,62 +56,63 @@ __device__ __forceinline__ void arrange_weights(const Params& p, char* tiles, in
   }
 }
 
-// Copies four channels of each pixel that starts at an element of `sources`, or zeros for -1.
-template <class T, class Input, int kAtOnce>
-__device__ __forceinline__ void copy_pixels(const Params& p, uint32_t* to, int count,
-                                            const Input* image, const int (&sources)[kAtOnce],
-                                            int channels) {
-  constexpr int kPerWord = 4 / sizeof(T);
-  Input values[kAtOnce][4] = {};
-#pragma unroll
-  for (int c = 0; c < 4 && c < channels; ++c, image += p.source.channel_stride) {
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      if (sources[i] >= 0) values[i][c] = image[sources[i]];
-  }
-#pragma unroll
-  for (int c = 0; c < 4 && c < channels; c += kPerWord, to += p.plane_words) {
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      uint32_t word;
-      if constexpr (sizeof(Input) == 2)
-        word = values[i][c] | uint32_t(values[i][c + 1]) << 16;
-      else
-        word = make_word<T>(values[i][c], values[i][c + kPerWord - 1]);
-      if (i * kThreads < count) to[i * kThreads] = word;
+// Writes what each column of a tile adds to a pixel's place in its sample, and then each row.
+__device__ __forceinline__ void find_lines(const Params& p, int* lines, const int (&corner)[3]) {
+  const Source& in = p.source;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < p.lines; i += kThreads) {
+    int slice = i - p.tile_width.value();
+    if (slice < 0) {
+      lines[i] = in.offset_along(2, corner[2] + i);
+    } else {
+      const int row = p.tile_height.peel(slice);
+      lines[i] = max(in.offset_along(1, corner[1] + row) +
+                         in.offset_along(0, corner[0] + slice * in.dilation[0]),
+                     Source::kOutside);
     }
   }
 }
 
-// Copies the input that a tile reads, whose first pixel is at `corner`.
-template <class T>
-__device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, int sample,
-                                          const int (&corner)[3]) {
-  constexpr int kAtOnce = 8;
+// Copies the input that a tile reads, four channels of kAtOnce pixels at a time. Loads of what does
+// not exist go to something that does and are masked, which costs less than predicates.
+template <class T, class Bits>
+__device__ __forceinline__ void load_tile(const Params& p, uint32_t* tile, const int* lines,
+                                          int sample) {
+  constexpr int kPerWord = 4 / sizeof(T), kAtOnce = 5;
+  const Bits* image = static_cast<const Bits*>(p.source.data) + sample * p.source.sample_stride;
 #pragma unroll 1
-  for (int first = opaque(threadIdx.x); first < p.plane_words; first += kAtOnce * kThreads) {
-    int sources[kAtOnce];
+  for (int channel = 0; channel < p.channels; channel += 4, tile += 4 / kPerWord * p.plane_words) {
+    const Bits* planes[4];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      int rest = first + i * kThreads;
-      sources[i] = -1;
-      if (rest >= p.plane_words) continue;
-      const int x = p.tile_width.peel(rest), y = p.tile_height.peel(rest);
-      sources[i] =
-          p.source.offset_of(corner[0] + rest * p.source.dilation[0], corner[1] + y, corner[2] + x);
-    }
+    for (int c = 0; c < 4; ++c)
+      planes[c] =
+          opaque_address(image + min(channel + c, p.channels - 1) * p.source.channel_stride);
 #pragma unroll 1
-    for (int channel = 0; channel < p.channels; channel += 4) {
-      const auto copy = [&](const auto* input) {
-        copy_pixels<T>(p, tile + channel * int(sizeof(T)) / 4 * p.plane_words + first,
-                       p.plane_words - first,
-                       input + sample * p.source.sample_stride + channel * p.source.channel_stride,
-                       sources, p.channels - channel);
-      };
-      if (sizeof(T) == 4 || p.source.is_float)
-        copy(static_cast<const float*>(p.source.data));
-      else if constexpr (sizeof(T) == 2)
-        copy(static_cast<const uint16_t*>(p.source.data));
+    for (int first = threadIdx.x; first < p.plane_words; first += kAtOnce * kThreads) {
+      int offsets[kAtOnce];
+      uint32_t bits[kAtOnce][4];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        int row = min(first + i * kThreads, p.plane_words - 1);
+        const int column = p.tile_width.peel(row);
+        offsets[i] = lines[column] + lines[p.tile_width.value() + row];
+#pragma unroll
+        for (int c = 0; c < 4; ++c) bits[i][c] = planes[c][unsigned(max(offsets[i], 0))];
+      }
+#pragma unroll
+      for (int c = 0; c < 4; c += kPerWord) {
+        const uint32_t mask = channel + c + kPerWord <= p.channels ? ~0u : 0xffff;
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const uint32_t low = bits[i][c], high = bits[i][c + kPerWord - 1];
+          const uint32_t word = sizeof(Bits) == 2
+                                    ? __byte_perm(low, high, 0x5410)
+                                    : make_word<T>(__uint_as_float(low), __uint_as_float(high));
+          if (channel + c < p.channels && first + i * kThreads < p.plane_words)
+            tile[c / kPerWord * p.plane_words + first + i * kThreads] =
+                word & mask & ~(offsets[i] >> 31);
+        }
+      }
     }
   }
 }
@@ -120,7 +122,8 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
   if constexpr (!kMultiplies<T>) return absent();
   extern __shared__ __align__(1024) char memory[];
   int* const offsets = reinterpret_cast<int*>(memory + p.products * kColumns * 32);
-  uint32_t* const tile = reinterpret_cast<uint32_t*>(offsets + p.products * 8);
+  int* const lines = offsets + p.products * 8;
+  uint32_t* const tile = reinterpret_cast<uint32_t*>(lines + p.lines);
   release_next_kernel();
   if (!p.constant_weights) wait_for_inputs();
   arrange_weights<T, kColumns>(p, memory, offsets);
@@ -145,18 +148,21 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
     const int left = p.tiles_x.peel(sample) << p.width_shift;
     const int top = p.tiles_y.peel(sample) * (kTilesM * 64 >> p.width_shift);
     const int slice = sample, z = p.out.extents[0].peel(sample);
-    if (index != blockIdx.x) __syncthreads();
-    load_tile<T>(
-        p, tile, sample,
-        {z * p.source.stride[0] - p.source.pad[0], top * p.source.stride[1] - p.source.pad[1],
-         left * p.source.stride[2] - p.source.pad[2]});
+    const Source& in = p.source;
+    find_lines(p, lines,
+               {z * in.stride[0] - in.pad[0], top * in.stride[1] - in.pad[1],
+                left * in.stride[2] - in.pad[2]});
+    __syncthreads();
+    if (sizeof(T) == 4 || in.is_float)
+      load_tile<T, uint32_t>(p, tile, lines, sample);
+    else if constexpr (sizeof(T) == 2)
+      load_tile<T, uint16_t>(p, tile, lines, sample);
 
     Sums accumulator;
     accumulator.start(blockIdx.y * kColumns, p.out.filters, p.out.bias);
-    const char* corners[2 * kTilesM];
+    int corners[2 * kTilesM];  // in bytes
     each_row([&](int i, int y, int x) {
-      corners[i] = reinterpret_cast<const char*>(
-          tile + y * p.source.stride[1] * p.tile_width.value() + x * p.source.stride[2]);
+      corners[i] = opaque(4 * (y * in.stride[1] * p.tile_width.value() + x * in.stride[2]));
     });
     __syncthreads();
 
@@ -164,13 +170,15 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
 #pragma unroll 1
     for (int product = 0; product < p.products; ++product) {
       const int2 pair = reinterpret_cast<const int2*>(offsets)[product * 4 + threadIdx.x % 4];
+      // Masks, since a condition would become a branch around each load.
+      const int masks[] = {opaque(~pair.x >> 31), opaque(~pair.y >> 31)};
       uint32_t a[kTilesM][4];
 #pragma unroll
       for (int i = 0; i < 4 * kTilesM; ++i) {
         const int offset = i % 4 < 2 ? pair.x : pair.y;
-        a[i / 4][i % 4] =
-            offset < 0 ? 0
-                       : *reinterpret_cast<const uint32_t*>(corners[i / 4 * 2 + i % 2] + offset);
+        const char* word = reinterpret_cast<const char*>(tile) + max(offset, 0);
+        a[i / 4][i % 4] = *reinterpret_cast<const uint32_t*>(word + corners[i / 4 * 2 + i % 2]) &
+                          masks[i % 4 / 2];
       }
       products.add(accumulator.sums, a, product);
     }

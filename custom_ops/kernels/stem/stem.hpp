@@ -28,6 +28,7 @@ struct Params {
   int width_shift;                  // a tile is 2^width_shift outputs wide
   Divisor tile_width, tile_height;  // of the input that it reads
   int plane_words, planes;
+  int lines;  // its columns, and the rows of all its slices
   Divisor tiles_x, tiles_y;
   // For a norm, each sample has its own blocks, and each warp makes a part of its statistics.
   PartialSums* partials;

@@ -8,10 +8,12 @@ using namespace stem;
 
 template <class T> void add_tiles(KernelTable& table) {
   constexpr int kBlocks = sizeof(T) == 4 ? 4 : 3;  // with 64 sums to a thread
-  add_kernel<T, 1, 32, WarpgroupProducts<T, 32>>(table);
   add_kernel<T, 2, 64, WarpgroupProducts<T, 64>, kBlocks>(table);
   add_kernel<T, 2, 32, WarpgroupProducts<T, 32>>(table);
-  add_kernel<T, 4, 32, WarpgroupProducts<T, 32>, kBlocks>(table);
+  if constexpr (std::is_same_v<T, __half>) {
+    add_kernel<T, 1, 32, WarpgroupProducts<T, 32>>(table);
+    add_kernel<T, 4, 32, WarpgroupProducts<T, 32>, kBlocks>(table);
+  }
 }
 
 }  // namespace
