@@ -15,8 +15,8 @@ namespace onnxfuse::finishing {
 
 using namespace elementwise;
 
-constexpr int kWarp = 32, kMaxTeam = 1024, kLeastThreads = 128;
-constexpr int kTogether = 4;  // loads in flight per thread
+constexpr int kWarp = 32, kMaxTeam = 512, kLeastThreads = 128;
+constexpr int kTogether = 8;  // loads in flight per thread
 
 template <class T> struct Arguments {
   PartialSums* sums;
@@ -53,15 +53,18 @@ __global__ void __launch_bounds__(kMaxTeam, 1)
     PartialSums parts[kTogether] = {};
 #pragma unroll
     for (int i = 0; i < kTogether; ++i)
-      if (first + i * members < count) parts[i] = sums[int64_t{first + i * members} * a.stride];
+      if (first + i * members < count) parts[i] = sums[unsigned(first + i * members) * a.stride];
+    PartialSums all = {};
 #pragma unroll
-    for (const PartialSums& part : parts) moments.join(Moments::of(part));
+    for (const PartialSums& part : parts) absorb(all, part);
+    moments.join(Moments::of(all));
   }
   moments.join_lanes(members);
   if (members > kWarp) {
     const int warps = members / kWarp;
     if (member % kWarp == 0) by_warp[member / kWarp] = moments;
     __syncthreads();
+    if (member / kWarp * kWarp >= a.group_channels) return;
     moments = by_warp[member & (warps - 1)];
     moments.join_lanes(warps);
   }
@@ -87,12 +90,17 @@ void launch_finish(const NormStatistics& op, const Partials& partials, const Dev
                    cudaStream_t stream) {
   const int64_t groups = op.channels / op.group_channels;
   const int64_t entries = op.group_channels / partials.width * partials.parts;
+  require_countable(entries);
   const auto join = [&](int64_t runs, int64_t run_entries, int stride) {
     const int64_t teams = op.batch * groups * runs;
     const int64_t wanted = std::max(ceil_div<int64_t>(run_entries, kTogether), op.group_channels);
     int team = int(std::bit_ceil(uint64_t(std::min<int64_t>(wanted, kMaxTeam))));
+    // A warp costs no more than a part of one.
+    while (team < std::min<int64_t>(kWarp, run_entries) &&
+           teams * team < kWarp * device.multiprocessors)
+      team *= 2;
     // Teams that cannot all be resident would only wait for each other.
-    while (team > kWarp && teams * team > int64_t{kMaxTeam} * device.multiprocessors) team /= 2;
+    while (team > kWarp && teams * team > int64_t{kMaxTeam} * 2 * device.multiprocessors) team /= 2;
     const int threads = team > kWarp ? team : kLeastThreads;
     launch(finish_norm_kernel<T>,
            {.grid = unsigned(ceil_div<int64_t>(teams * team, threads)),

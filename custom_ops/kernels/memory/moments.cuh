@@ -6,6 +6,18 @@
 
 namespace onnxfuse {
 
+// Adds `part` to sums that keep the pivot of their first part. This is cheaper than joining
+// moments, and as accurate for a handful of parts.
+__device__ __forceinline__ void absorb(PartialSums& sums, const PartialSums& part) {
+  if (sums.count == 0) sums.pivot = part.pivot;
+  const float gap = part.pivot - sums.pivot, moved = fmaf(part.count, gap, part.sum);
+  if (part.count > 0) {
+    sums.count += part.count;
+    sums.sum += moved;
+    sums.squares += fmaf(gap, moved + part.sum, part.squares);
+  }
+}
+
 struct Moments {
   float count = 0, mean = 0, spread = 0;  // the last is the sum of (x - mean)^2
 

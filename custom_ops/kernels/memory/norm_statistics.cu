@@ -90,11 +90,11 @@ __global__ void __maxnreg__(80) statistics_kernel(const __grid_constant__ Argume
   int rank = thread;
   const int column = a.slab.peel(rank);
   if (rank < a.ranks) {
-    Moments moments;
+    PartialSums all = {};
 #pragma unroll 4
     for (int i = rank; i < a.rows; i += a.ranks)
-      moments.join({counts[i], by_row[i * slab + column].x, by_row[i * slab + column].y});
-    by_rank[column * a.ranks + rank] = moments;
+      absorb(all, {counts[i], by_row[i * slab + column].x, 0, by_row[i * slab + column].y});
+    by_rank[column * a.ranks + rank] = Moments::of(all);
   }
   __syncthreads();
 
@@ -125,15 +125,17 @@ struct Division {
 };
 
 // One launch, in which a block has whole groups, is best where that leaves each block little to
-// read or makes enough blocks. A slab is 32-byte sectors at least, and grows to 128-byte lines
-// while there are more blocks than multiprocessors.
+// read or makes enough blocks. A slab is 32-byte sectors at least, and grows to 128-byte lines, or
+// a round of loads, while there are more blocks than multiprocessors.
 std::optional<Division> divide_by_groups(const NormStatistics& op, int64_t vector,
                                          const Device& device) {
   const int64_t element = size_of(op.type), unit = std::lcm(vector, op.group_channels);
   if (unit > kMaxSlab) return {};
   const auto blocks = [&](int64_t slab) { return op.batch * ceil_div(op.channels, slab); };
   int64_t slab = std::min(round_up(32 / element, unit), op.channels);
-  while (slab * element < 128 && 2 * slab <= std::min<int64_t>(op.channels, kMaxSlab) &&
+  const auto is_short = [&] { return 2 * op.area * slab / vector <= kThreads * kTogether; };
+  while ((slab * element < 128 || is_short()) &&
+         2 * slab <= std::min<int64_t>(op.channels, kMaxSlab) &&
          blocks(2 * slab) >= device.multiprocessors)
     slab *= 2;
   const int64_t loads = op.area * slab / vector;

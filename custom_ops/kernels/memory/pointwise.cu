@@ -1,4 +1,6 @@
 // Pointwise. A thread takes one vector of channels in kPixels pixels.
+#include <utility>
+
 #include "kernels/device/vector.cuh"
 #include "kernels/memory/strips.cuh"
 #include "ops/pointwise.hpp"
@@ -16,12 +18,21 @@ struct MergedAxis {
   int x_stride = 0, z_stride = 0;
 };
 
+// The activations, in the order in which they run.
+enum StageIndex { kOfZ, kFirst, kSecond };
+
+struct Stage {
+  Activation activation;
+  ChannelValues slope, frequency;
+};
+
 template <class T> struct Arguments {
   const T *x, *z;
   T* y;
-  ChannelValues multiplier, bias, slope, slope2, frequency, frequency2, scale, shift;
-  Epilogue epilogue;
-  Activation residual_activation;
+  ChannelValues multiplier, bias, scale, shift;
+  Stage stages[kSecond + 1];
+  int last_stage;
+  Residual residual;
   const T* gate;
   const float* norm;
   int gate_pitch, x_channels, y_pitch;
@@ -108,29 +119,37 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
     for (int i = 0; i < kValues; ++i) values[i] = function(values[i], i / V, i % V);
   };
   const auto affine = [&](float value, int, int i) { return fmaf(value, factors[i], terms[i]); };
-  const auto activate_all = [&](const Activation& activation, const ChannelValues& slope,
-                                const ChannelValues& frequency) {
-    if (!activation.is_snake())
-      return activate(activation, values, [&](int i) { return slope.at(channel + i % V, 0); });
-    load_pair(slope, frequency);
-    update([&](float value, int, int i) { return snake(value, factors[i], terms[i]); });
-  };
   update([&](float, int p, int i) { return x[p][i]; });
   if (a.norm) update(affine), load_pair(a.multiplier, a.bias);
   if (a.gate) update([&](float value, int, int i) { return value * gate[i]; });
   if (a.multiplier.values || a.bias.values) update(affine);
-  activate_all(a.epilogue.first, a.slope, a.frequency);
-  if (a.epilogue.residual != Residual::kNone) {
-    float others[kValues];
+
+  // The stages share one copy of the activations' code. For its own stage, Z changes places with X.
+  float others[kValues];
+  const auto other = [&](int p, int i) { return kActivatesZ ? others[p * V + i] : z[p][i]; };
+  const auto exchange = [&] {
+    update([&](float value, int p, int i) { return std::exchange(others[p * V + i], value); });
+  };
+  if constexpr (kActivatesZ) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) others[i] = z[i / V][i % V];
-    if constexpr (kActivatesZ) activate(a.residual_activation, others, [](int) { return 0.f; });
-    if (a.epilogue.residual == Residual::kAdd)
-      update([&](float value, int p, int i) { return value + others[p * V + i]; });
-    else
-      update([&](float value, int p, int i) { return value * others[p * V + i]; });
+    exchange();
   }
-  activate_all(a.epilogue.second, a.slope2, a.frequency2);
+#pragma unroll 1
+  for (int index = kActivatesZ ? kOfZ : kFirst;; ++index) {
+    const auto& [activation, slope, frequency] = a.stages[index];
+    if (activation.has_slope()) load_pair(slope, frequency);
+    if (activation.is_snake())
+      update([&](float value, int, int i) { return snake(value, factors[i], terms[i]); });
+    else
+      activate(activation, values, [&](int i) { return factors[i % V]; });
+    if (kActivatesZ && index == kOfZ) exchange();
+    if (index == kFirst && a.residual == Residual::kAdd)
+      update([&](float value, int p, int i) { return value + other(p, i); });
+    if (index == kFirst && a.residual == Residual::kMul)
+      update([&](float value, int p, int i) { return value * other(p, i); });
+    if (index == a.last_stage) break;
+  }
   if (a.scale.values || a.shift.values) load_pair(a.scale, a.shift), update(affine);
 #pragma unroll
   for (int p = 0; p < kPixels; ++p)
@@ -168,14 +187,13 @@ void launch_pointwise(const Pointwise& step, const Device& device, cudaStream_t 
                  .y = static_cast<T*>(step.output),
                  .multiplier = step.multiplier,
                  .bias = step.bias,
-                 .slope = step.slope,
-                 .slope2 = step.slope2,
-                 .frequency = step.frequency,
-                 .frequency2 = step.frequency2,
                  .scale = step.scale,
                  .shift = step.shift,
-                 .epilogue = step.epilogue,
-                 .residual_activation = step.residual_activation,
+                 .stages = {{step.residual_activation},
+                            {step.epilogue.first, step.slope, step.frequency},
+                            {step.epilogue.second, step.slope2, step.frequency2}},
+                 .last_stage = step.epilogue.second == Activation{} ? kFirst : kSecond,
+                 .residual = step.epilogue.residual,
                  .gate = static_cast<const T*>(step.gate),
                  .norm = step.norm,
                  .gate_pitch = int(step.gate_pitch()),

@@ -2,6 +2,7 @@
 // keeps the input's two nearest rows, already blended along the other axes, so an enlarged image
 // costs few loads and two products for each element.
 #include <algorithm>
+#include <bit>
 
 #include "kernels/device/divisor.hpp"
 #include "kernels/device/vector.cuh"
@@ -13,7 +14,7 @@ namespace {
 
 using namespace elementwise;
 
-constexpr int kMostRows = 32;
+constexpr int kMostRows = 32, kBlockRows = 1024;  // in a strip, and in all of a block's
 
 struct Doubling {
   const uint4* x;
@@ -42,7 +43,7 @@ template <class T> struct Arguments {
   T* y;
   unsigned items;
   Divisor channels, columns, strips, depth;
-  int strip_rows;
+  int row_bits, block_rows;  // a strip has 1 << row_bits rows
   // A thread's elements are neighbours. Where the rows are not aligned for that, they are `columns`
   // apart, so that each store is contiguous across the warp.
   bool stores_vectors;
@@ -64,18 +65,31 @@ __global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
   constexpr int V = 16 / sizeof(T), kPieces = kGathers ? V : 1, kWidth = V / kPieces;
   constexpr int kSides = kAxes > 0 ? 2 : 1, kPlanes = kAxes == 3 ? 2 : 1;
   release_next_kernel();
-  if (item_index() >= a.items) return;
   const auto& [depth, height, width] = a.axes;
   const auto locate = [&](const ResizeAxis& axis, int at) -> Neighbours {
     if constexpr (kAxes > 0) return axis.neighbours(a.coordinates, at);
     const int nearest = axis.nearest(a.coordinates, a.rounding, at);
     return {{nearest, nearest}};
   };
+  // The block's strips follow each other, and its threads work out their rows together.
+  __shared__ __align__(16) Neighbours sources[kBlockRows];
+  const int first_strip = a.columns.divide(blockIdx.x * blockDim.x);
+  for (int i = threadIdx.x; i < a.block_rows; i += blockDim.x) {
+    int strip = first_strip + (i >> a.row_bits);
+    const int row = (a.strips.peel(strip) << a.row_bits) + (i & (1 << a.row_bits) - 1);
+    sources[i] = locate(height, min(row, height.output - 1));
+  }
+  __syncthreads();
+  if (item_index() >= a.items) return;
+
   const int channels = a.channels.value();
   const int x_pitch = width.input * channels, y_pitch = width.output * channels;
   int sample = int(item_index());
-  const int column = a.columns.peel(sample), first_row = a.strips.peel(sample) * a.strip_rows;
-  const int plane = a.depth.peel(sample), end_row = min(first_row + a.strip_rows, height.output);
+  const int column = a.columns.peel(sample);
+  const Neighbours* source = sources + (sample - first_strip << a.row_bits);
+  const int first_row = a.strips.peel(sample) << a.row_bits;
+  const int plane = a.depth.peel(sample),
+            end_row = min(first_row + (1 << a.row_bits), height.output);
   const bool whole = !kGathers || a.stores_vectors;
   const unsigned first = whole ? column * V : column, step = whole ? 1 : a.columns.value();
 
@@ -90,7 +104,7 @@ __global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
   Neighbours planes = kAxes == 2 ? Neighbours{{plane}} : locate(depth, plane);
   for (int& at : planes.at) at = (sample * depth.input + at) * height.input;
   T* y = a.y + ((sample * depth.output + plane) * height.output + first_row) * y_pitch + first;
-  Neighbours rows = locate(height, first_row);
+  Neighbours rows = *source;
 
   using Taps = Vector<T, kWidth>[kPlanes][kSides][kPieces];
   const auto load = [&](Taps& taps, int row) {
@@ -141,7 +155,7 @@ __global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
         if (first + i * step < y_pitch) y[i * step] = T(values[i]);
     }
     if (++row == end_row) break;
-    rows = locate(height, row);
+    rows = *++source;
   }
 }
 
@@ -170,18 +184,26 @@ void launch_doubling(const Resize& resize, const Device& device, cudaStream_t st
 
 template <class T, bool kGathers>
 const char* launch_strips(const Resize& resize, const Device& device, cudaStream_t stream) {
-  const auto& [depth, height, width] = resize.axes;
+  auto [depth, height, width] = resize.axes;
+  // Strips run along a single axis too, if its pixels are whole sectors.
+  if (!kGathers && keeps(height) && height.input == 1 && resize.channels * sizeof(T) >= 32)
+    std::swap(height, width);
   const int64_t row_bytes = width.output * resize.channels * sizeof(T);
   const int64_t columns = ceil_div<int64_t>(row_bytes, 16);
   const int64_t threads_in_a_row = resize.batch * depth.output * columns;
   // Strips as long as leave enough threads. Gathering takes longer to set up, so it does with
   // fewer.
-  const int64_t enough = int64_t{kGathers ? 512 : 1536} * device.multiprocessors;
+  const int64_t enough = int64_t{kGathers ? 1024 : 1536} * device.multiprocessors;
+  const auto block_strips = [&](int threads) {
+    return int(ceil_div<int64_t>(threads - 1, columns)) + 1;
+  };
   int rows = 1;
   while (rows < std::min(kMostRows, height.output) &&
+         2 * rows * block_strips(kMaxThreads) <= kBlockRows &&
          threads_in_a_row * ceil_div(height.output, 2 * rows) >= enough)
     rows *= 2;
   const int strips = ceil_div(height.output, rows);
+  const LaunchShape shape = cover(threads_in_a_row * strips, device);
   const Arguments<T> a{static_cast<const T*>(resize.input),
                        static_cast<T*>(resize.output),
                        unsigned(threads_in_a_row * strips),
@@ -189,13 +211,14 @@ const char* launch_strips(const Resize& resize, const Device& device, cudaStream
                        Divisor(columns),
                        Divisor(strips),
                        Divisor(depth.output),
-                       rows,
+                       std::countr_zero(unsigned(rows)),
+                       rows * block_strips(shape.block.x),
                        access_bytes(row_bytes, {resize.output}) == 16,
                        {depth, height, width},
                        resize.coordinates,
                        resize.rounding};
   const auto run = [&](void (*kernel)(Arguments<T>), const char* name) {
-    launch(kernel, cover(a.items, device), device, stream, a);
+    launch(kernel, shape, device, stream, a);
     return name;
   };
   if (!resize.linear) return run(resize_kernel<T, 0, kGathers>, "resize_nearest");

@@ -2,7 +2,7 @@
 // that cannot. The threads cover the output, whose pixels each come from one run of the result.
 #include <algorithm>
 
-#include "kernels/device/architecture.cuh"
+#include "kernels/device/vector.cuh"
 #include "kernels/memory/strips.cuh"
 #include "ops/conv_buffers.hpp"
 
@@ -13,6 +13,8 @@ using namespace elementwise;
 
 constexpr int kEach = 16, kTile = kMaxThreads * kEach;  // elements
 constexpr int kMostChannels = 64, kMostPixels = 512;    // in a tile
+
+constexpr int kRun = 8, kLoads = 4, kPlaneTile = kMaxThreads * kLoads * kRun, kMostLines = 256;
 
 // Counts in units of `unit` elements.
 struct Sources {
@@ -134,6 +136,128 @@ __global__ void __launch_bounds__(kMaxThreads, 4) store_tiles(const __grid_const
   }
 }
 
+struct Planes {
+  const void* result;
+  void* y;
+  Divisor vectors, runs;  // of a tile's pixel, and of its line
+  Divisor across, down;   // tiles in a sample
+  Divisor channels, factors[3];
+  Divisor row,
+      height;  // the elements in a row of the output, and the rows in a plane of the result
+  int filters, kept, pixels, area, plane, pitch;
+  bool backwards;
+};
+
+// A channels-first output of a 16-bit result, in whole vectors on both sides. A tile is some pixels
+// by a slab of filters, which is all of them in a shuffle. Shared memory holds it as lines, one for
+// each channel and each phase but those along the width.
+template <class T, class Output>
+__global__ void __launch_bounds__(kMaxThreads, 4) store_planes(const __grid_constant__ Planes a) {
+  if constexpr (!kHasType<T>) return absent();
+  __shared__ uint32_t words[kPlaneTile / 2 + kMostLines];
+  release_next_kernel();
+  int sample = int(block_index(a.backwards)), row = threadIdx.x;
+  const int slab = a.vectors.value() * kRun, first_filter = a.across.peel(sample) * slab;
+  const int first_pixel = a.down.peel(sample) * a.pixels,
+            pixels = min(a.pixels, a.area - first_pixel);
+  const int filter = a.vectors.peel(row) * kRun, rows = a.vectors.divide(kMaxThreads);
+  const int filters = min(slab, a.kept - first_filter), spread = a.factors[2].value();
+  const int end = row < rows && filter < filters ? pixels : 0;
+  const T* from = static_cast<const T*>(a.result) + (sample * a.area + first_pixel) * a.filters +
+                  first_filter + filter;
+  wait_knowing(end);
+  uint4 loaded[kLoads];
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i)
+    if (row + i * rows < end)
+      loaded[i] = *reinterpret_cast<const uint4*>(from + (row + i * rows) * a.filters);
+#pragma unroll
+  for (int j = 0; j < kRun; ++j) {
+    int phase = filter + j;
+    const int channel = a.channels.peel(phase), along = a.factors[2].peel(phase);
+    uint16_t* to =
+        reinterpret_cast<uint16_t*>(words + (phase * a.channels.value() + channel) * a.pitch) +
+        along;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const uint32_t pairs[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
+      if (row + i * rows < end && filter + j < filters)
+        to[(row + i * rows) * spread] = uint16_t(pairs[j / 2] >> j % 2 * 16);
+    }
+  }
+  __syncthreads();
+
+  Output* y = static_cast<Output*>(a.y) + (sample * a.channels.value() + first_filter) * a.plane;
+  const int items = a.factors[2].divide(filters) * a.runs.value();
+#pragma unroll 2
+  for (int item = threadIdx.x; item < items; item += kMaxThreads) {
+    int line = item;
+    const int run = a.runs.peel(line);
+    if (run * kRun >= pixels * spread) continue;
+    Vector<T, kRun> values;
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i) values.words[i] = words[line * a.pitch + run * kRun / 2 + i];
+    int d = first_pixel * spread + run * kRun;
+    const int w = a.row.peel(d), h = a.height.peel(d);
+    const int channel = a.channels.peel(line), below = a.factors[1].peel(line);
+    const int stored_row =
+        ((d * a.factors[0].value() + line) * a.height.value() + h) * a.factors[1].value() + below;
+    Output* to = y + (channel * a.plane + stored_row * a.row.value() + w);
+    if constexpr (std::is_same_v<T, Output>) {
+      values.store(to);
+    } else {
+      float wide[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) wide[i] = values[i];
+      Vector<float, kRun>::from_floats(wide).store(to);
+    }
+  }
+}
+
+// Without a shuffle, a plane counts as one row.
+int64_t row_of(const ConvProblem& p) {
+  return p.store.phases() > 1 ? p.axes[2].output * p.store.shuffle[2] : p.output_area();
+}
+
+bool suits_planes(const ResultStore& step) {
+  const ConvProblem& p = step.problem;
+  return p.store.channels_first && size_of(p.types.weights) == 2 &&
+         access_bytes(2 * (p.filters | row_of(p)), {step.result, step.output}) == 16 &&
+         (p.store.phases() == 1 || p.filters - p.store.dropped <= kMostLines);
+}
+
+template <class T>
+void launch_planes(const ResultStore& step, const Device& device, cudaStream_t stream) {
+  const ConvProblem& p = step.problem;
+  const auto& [deep, high, spread] = p.store.shuffle;
+  const bool shuffles = p.store.phases() > 1;
+  const int64_t kept = p.filters - p.store.dropped, all = ceil_div<int64_t>(kept, kRun);
+  const int64_t across = shuffles ? 1 : ceil_div<int64_t>(all, kMostChannels / kRun);
+  const int64_t vectors = ceil_div(all, across), pixels = kMaxThreads / vectors * kLoads / 16 * 16;
+  const int64_t down = ceil_div(p.output_area(), pixels);
+  const Planes a{.result = step.result,
+                 .y = step.output,
+                 .vectors = Divisor(vectors),
+                 .runs = Divisor(pixels * spread / kRun),
+                 .across = Divisor(across),
+                 .down = Divisor(down),
+                 .channels = Divisor(p.stored_channels()),
+                 .factors = {Divisor(deep), Divisor(high), Divisor(spread)},
+                 .row = Divisor(row_of(p)),
+                 .height = Divisor(shuffles ? p.axes[1].output : 1),
+                 .filters = int(p.filters),
+                 .kept = int(kept),
+                 .pixels = int(pixels),
+                 .area = int(p.output_area()),
+                 .plane = int(p.output_area() * p.store.phases()),
+                 .pitch = int(pixels * spread / 2 + 1),  // an odd one spreads lines over the banks
+                 .backwards = !last_launch_went_backwards};
+  launch(
+      p.types.output == DataType::kFloat32 ? store_planes<T, float> : store_planes<T, T>,
+      {.grid = unsigned(p.batch * down * across), .block = kMaxThreads, .backwards = a.backwards},
+      device, stream, a);
+}
+
 void launch_vectors(const ResultStore& step, const Device& device, cudaStream_t stream) {
   constexpr int kSeveral = 4;
   const ConvProblem& p = step.problem;
@@ -185,8 +309,11 @@ const char* run_on_gpu(const ResultStore& step, const Device& device, cudaStream
     launch_vectors(step, device, stream);
     return "store_vectors";
   }
-  with_type(p.types.weights, [&]<class T>(T) { launch_tiles<T>(step, device, stream); });
-  return "store_tiles";
+  return with_type(p.types.weights, [&]<class T>(T) -> const char* {
+    if constexpr (sizeof(T) == 2)
+      if (suits_planes(step)) return launch_planes<T>(step, device, stream), "store_planes";
+    return launch_tiles<T>(step, device, stream), "store_tiles";
+  });
 }
 
 }  // namespace onnxfuse
