@@ -27,4 +27,7 @@ def test_a_hybrid_network_matches(seed, library):
     assert_close(actual, run(model, graph.feeds), TOLERANCE["fp16"])
     assert {launch.provider for launch in launches} <= {"cuda"}
     kernels = [launch.kernel for launch in launches if launch.op == "FusedAttention"]
-    assert kernels == ["attention_32"] * 2 * library
+    assert (
+        kernels
+        == ["attention_32" if graph.channels <= 32 * graph.heads else "attention_64"] * 2 * library
+    )

@@ -43,7 +43,7 @@ def attend(q, k, v, bias=None, mask=None, tokens=None, head_scales=None, *, attr
 def _kernel(dtype, width, is_aligned, is_long):
     if dtype == np.float32 or not is_aligned or width > 160:
         return "attention_general"
-    widths = (32, 48, 64, 96, 160) if dtype == np.float16 else (64, 160)
+    widths = (32, *[48] * is_long, 64, 96, 160) if dtype == np.float16 else (64, 160)
     tile = next(size for size in widths if width <= size)
     return f"attention_{tile}" + "_long" * (is_long and dtype == np.float16)
 
@@ -77,7 +77,14 @@ def attention_cases(dtype, large=False):
         return normal(*shape, dtype=np.float32)
 
     if large:  # Enough blocks of 128 queries for any GPU.
-        return apart(10, 520, 515, 8, 40), apart(10, 515, 520, 8, 64, term(1, 8, 1, 520))
+        x, tokens = normal(10, 500, 240), random.permutation(500).astype(np.int32).reshape(2, 250)
+        return (
+            apart(24, 200, 131, 8, 24, term(1, 8, 200, 131)),
+            apart(24, 250, 70, 8, 64, term(1, 8, 1, 70)),
+            case(
+                x, x, x, None, None, tokens, heads=10, size=40, starts=(0, 8, 16), steps=(16,) * 3
+            ),
+        )
 
     cases = [apart(2, 70, 131, 3, size) for size in (5, 8, 32, 40, 64, 80, 160, 168)]
     cases += [apart(1, queries, keys, 2, 24) for queries, keys in [(1, 1), (17, 64), (64, 65)]]

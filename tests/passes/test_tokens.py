@@ -138,11 +138,11 @@ PYRAMID = """
 @pytest.mark.parametrize(
     ("source", "filters", "folds"), [("coarse", 8, 1), ("coarse", 24, 0), ("s", 8, 0)]
 )
-def test_a_pyramid_of_projections_becomes_a_sum(source, filters, folds):
+def test_a_pyramid_of_projections_is_folded(source, filters, folds):
     weights = {"w0": (8, 4, 1, 1), **{f"w{i}": (8, 8, 1, 1) for i in (1, 2, 3)}}
     weights |= {"w4": (filters, 16, 1, 1), "b2": (8,), "b3": (8,), "b4": (filters,)}
     result = check(build(PYRAMID.format(source), sizes=[2, 8, 5, 7], **weights))
-    assert result.report.blocks["pyramid of projections as a sum"] == folds
+    assert result.report.blocks["pyramid of projections"] == folds
 
 
 TOKENS = """
@@ -198,3 +198,23 @@ def test_large_weights_that_the_model_transposes_are_folded():
     body = TOKENS + "u = Transpose (w2) y = MatMul (h, u)"
     result = check(build(body, outputs="float[?,?,?] y", w2=(8200, 8), **STEM))
     assert ops(result)["FusedGemm"] == 2
+
+
+@pytest.mark.parametrize(
+    ("widths", "sums", "joins"),
+    [((2, 3, 5), 0, 1), ((2, 3, 12), 0, 1), ((2, 16, 20), 1, 0), ((20, 4, 16), 0, 1)],
+)
+def test_each_level_is_resized_where_it_is_narrower(widths, sums, joins):
+    level = """
+        c{0} = Conv <strides = [{0}, {0}]> (x, w{0}) r{0} = Tanh (c{0}) p{0} = Conv (r{0}, u{0}, b{0})
+        up{0} = Resize <mode = "linear"> (p{0}, "", "", sizes)
+    """
+    body = "".join(map(level.format, (1, 2, 3)))
+    body += "j = Concat <axis = 1> (up3, up2, up1) m = Conv (j, w, b1) y = Relu (m)"
+    weights = {"w": (16, 48, 1, 1), "sizes": [2, 16, 5, 7]}
+    for i, width in enumerate(widths, 1):
+        weights |= {f"w{i}": (width, 4, 1, 1), f"u{i}": (16, width, 1, 1), f"b{i}": (16,)}
+    result = check(build(body, **weights))
+    blocks, counts = result.report.blocks, ops(result)
+    assert (blocks["pyramid of projections"], counts["Pointwise"]) == (1, sums)
+    assert counts["ChannelConcat"] + blocks["Concat written in place"] == joins

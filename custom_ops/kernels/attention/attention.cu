@@ -69,20 +69,26 @@ const char* launch_attention(const Attention& a, const Device& device, cudaStrea
     const auto run = [&]<int kBlocks, class Shape>(elementwise::Constant<kBlocks>, Shape,
                                                    const char* name) {
       const dim3 grid(unsigned(pairs * ceil_div(a.queries, Shape::kQueries)));
-      launch(tiled_kernel<T, Shape, kBlocks>, {grid, dim3(kThreads), Shape::kSharedBytes}, device,
-             stream, a);
+      launch(tiled_kernel<T, Shape, kBlocks>,
+             {.grid = grid,
+              .block = dim3(kThreads),
+              .shared_bytes = Shape::kSharedBytes,
+              .even = true},
+             device, stream, a);
       return name;
     };
     using elementwise::Constant;
     const int width = is_aligned(a) ? std::max(a.key_channels, a.value_channels) : INT32_MAX;
     if constexpr (std::is_same_v<T, __half>) {  // The build has no room for these in bfloat16 too.
-      // Two bands read half as much shared memory, if they still fill the GPU.
-      const bool is_long = !a.is_cosine() && a.queries >= 512 && a.keys >= 512 &&
-                           pairs * ceil_div(a.queries, 128) >= 2 * device.multiprocessors;
+      // Two bands fetch the keys half as often, if they have no more idle rows and fill the GPU.
+      const bool is_long =
+          !a.is_cosine() && a.keys > 64 &&
+          8 * round_up<int64_t>(a.queries, 128) <= 9 * round_up<int64_t>(a.queries, 64) &&
+          2 * pairs * ceil_div(a.queries, 128) >= 3 * device.multiprocessors;
+      if (width <= 32 && is_long) return run(Constant<3>{}, Tile<32, 64, 2>{}, "attention_32_long");
       if (width <= 32) return run(Constant<4>{}, Tile<32, 64, 1>{}, "attention_32");
       if (width <= 48 && is_long) return run(Constant<2>{}, Tile<48, 64, 2>{}, "attention_48_long");
       if (width <= 64 && is_long) return run(Constant<2>{}, Tile<64, 64, 2>{}, "attention_64_long");
-      if (width <= 48) return run(Constant<4>{}, Tile<48, 64, 1>{}, "attention_48");
       if (width > 64 && width <= 96) return run(Constant<2>{}, Tile<96, 64, 1>{}, "attention_96");
     }
     if (width <= 64) return run(Constant<3>{}, Tile<64, 64, 1>{}, "attention_64");

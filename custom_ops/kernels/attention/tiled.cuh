@@ -5,9 +5,9 @@
 
 #include <cfloat>
 
-#include "kernels/device/launch.cuh"
 #include "kernels/device/mma.cuh"
 #include "kernels/device/vector.cuh"
+#include "kernels/memory/elementwise.cuh"
 #include "ops/attention.hpp"
 
 namespace onnxfuse::attention {
@@ -42,22 +42,27 @@ template <class T, class Tile, int kRows>
 __device__ __forceinline__ void fetch(T* to, const Attention::Operand& from, int channels,
                                       unsigned head, const Attention::Rows& rows, int first,
                                       int length) {
-  constexpr int kPasses = ceil_div(kRows, kThreads / 2);
-  if (kRows < kThreads / 2 && threadIdx.x >= 2 * kRows) return;
+  // Each request to L2 costs the same up to a line, so neighbouring threads take one row.
+  constexpr int kLanes = Tile::kChannels > 32 && Tile::kChannels <= 64 ? 8 : 4;
+  constexpr int kRowsAtOnce = kThreads / kLanes, kPasses = kRows / kRowsAtOnce;
+  constexpr int kPieces = ceil_div(Tile::kChannels, 8 * kLanes);
+  const int own_row = threadIdx.x / kLanes, channel = threadIdx.x % kLanes * 8;
+  if (channel >= Tile::kChannels) return;
+  const T* base = head_of<T>(from, 0, head) + channel;
+  const auto target = [&](int i) {
+    return to + (own_row + i / kPieces * kRowsAtOnce) * Tile::kPitch + channel +
+           i % kPieces * kLanes * 8;
+  };
+  CopyBatch<kPasses * kPieces> batch;
 #pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    // Two threads share a row, and so read whole sectors.
-    const int row = pass * kThreads / 2 + threadIdx.x / 2, half = threadIdx.x % 2 * 8;
-    const T* source = head_of<T>(from, rows[min(first + row, length - 1)], head) + half;
-    const int wanted = first + row < length ? channels - half : 0;
-    T* target = to + row * Tile::kPitch + half;
-    CopyBatch<Tile::kChannels / 16> batch;
-#pragma unroll
-    for (int c = 0; c < Tile::kChannels; c += 16)
-      batch.start(c / 16, {target + c, source + c, c < wanted});
-#pragma unroll
-    for (int c = 0; c < Tile::kChannels; c += 16) batch.land(c / 16, target + c);
+  for (int i = 0; i < kPasses * kPieces; ++i) {
+    const int token = first + own_row + i / kPieces * kRowsAtOnce,
+              further = i % kPieces * kLanes * 8;
+    const T* source = base + rows[min(token, length - 1)] * unsigned(from.pitch);
+    batch.start(i, {target(i), source + further, token < length && channel + further < channels});
   }
+#pragma unroll
+  for (int i = 0; i < kPasses * kPieces; ++i) batch.land(i, target(i));
 }
 
 // The factor of one row of shared memory, in cosine attention.
@@ -69,7 +74,7 @@ template <class T> __device__ __forceinline__ float factor_of(const Attention& a
 #pragma unroll
     for (int i = 0; i < 8; ++i) squares += chunk[i] * chunk[i];
   }
-  return a.factor_for(squares);
+  return fminf(rsqrtf(squares), __fdividef(1, a.min_norm));
 }
 
 // A lane's score [n][i] of a band is that of query lane / 4 + i / 2 * 8 and key
@@ -113,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
                           a.keys);
     commit_copies();
   };
-  wait_for_inputs();
+  elementwise::wait_knowing(head, query_rows.first, key_rows.first, first_query);
 
   T* const warp_tile = stages + Tile::kStage + warp_row * kPitch;
   fetch<T, Tile, Tile::kQueries>(stages + Tile::kStage, a.q, a.key_channels, head, query_rows,

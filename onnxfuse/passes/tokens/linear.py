@@ -112,56 +112,61 @@ def _level(part: Tensor) -> tuple[Node, Node | None] | None:
 
 def _fold_pyramid(graph: Graph, concat: Node, conv: Node) -> None:
     levels = [level for part in concat.inputs if (level := _level(part))]
-    y, filters = conv.outputs[0], weight_shape(conv)[0]
+    y, (filters, *window, _) = conv.outputs[0], weight_shape(conv)
     widths = [weight_shape(layer)[0] for layer, _ in levels]
-    # The sum is the result's size at each level, so it must be no wider than the parts were.
+    # A level may cost as much as the result, so that must be no wider than the parts were.
     if len(levels) < len(concat.inputs) or filters * len(levels) > sum(widths) or concat.keep_fp32:
         return
-    last = next((level for level in levels if level[1] is None), None)
-    if last is None or not any(resize for _, resize in levels):
+    if {resize is None for _, resize in levels} != {False, True}:
         return
     blocks = np.split(_matrix(conv).astype(np.float64), np.cumsum(widths)[:-1], axis=1)
     pairs = list(zip(blocks, (layer for layer, _ in levels), strict=True))
-    matrices = [block @ _matrix(layer).astype(np.float64) for block, layer in pairs]
+    matrices = {layer: block @ _matrix(layer).astype(np.float64) for block, layer in pairs}
     bias = _bias(conv) + sum(block @ _bias(layer) for block, layer in pairs)
     dtype = conv.inputs[Input.W].dtype
-    if not all(in_range(m, graph.context.target_type or dtype) for m in matrices) or not in_range(
-        bias, FLOAT
-    ):
+    fits = all(in_range(m, graph.context.target_type or dtype) for m in matrices.values())
+    if not fits or not in_range(bias, FLOAT):
         return
 
-    def like(x: Tensor) -> Variable:
-        result = graph.variable(f"{x.name}_projected", y.dtype, (*shape_of(x)[:-1], filters))
+    def like(x: Tensor, channels: int) -> Variable:
+        result = graph.variable(f"{x.name}_folded", y.dtype, (*shape_of(x)[:-1], channels))
         result.in_region = True
         return result
 
+    # A level is resized before its projection or after it, whichever moves less. The first one
+    # that is projected counts half, since the conv adds it in its epilogue.
+    resized = {layer: weight_shape(layer)[-1] for layer, resize in levels if resize}
+    widest = max(resized, key=resized.__getitem__)
+    parts: dict[Node, Tensor] = {}
     total: Tensor | None = None
-    for (layer, resize), matrix in zip(levels, matrices, strict=True):
-        values = matrix.reshape(filters, *weight_shape(layer)[1:])
-        layer.inputs = [layer.inputs[0], graph.constant(f"{layer.name}_weight", values, dtype)]
-        if layer is last[0]:
-            continue
-        term = layer.outputs[0] = like(layer.outputs[0])
+    for layer, resize in levels:
+        x = layer.inputs[Input.X]
+        is_projected = resized.get(layer, 0) * (2 if layer is widest else 1) >= filters
+        if is_projected:
+            values = matrices[layer].reshape(filters, *weight_shape(layer)[1:])
+            layer.inputs = [x, graph.constant(f"{layer.name}_weight", values, dtype)]
+            x = layer.outputs[0] = like(layer.outputs[0], filters)
         if resize is not None:
-            resize.inputs[0] = term
-            term = resize.outputs[0] = like(resize.outputs[0])
-        if total is not None:
-            add = graph.add(
-                schema.POINTWISE, [term, None, None, total], [like(y)], {"residual": "Add"}
+            resize.inputs[0] = x
+            x = resize.outputs[0] = like(
+                resize.outputs[0], filters if is_projected else resized[layer]
             )
-            term = add.outputs[0]
-        total = term
-    attrs = {
-        n.replace("activation", "activation2"): conv.attrs[n]
-        for n in _ACTIVATION
-        if n in conv.attrs
-    }
-    inputs = [*last[0].inputs, graph.constant(f"{y.name}_bias", bias, FLOAT), total]
-    graph.add(
-        last[0].op,
-        inputs,
-        [y],
-        last[0].attrs | attrs | {"residual": "Add"},
-        [conv, concat, last[0]],
-    )
-    graph.context.report.blocks["pyramid of projections as a sum"] += 1
+        if not is_projected:
+            parts[layer] = x
+        elif total is None:
+            total = x
+        else:
+            terms, total = [x, None, None, total], like(y, filters)
+            graph.add(schema.POINTWISE, terms, [total], {"residual": "Add"})
+    weight = np.concatenate([matrices[layer] for layer in parts], axis=1)
+    joined, *others = parts.values()
+    if others:
+        joined = like(concat.outputs[0], weight.shape[1])
+        graph.add(schema.CHANNEL_CONCAT, list(parts.values()), [joined], {}, [concat])
+    constant = graph.constant(f"{y.name}_weight", weight.reshape(filters, *window, -1), dtype)
+    conv.inputs = [joined, constant, graph.constant(f"{y.name}_bias", bias, FLOAT)]
+    if total is not None:
+        conv.set_input(Input.Z, total)
+        conv.attrs = {n.replace("activation", "activation2"): v for n, v in conv.attrs.items()}
+        conv.attrs["residual"] = "Add"
+    graph.context.report.blocks["pyramid of projections"] += 1
