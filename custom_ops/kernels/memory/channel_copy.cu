@@ -9,7 +9,7 @@
 #include "ops/channel_copy.hpp"
 
 namespace onnxfuse {
-namespace {
+namespace copying {
 
 using namespace elementwise;
 
@@ -92,9 +92,10 @@ void copy_words(const ChannelCopy& copy, const Device& device, cudaStream_t stre
   }
 }
 
-}  // namespace
+}  // namespace copying
 
 const char* run_on_gpu(const ChannelCopy& copy, const Device& device, cudaStream_t stream) {
+  using namespace copying;
   int bytes = 16;
   for (const ChannelSlice& slice : copy.slices)
     bytes = access_bytes(bytes | slice.bytes | slice.from_pitch | slice.to_pitch,

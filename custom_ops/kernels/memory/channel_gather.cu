@@ -6,7 +6,7 @@
 #include "ops/channel_gather.hpp"
 
 namespace onnxfuse {
-namespace {
+namespace gathering {
 
 using namespace elementwise;
 
@@ -90,9 +90,10 @@ void launch_gather(const ChannelGather& gather, const Device& device, cudaStream
   launch(channel_gather_kernel<Element, Word>, cover(a.items, device), device, stream, a);
 }
 
-}  // namespace
+}  // namespace gathering
 
 const char* run_on_gpu(const ChannelGather& gather, const Device& device, cudaStream_t stream) {
+  using namespace gathering;
   require_countable(gather.pixels * gather.input_channels);
   require_countable(gather.pixels * gather.output_channels);
   const int size = size_of(gather.type);

@@ -12,7 +12,7 @@
 #include "kernels/memory/pool_accumulator.cuh"
 
 namespace onnxfuse {
-namespace {
+namespace global_pooling {
 
 using namespace elementwise;
 
@@ -154,9 +154,10 @@ const char* launch_global_pool(const GlobalPool& pool, const Device& device, cud
   return division.cluster > 1 ? "global_pool_cluster" : "global_pool";
 }
 
-}  // namespace
+}  // namespace global_pooling
 
 const char* run_on_gpu(const GlobalPool& pool, const Device& device, cudaStream_t stream) {
+  using namespace global_pooling;
   require_countable(pool.batch * pool.area * pool.channels);
   const int bytes = access_bytes(pool.channels * size_of(pool.type), {pool.input});
   return with_vector(pool.type, bytes, [&](auto value, auto width) {

@@ -5,7 +5,7 @@
 #include "ops/layer_norm.hpp"
 
 namespace onnxfuse {
-namespace {
+namespace layer_norming {
 
 using namespace elementwise;
 
@@ -179,9 +179,10 @@ const char* launch_layer_norm(const LayerNorm& norm, const Device& device, cudaS
   return run(layer_norm_kernel<T, 3, 2, 4>, "layer_norm_3");
 }
 
-}  // namespace
+}  // namespace layer_norming
 
 const char* run_on_gpu(const LayerNorm& norm, const Device& device, cudaStream_t stream) {
+  using namespace layer_norming;
   require_countable(norm.rows * norm.channels);
   return with_type(norm.type, [&](auto element) {
     return launch_layer_norm<decltype(element)>(norm, device, stream);

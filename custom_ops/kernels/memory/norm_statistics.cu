@@ -15,7 +15,7 @@
 #include "kernels/memory/finish_norm.cuh"
 
 namespace onnxfuse {
-namespace {
+namespace summing {
 
 using namespace elementwise;
 
@@ -202,17 +202,18 @@ const char* launch_statistics(const NormStatistics& op, const Device& device, cu
   return "norm_statistics_parts";
 }
 
-}  // namespace
+}  // namespace summing
 
 void finish_norm(const NormStatistics& statistics, const Partials& partials, const Device& device,
                  cudaStream_t stream) {
-  require_countable(2 * statistics.batch * statistics.channels);
+  elementwise::require_countable(2 * statistics.batch * statistics.channels);
   with_type(statistics.type,
             [&]<class T>(T) { finishing::launch_finish<T>(statistics, partials, device, stream); });
 }
 
 // The input's address, and so the width of its accesses, may not be known yet.
 size_t workspace_bytes(const NormStatistics& op, const Device& device) {
+  using namespace summing;
   size_t most = 0;
   for (const int64_t vector : {16 / size_of(op.type), 2, 1}) {
     if (op.channels % vector != 0) continue;
@@ -224,6 +225,7 @@ size_t workspace_bytes(const NormStatistics& op, const Device& device) {
 }
 
 const char* run_on_gpu(const NormStatistics& op, const Device& device, cudaStream_t stream) {
+  using namespace summing;
   require_countable(2 * op.area);
   require_countable(2 * op.batch * op.input_pitch());
   const int bytes = access_bytes((op.channels | op.input_gap) * size_of(op.type), {op.input});

@@ -6,7 +6,7 @@
 #include "ops/pointwise.hpp"
 
 namespace onnxfuse {
-namespace {
+namespace mapping {
 
 using namespace elementwise;
 
@@ -221,9 +221,10 @@ void launch_pointwise(const Pointwise& step, const Device& device, cudaStream_t 
   }
 }
 
-}  // namespace
+}  // namespace mapping
 
 const char* run_on_gpu(const Pointwise& step, const Device& device, cudaStream_t stream) {
+  using namespace mapping;
   const auto spanned = [](const Shape& shape, int64_t gap) {
     return shape.with_channels(shape.channels() + gap).elements();
   };

@@ -4,7 +4,7 @@
 #include "kernels/memory/pool_accumulator.cuh"
 
 namespace onnxfuse {
-namespace {
+namespace pooling {
 
 using namespace elementwise;
 
@@ -132,9 +132,10 @@ const char* launch_pool(const Pool& pool, const Device& device, cudaStream_t str
   return run(pool_kernel<T, V, kMode>, "pool_general");
 }
 
-}  // namespace
+}  // namespace pooling
 
 const char* run_on_gpu(const Pool& pool, const Device& device, cudaStream_t stream) {
+  using namespace pooling;
   int64_t inputs = pool.batch * pool.input_pitch(), outputs = pool.batch * pool.output_pitch();
   for (const PoolAxis& axis : pool.axes) inputs *= axis.input, outputs *= axis.output;
   require_countable(inputs);

@@ -10,7 +10,7 @@
 #include "ops/resize.hpp"
 
 namespace onnxfuse {
-namespace {
+namespace resizing {
 
 using namespace elementwise;
 
@@ -226,9 +226,10 @@ const char* launch_strips(const Resize& resize, const Device& device, cudaStream
   return run(resize_kernel<T, 3, kGathers>, "resize_trilinear");
 }
 
-}  // namespace
+}  // namespace resizing
 
 const char* run_on_gpu(const Resize& resize, const Device& device, cudaStream_t stream) {
+  using namespace resizing;
   int64_t inputs = resize.batch * resize.channels, outputs = inputs;
   for (const ResizeAxis& axis : resize.axes) inputs *= axis.input, outputs *= axis.output;
   require_countable(inputs);

@@ -7,7 +7,7 @@
 #include "ops/conv_buffers.hpp"
 
 namespace onnxfuse {
-namespace {
+namespace storing {
 
 using namespace elementwise;
 
@@ -296,9 +296,10 @@ void launch_tiles(const ResultStore& step, const Device& device, cudaStream_t st
       device, stream, a);
 }
 
-}  // namespace
+}  // namespace storing
 
 const char* run_on_gpu(const ResultStore& step, const Device& device, cudaStream_t stream) {
+  using namespace storing;
   const ConvProblem& p = step.problem;
   require_countable(p.output_pixels() * p.filters);
   require_countable(extent_of(p, Operand::kY).elements);
