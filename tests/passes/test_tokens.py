@@ -206,8 +206,8 @@ def test_large_weights_that_the_model_transposes_are_folded():
 )
 def test_each_level_is_resized_where_it_is_narrower(widths, sums, joins):
     level = """
-        c{0} = Conv <strides = [{0}, {0}]> (x, w{0}) r{0} = Tanh (c{0}) p{0} = Conv (r{0}, u{0}, b{0})
-        up{0} = Resize <mode = "linear"> (p{0}, "", "", sizes)
+        c{0} = Conv <strides = [{0}, {0}]> (x, w{0}) r{0} = Tanh (c{0})
+        p{0} = Conv (r{0}, u{0}, b{0}) up{0} = Resize <mode = "linear"> (p{0}, "", "", sizes)
     """
     body = "".join(map(level.format, (1, 2, 3)))
     body += "j = Concat <axis = 1> (up3, up2, up1) m = Conv (j, w, b1) y = Relu (m)"
