@@ -184,7 +184,7 @@ void launch_doubling(const Resize& resize, const Device& device, cudaStream_t st
 
 template <class T, bool kGathers>
 const char* launch_strips(const Resize& resize, const Device& device, cudaStream_t stream) {
-  auto [depth, height, width] = resize.axes;
+  ResizeAxis depth = resize.axes[0], height = resize.axes[1], width = resize.axes[2];
   // Strips run along a single axis too, if its pixels are whole sectors.
   if (!kGathers && keeps(height) && height.input == 1 && resize.channels * sizeof(T) >= 32)
     std::swap(height, width);
