@@ -23,8 +23,10 @@ struct OrtValue;
 
 namespace onnxfuse::ort {
 
-// The oldest version with KernelInfoGetAttributeArray_string, which reads the tuning records.
-inline constexpr uint32_t kApiVersion = 25;
+// The oldest version with GetTensorElementTypeAndShapeDataReference.
+inline constexpr uint32_t kApiVersion = 24;
+// The oldest with KernelInfoGetAttributeArray_string, which reads the tuning records.
+inline constexpr int kTextListsVersion = 25;
 
 // The C interface's enumerations are all passed as int.
 enum ErrorCode { kFail = 1, kInvalidArgument = 2 };
@@ -74,6 +76,7 @@ struct CustomOp {
 
 // Set by RegisterCustomOps, before any entry is called.
 inline std::atomic<const OrtApi*> api;
+inline std::atomic<bool> reads_text_lists;
 
 template <size_t kSlot, class Signature> struct Entry;
 

@@ -108,6 +108,12 @@ Tensor Call::input(int index, std::string_view name) {
 }
 
 Tensor Call::optional_input(int index, std::string_view name) {
+  const Tensor tensor = peek(index, name);
+  if (tensor) bytes_ += tensor.shape.elements() * element_bytes(tensor);
+  return tensor;
+}
+
+Tensor Call::peek(int index, std::string_view name) const {
   const OrtValue* value = nullptr;
   if (index >= 0) check(KernelContext_GetInput(context_, index, &value));
   Tensor tensor{name, value != nullptr};
@@ -118,18 +124,22 @@ Tensor Call::optional_input(int index, std::string_view name) {
   require(rank <= kMaxRank, name, " has rank ", rank, ", but the limit is ", kMaxRank);
   tensor.shape = Shape({sizes, rank});
   check(GetTensorData(value, &tensor.data));
-  bytes_ += tensor.shape.elements() * element_bytes(tensor);
   return tensor;
 }
 
 void* Call::output(size_t index, const Shape& shape, DataType type) {
   const int64_t bytes = shape.elements() * size_of(type);
+  void* data = open_output(index, shape);
+  if (data) bytes_ += bytes;
+  return data;
+}
+
+void* Call::open_output(size_t index, const Shape& shape) {
   OrtValue* value = nullptr;
   check(KernelContext_GetOutput(context_, index, shape.data(), shape.rank(), &value));
   void* data = nullptr;
-  if (!value) return data;
-  check(GetTensorMutableData(value, &data));
-  bytes_ += bytes;
+  if (value) check(GetTensorMutableData(value, &data));
+  if (claims) claims->push_back({index, shape, 0, data});
   return data;
 }
 
@@ -138,6 +148,7 @@ Scratch Call::scratch(size_t bytes) {
   void* memory = nullptr;
   check(KernelContext_GetScratchBuffer(context_, placement_.memory, bytes, &memory));
   if (!memory) throw DeviceError(join_text("out of memory for ", bytes, " bytes of scratch"));
+  if (claims) claims->push_back({{}, {}, bytes, memory});
   return Scratch(memory, {placement_.allocator.get()});
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,7 @@ struct Tensor {
   const void* data = nullptr;
 
   explicit operator bool() const { return present; }
+  bool operator==(const Tensor&) const = default;
   // These throw InvalidArgument when the tensor does not qualify.
   DataType type() const;
   void require_type(DataType type) const;
@@ -46,6 +48,14 @@ struct FreeScratch {
   void operator()(void* memory) const;
 };
 using Scratch = std::unique_ptr<void, FreeScratch>;
+
+// Memory that a run was given: the output at an index, or else scratch.
+struct Claim {
+  std::optional<size_t> output;
+  Shape shape;   // of an output
+  size_t bytes;  // of scratch
+  const void* data;
+};
 
 class Call {
  public:
@@ -65,8 +75,12 @@ class Call {
   bool has_input(int index) const;
   Tensor input(int index, std::string_view name);
   Tensor optional_input(int index, std::string_view name);
+  // The same, but not counted in the trace.
+  Tensor peek(int index, std::string_view name = "an input") const;
   // Null for an output that the node leaves out. May be null for an empty one.
   void* output(size_t index, const Shape& shape, DataType type);
+  // The same, but not counted in the trace.
+  void* open_output(size_t index, const Shape& shape);
   Scratch scratch(size_t bytes);
 
   // Calls `run`, which does the work and returns its kernel's name. During a trace it is recorded
@@ -92,6 +106,8 @@ class Call {
 
   // During a trace, the blocks that are being run as their parts, outermost first.
   std::vector<std::string> enclosing_blocks;
+  // While this is set, each output and each piece of scratch is added to it.
+  std::vector<Claim>* claims = nullptr;
 
  private:
   // Most nodes have few of their op's inputs, and the others cost no search and no call.

@@ -126,6 +126,7 @@ std::vector<float> Node::floats(const char* name) const {
 
 std::vector<std::string> Node::texts(const char* name) const {
   note(name);
+  if (!reads_text_lists) return {};
   OrtAllocator* allocator = nullptr;
   check(GetAllocatorWithDefaultOptions(&allocator));
   char** items = nullptr;

@@ -1,5 +1,6 @@
 // The library's entry point for ONNX Runtime: the callbacks behind each op of the table.
 #include <array>
+#include <climits>
 #include <cstdio>
 #include <deque>
 #include <map>
@@ -8,6 +9,7 @@
 #include "core/error.hpp"
 #include "core/family.hpp"
 #include "core/json.hpp"
+#include "ort/memo.hpp"
 #include "ort/operator.hpp"
 #include "ort/status.hpp"
 
@@ -82,6 +84,7 @@ const OpSpec& spec_of(const OrtCustomOp* op) { return registration(op).spec; }
 struct Kernel {
   Placement placement;
   std::unique_ptr<Operator> adapter;
+  Memo memo;
 };
 
 // The exception being handled as a status that names the node.
@@ -113,7 +116,8 @@ OrtStatus* create_kernel(const OrtCustomOp* op, const OrtApi*, const OrtKernelIn
     node.check_all_were_read();
     Placement placement(info, spec, registration(op).on_gpu);
     if (placement.device) require_type_on(*placement.device, registration(op).type);
-    *kernel = new Kernel{std::move(placement), std::move(adapter)};
+    *kernel =
+        new Kernel{std::move(placement), std::move(adapter), Memo(node, registration(op).on_gpu)};
     return nullptr;
   } catch (...) {
     return node_failure(spec.name, name,
@@ -123,10 +127,10 @@ OrtStatus* create_kernel(const OrtCustomOp* op, const OrtApi*, const OrtKernelIn
 }
 
 OrtStatus* compute(void* state, OrtKernelContext* context) {
-  const auto& [placement, adapter] = *static_cast<const Kernel*>(state);
+  auto& [placement, adapter, memo] = *static_cast<Kernel*>(state);
   try {
     Call call(placement, context);
-    adapter->compute(call);
+    memo.compute(*adapter, call);
     call.finish();
     return nullptr;
   } catch (...) {
@@ -214,6 +218,13 @@ OrtCustomOpDomain* make_domain() {
   return domain;
 }
 
+// Asking an older runtime for a later table would make it print an error.
+int minor_version(const char* version) {
+  int major = 0, minor = 0;
+  std::sscanf(version, "%d.%d", &major, &minor);
+  return major > 1 ? INT_MAX : minor;
+}
+
 OrtStatus* refuse_old_runtime(const ApiBase& base) {
   // CreateStatus is the first entry of every version's table.
   const auto create_status =
@@ -221,7 +232,7 @@ OrtStatus* refuse_old_runtime(const ApiBase& base) {
   char message[160];
   std::snprintf(
       message, sizeof message,
-      "onnxfuse needs ONNX Runtime 1.27 or later, but this is %s. Upgrade onnxruntime-gpu.",
+      "onnxfuse needs ONNX Runtime 1.24 or later, but this is %s. Upgrade onnxruntime-gpu.",
       base.GetVersionString());
   return create_status(kFail, message);
 }
@@ -233,6 +244,7 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
   const OrtApi* table = base->GetApi(kApiVersion);
   if (!table) return refuse_old_runtime(*base);
   api = table;
+  reads_text_lists = minor_version(base->GetVersionString()) >= kTextListsVersion;
   try {
     static OrtCustomOpDomain* const domain = make_domain();
     return AddCustomOpDomain(options, domain);

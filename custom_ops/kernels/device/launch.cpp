@@ -6,6 +6,7 @@
 #include "core/error.hpp"
 #include "core/family.hpp"
 #include "core/portable.hpp"
+#include "core/ready_launch.hpp"
 #include "kernels/device/turing_ptx.hpp"
 
 namespace onnxfuse {
@@ -74,32 +75,23 @@ void raise_shared_limit(Code& code, const Device& device) {
 }  // namespace
 
 void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
-             cudaStream_t stream, void** arguments) {
+             cudaStream_t stream, void** arguments, std::span<const size_t> sizes) {
   last_launch_went_backwards = shape.backwards;
   Code& code = code_of(kernel, device);
   const int shared_bytes = shared_bytes_for(shape, code.static_shared_bytes, device);
-  cudaLaunchAttribute attributes[2] = {};
-  unsigned count = 0;
-  if (code.starts_early) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (shape.cluster > 1) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
-  }
-  const cudaLaunchConfig_t config{shape.grid, shape.block, size_t(shared_bytes),
-                                  stream,     attributes,  count};
+  const LaunchConfig config{code.function, shape.grid,    shape.block,
+                            shared_bytes,  shape.cluster, code.starts_early};
   const bool large =
       shared_bytes + code.static_shared_bytes >= kUnaskedBytes || shared_bytes > shape.shared_bytes;
   if (large && !code.limit_raised) raise_shared_limit(code, device);
-  cudaError_t status = cudaLaunchKernelExC(&config, code.function, arguments);
+  cudaError_t status = config.submit(arguments, stream);
   if (large && status == cudaErrorInvalidValue) {  // as in a new context
     cudaGetLastError();
     raise_shared_limit(code, device);
-    status = cudaLaunchKernelExC(&config, code.function, arguments);
+    status = config.submit(arguments, stream);
   }
   check_cuda(status, "launching a kernel");
+  if (launch_log) launch_log->emplace_back(config, arguments, sizes);
 }
 
 }  // namespace onnxfuse

@@ -1,6 +1,7 @@
 // The host's side of every kernel launch. See launch.cuh.
 #pragma once
 
+#include <span>
 #include <type_traits>
 
 #include "core/device.hpp"
@@ -22,13 +23,14 @@ struct LaunchShape {
 inline thread_local bool last_launch_went_backwards = false;
 
 void enqueue(const void* kernel, const LaunchShape& shape, const Device& device,
-             cudaStream_t stream, void** arguments);
+             cudaStream_t stream, void** arguments, std::span<const size_t> sizes);
 
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Device& device,
             cudaStream_t stream, const std::type_identity_t<Parameters>&... arguments) {
   void* addresses[] = {const_cast<Parameters*>(&arguments)...};
-  enqueue(reinterpret_cast<const void*>(kernel), shape, device, stream, addresses);
+  const size_t sizes[] = {sizeof(Parameters)...};
+  enqueue(reinterpret_cast<const void*>(kernel), shape, device, stream, addresses, sizes);
 }
 
 }  // namespace onnxfuse
