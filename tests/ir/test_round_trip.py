@@ -133,7 +133,8 @@ def test_convs_that_shared_a_weight_still_do():
         build("a = Conv(x, w) b = Conv(a, w) y = Conv(b, w)", "float[2,8,5,7] x", w=(8, 8, 1, 1)),
         precision="fp16",
     )
-    assert len(result.model.graph.initializer) == 1
+    [weight] = {node.input[1] for node in result.model.graph.node}
+    assert [t.name for t in result.model.graph.initializer if len(t.dims) == 4] == [weight]
 
 
 def test_model_with_nothing_to_fuse_is_unchanged():
@@ -184,7 +185,9 @@ def test_origins_name_the_original_tensors():
 
 
 def test_report_gives_the_same_facts_as_text_and_json():
-    body = "c = Conv(x, w) r = Relu(c) y = Conv(r, v)"
+    # With two readers, the first conv cannot take the Transpose as its store.
+    body = """c = Conv(x, w) r = Relu(c) h = Conv(r, v)
+        g = GlobalMaxPool(r) m = ReduceMax(g) y = Mul(h, m)"""
     model = build(body, f"{X}, float[2,6,1,1] v", w=W)
     model.graph.node[2].name = "head\x1b[2J"
     report = optimize(model).report

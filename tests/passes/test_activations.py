@@ -37,6 +37,7 @@ SPELLINGS = [
     ("y = PRelu(c, slope)", "LeakyRelu", [0.25]),
     ("y = PRelu(c, slopes)", "PRelu", []),
     ("y = PRelu(c, slopes4)", "PRelu", []),
+    ("m = Mul(c, slopes) s = Sin(m) p = Mul(s, s) q = Mul(p, slopes) y = Add(c, q)", "Snake", []),
     ("y = Clip(c, zero, six)", "Clip", [0, 6]),
     ("y = Clip(c, , half)", "Clip", [-np.inf, 0.5]),
     ("low = Constant<value_float=-1.0>() y = Clip(c, low, one)", "Clip", [-1, 1]),
