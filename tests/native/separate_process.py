@@ -8,11 +8,11 @@ import sys
 import onnxruntime as ort
 
 
-def run_separately(jobs, library=None, **environment):
+def run_separately(jobs, library=None, rewrites=False, **environment):
     """Runs each `(label, model bytes, feeds)`. Each gives its float32 outputs or its error."""
     result = subprocess.run(
         [sys.executable, "-P", __file__],
-        input=pickle.dumps((jobs, library)),
+        input=pickle.dumps((jobs, library, rewrites)),
         capture_output=True,
         env=os.environ | environment,
     )
@@ -22,9 +22,10 @@ def run_separately(jobs, library=None, **environment):
     return pickle.loads(result.stdout)
 
 
-def _run(model, feeds, library):
+def _run(model, feeds, library, rewrites):
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not rewrites:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     # Each tensor gets an allocation of its own, so that a sanitizer knows where it ends.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
@@ -37,13 +38,13 @@ def _run(model, feeds, library):
 
 
 def _main():
-    jobs, library = pickle.load(sys.stdin.buffer)
+    jobs, library, rewrites = pickle.load(sys.stdin.buffer)
     ort.set_default_logger_severity(4)
     outcomes = []
     for label, model, feeds in jobs:
         print("Job:", label, file=sys.stderr, flush=True)
         try:
-            outcomes.append(_run(model, feeds, library))
+            outcomes.append(_run(model, feeds, library, rewrites))
         except Exception as error:
             outcomes.append(str(error))
     pickle.dump(outcomes, sys.stdout.buffer)

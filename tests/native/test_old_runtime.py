@@ -1,4 +1,4 @@
-"""An ONNX Runtime that ignores function overloads must refuse a model, not run the wrong body.
+"""An ONNX Runtime that ignores function overloads runs the library, and never the wrong body.
 
 Set ONNXFUSE_OLD_RUNTIME to the folder from `pip install --no-deps --target F onnxruntime==1.24.*`.
 """
@@ -6,11 +6,14 @@ Set ONNXFUSE_OLD_RUNTIME to the folder from `pip install --no-deps --target F on
 import os
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxfuse
 from sample_models.generate import BUILDERS
+from tests.compatibility.saved import MODELS, label
 from tests.native.separate_process import run_separately
+from tests.support.graphs import TOLERANCE, assert_close
 
 pytestmark = pytest.mark.skipif(
     "ONNXFUSE_OLD_RUNTIME" not in os.environ,
@@ -32,6 +35,29 @@ def test_it_runs_the_originals_and_refuses_the_optimized_models(sample, fused_sa
         assert "NeedsOnnxRuntime_1_27" in error
 
 
-def test_the_library_says_which_version_it_needs(fused_sample):
-    (error,) = run_on_the_old_runtime([fused_sample("resnet")], onnxfuse.get_library_path())
-    assert "onnxfuse needs ONNX Runtime 1.27 or later, but this is 1.24" in error
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_with_the_library_it_gives_every_saved_models_outputs(rewrites):
+    jobs, wanted = [], []
+    for path in MODELS:
+        model = onnx.load(path)
+        with (
+            np.load(path.with_name("inputs.npz")) as x,
+            np.load(path.with_name("outputs.npz")) as y,
+        ):
+            jobs.append((label(path), model.SerializeToString(), dict(x)))
+            wanted.append([y[value.name] for value in model.graph.output])
+    old = os.environ["ONNXFUSE_OLD_RUNTIME"]
+    outcomes = run_separately(jobs, onnxfuse.get_library_path(), rewrites, PYTHONPATH=old)
+    assert len(outcomes) > 4
+    for path, outputs, expected in zip(MODELS, outcomes, wanted, strict=True):
+        assert not isinstance(outputs, str), f"{label(path)}: {outputs}"
+        assert_close(outputs, expected, TOLERANCE[path.stem])
+
+
+def test_with_the_library_it_passes_over_tuning_records_and_needs_no_bodies(sample):
+    model = onnxfuse.optimize(sample("yolo"), function_bodies=False).model
+    convs = [node for node in model.graph.node if node.op_type == "FusedConv"]
+    convs[0].attribute.append(onnx.helper.make_attribute("tuning", ["1|GPU|0.1.0|problem|direct"]))
+    [actual] = run_on_the_old_runtime([model], onnxfuse.get_library_path())
+    [expected] = run_on_the_old_runtime([sample("yolo")])
+    assert_close(actual, expected, TOLERANCE["fp32"])
