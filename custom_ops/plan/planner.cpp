@@ -78,8 +78,10 @@ std::vector<Passes> options_for(const Block& block) {
   // In a longer list, an input that some kernel of a single step reads as it lies is left to it.
   const bool needs_pass =
       p.prologue.norm || p.prologue.activation.is_snake() || p.pads_with_input();
+  const bool pools = block.steps.back().wiring.kind == StepKind::kMaxPool;
   const bool may_prepare =
-      alone || (!block.main().wiring.input && (needs_pass || block.makes_norm()));
+      alone || (!block.main().wiring.input &&
+                (needs_pass || block.makes_norm() || (pools && p.prologue.affine)));
   const Passes most{may_prepare && with_prepared_input(p) != p, alone && p.epilogue.has_snake(),
                     is_last && !p.stores_plainly()};
   std::vector<Passes> options;

@@ -160,7 +160,8 @@ def test_a_block_goes_only_to_kernels_that_declare_its_list(change, declared):
         assert native.APART in [entry.name for entry in native.candidates(case.text)]
         for kernel in native.kernels(case.text):
             patterns = [steps for steps in declared[kernel.name].patterns if len(steps) == length]
-            assert any(features(case) <= steps[ahead] for steps in patterns), kernel.name
+            used = features(case) - (PREPARED if kernel.prepares_input else set())
+            assert any(used <= steps[ahead] for steps in patterns), kernel.name
 
 
 def test_a_family_is_offered_only_kernels_that_need_no_more_than_it_has(declared, monkeypatch):

@@ -167,6 +167,7 @@ BLOCKS = [
     Case(2, (37, 45), 3, 64, **STEM, float_input=True, activation="Relu", pool_pad=1),
     Case(13, (120, 130), 3, 72, **STEM, activation="Clip:-0.5:1.5", pool_pad=1),
     Case(1, (30, 63), 1, 16, **STEM, pool_pad=0),
+    Case(3, (41, 52), 3, 64, **STEM, input_affine=True, activation="Relu", pool_pad=1),
     Case(3, (9, 11), 72, 136, shortcut=200, shortcut_stride=2, activation2="Relu"),
     Case(3, (8, 7), 264, 136, 3, pad=1, shortcut=72, shortcut_stride=2, activation2="Relu"),
     Case(7, (57, 58), 64, 264, shortcut=64, activation2="Silu", output_gap=8),
