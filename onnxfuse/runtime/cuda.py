@@ -4,6 +4,7 @@ They go to the same `libcudart` that ONNX Runtime uses, which `environment.inspe
 """
 
 import ctypes
+import threading
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from functools import cache
@@ -14,7 +15,14 @@ from onnxfuse.runtime import environment
 # The handle of the legacy default stream, in CUDA and in DLPack alike.
 DEFAULT_STREAM = 1
 
-_NON_BLOCKING = 1
+# Creating a CUDA session or freeing pinned memory waits for the whole device, which would break a
+# capture in progress.
+capture_lock = threading.RLock()
+
+_NON_BLOCKING = _FOR_EVERY_DEVICE = 1
+_UNREGISTERED_MEMORY = 0
+# cudaPointerAttributes starts with the kind of memory, and ends in reserved fields.
+_PointerAttributes = c_int * 64
 _CAPTURE_THREAD_LOCAL = 1
 _DIRECTION_FROM_POINTERS = 4
 _CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 36, 37
@@ -23,6 +31,9 @@ _ARGUMENT_TYPES: dict[str, list[type]] = {
     "cudaSetDevice": [c_int],
     "cudaDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
     "cudaMemGetInfo": [POINTER(c_size_t), POINTER(c_size_t)],
+    "cudaHostAlloc": [POINTER(c_void_p), c_size_t, c_uint],
+    "cudaFreeHost": [c_void_p],
+    "cudaPointerGetAttributes": [POINTER(c_int), c_void_p],
     "cudaMemcpyAsync": [c_void_p, c_void_p, c_size_t, c_int, c_void_p],
     "cudaStreamCreateWithFlags": [POINTER(c_void_p), c_uint],
     "cudaStreamSynchronize": [c_void_p],
@@ -83,9 +94,36 @@ def _attribute(attribute: int, device_id: int) -> int:
 
 def used_memory_bytes() -> int:
     """Memory in use on the current GPU, by every process."""
+    free, total = _memory_bytes()
+    return total - free
+
+
+def free_memory_share() -> float:
+    free, total = _memory_bytes()
+    return free / total
+
+
+def _memory_bytes() -> tuple[int, int]:
     free, total = c_size_t(), c_size_t()
     _call("cudaMemGetInfo", byref(free), byref(total))
-    return total.value - free.value
+    return free.value, total.value
+
+
+def allocate_pinned(size_bytes: int) -> int:
+    address = c_void_p()
+    _call("cudaHostAlloc", byref(address), size_bytes, _FOR_EVERY_DEVICE)
+    return address.value or 0
+
+
+def free_pinned(address: int) -> None:
+    _call("cudaFreeHost", address)
+
+
+def is_pageable(address: int) -> bool:
+    """Whether this is ordinary host memory, which the GPU cannot reach by itself."""
+    attributes = _PointerAttributes()
+    _call("cudaPointerGetAttributes", attributes, address)
+    return bool(attributes[0] == _UNREGISTERED_MEMORY)
 
 
 def copy(target: int, source: int, size_bytes: int, stream: int) -> None:

@@ -1,7 +1,9 @@
 """`InferenceSession`: ONNX Runtime's, with the native library, DLPack and graph replay."""
 
 import os
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,8 +16,9 @@ from onnxfuse.errors import InputError, OnnxfuseError
 from onnxfuse.runtime import cuda, environment
 from onnxfuse.runtime.dlpack import import_feeds
 from onnxfuse.runtime.environment import CPU_PROVIDER, CUDA_PROVIDER
+from onnxfuse.runtime.lane_sessions import LaneSessions, config_entry, file_stamp
 from onnxfuse.runtime.library import get_library_path
-from onnxfuse.runtime.replay import GraphCache, NotCapturableError, SessionFactory, capture_lock
+from onnxfuse.runtime.replay import GraphCache
 
 if TYPE_CHECKING:
     import onnx
@@ -31,13 +34,13 @@ _cpu_warning = threading.Lock()
 
 
 class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
-    """A drop-in for `onnxruntime.InferenceSession` that runs fused nodes on the CUDA kernels.
+    """Runs the fused nodes of an optimized model on the CUDA kernels.
 
     Without `providers` it takes the GPU if one is usable, and otherwise warns once and runs the
     model's function bodies on the CPU. If `providers` names CUDA and CUDA is unusable, it raises.
 
     With `cuda_graph`, `run` records a CUDA graph for each of the first `max_graphs` sets of input
-    shapes, and replays it from then on.
+    shapes, and replays it from then on. Up to `max_lanes` calls with the same shapes overlap.
 
     The provider option `use_tf32=0` holds for the fused nodes too, unless the CUDA provider is a
     plugin, whose options the library cannot see. There, optimize with `precision="fp32"`.
@@ -52,43 +55,57 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         *,
         cuda_graph: bool = False,
         max_graphs: int = 8,
+        max_lanes: int = 8,
         **kwargs: Any,
     ) -> None:
-        if max_graphs < 1:
-            raise InputError(f"max_graphs must be at least 1, and is {max_graphs}")
+        for name, value in (("max_graphs", max_graphs), ("max_lanes", max_lanes)):
+            if value < 1:
+                raise InputError(f"{name} must be at least 1, and is {value}")
         environment.require_current_runtime(ort.__version__)
-        source = _source(path_or_bytes)
+        self._source, self._given_options = source_of(path_or_bytes), sess_options
+        self._graph_limits = (max_graphs, max_lanes) if cuda_graph else None
+        self._keywords = kwargs
+        self._open(providers, provider_options)
+
+    def _open(self, providers: Providers | None, provider_options: ProviderOptions | None) -> None:
+        source, sess_options, kwargs = self._source, self._given_options, dict(self._keywords)
+        table = provider_table(providers, provider_options) or _default_providers()
+        if CUDA_PROVIDER in table:
+            environment.resolve_device("cuda")
         self._graphs: GraphCache | None = None
         self._device_id: int | None = None
-        table = _provider_table(providers, provider_options) or _default_providers()
         if CUDA_PROVIDER not in table:
-            super().__init__(source, sess_options, list(table.items()), **kwargs)
+            super().__init__(source, _without_library(sess_options), list(table.items()), **kwargs)
             return
 
-        environment.resolve_device("cuda")
         options = _with_library(sess_options)
         # ONNX Runtime's fallback would move to the CPU without raising.
         kwargs["enable_fallback"] = 0
-        stamp = _file_stamp(source)
-        with capture_lock, _explain_second_registration():
+        stamp = file_stamp(source)
+        with cuda.capture_lock, _explain_second_registration():
             super().__init__(source, options, list(table.items()), **kwargs)
         if CUDA_PROVIDER not in self.get_providers():
             problem = "ONNX Runtime could not start its CUDA provider"
             if providers:
                 raise OnnxfuseError(f"cannot run on CUDA: {problem}. Run `onnxfuse info`.")
             _warn_of_cpu(problem)
-            super().__init__(source, sess_options, [CPU_PROVIDER], **kwargs)
+            super().__init__(source, _without_library(sess_options), [CPU_PROVIDER], **kwargs)
             return
 
         self._device_id = int(table[CUDA_PROVIDER].get("device_id", 0))
-        if cuda_graph:
-            factory = _graph_sessions(source, stamp, options, table, kwargs)
-            self._graphs = GraphCache(factory, self._device_id, max_graphs)
+        if self._graph_limits:
+            factory = LaneSessions(source, stamp, options, table, kwargs)
+            self._graphs = GraphCache(factory, self._device_id, *self._graph_limits)
 
     @property
     def graph_count(self) -> int:
-        """How many CUDA graphs the session holds."""
+        """How many sets of input shapes have a CUDA graph."""
         return 0 if self._graphs is None else len(self._graphs)
+
+    @property
+    def lane_count(self) -> int:
+        """How many lanes those graphs have in all."""
+        return 0 if self._graphs is None else self._graphs.lane_count
 
     def run(
         self,
@@ -116,14 +133,11 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def set_providers(
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
-        """Recreates the session on other providers, without CUDA graphs."""
-        options = self._sess_options_initial
-        # The library cannot be taken out of options again, and its CPU kernels are slow.
-        own_options = options is not None and _config_entry(options, _REGISTERED_KEY) == "own"
-        source = self._model_path or self._model_bytes
-        InferenceSession.__init__(
-            self, source, None if own_options else options, providers, provider_options
-        )
+        """Recreates the session on other providers, with its other settings as they were."""
+        may_fall_back = self._enable_fallback
+        self._open(providers, provider_options)
+        if not may_fall_back:
+            self.disable_fallback()
 
     def _run_on_gpu(
         self, names: Sequence[str], feeds: Mapping[str, Any], run_options: ort.RunOptions | None
@@ -144,7 +158,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         return [results[name] for name in names]
 
 
-def _source(model: Any) -> str | bytes:
+def source_of(model: Any) -> str | bytes:
     if isinstance(model, str | bytes | os.PathLike):
         return os.fspath(model)
     if not hasattr(model, "SerializeToString"):
@@ -152,7 +166,7 @@ def _source(model: Any) -> str | bytes:
     return bytes(model.SerializeToString())
 
 
-def _provider_table(providers: Providers | None, options: ProviderOptions | None) -> ProviderTable:
+def provider_table(providers: Providers | None, options: ProviderOptions | None) -> ProviderTable:
     if isinstance(providers, str):
         raise InputError(f"providers must be a list, as in [{providers!r}]")
     if options is not None and len(options) != len(providers or ()):
@@ -173,23 +187,34 @@ def _default_providers() -> ProviderTable:
 
 def _warn_of_cpu(problem: str) -> None:
     if _cpu_warning.acquire(blocking=False):
-        message = f"onnxfuse is running on the CPU, unfused: {problem}. Run `onnxfuse info`."
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warn(f"onnxfuse is running on the CPU, unfused: {problem}. Run `onnxfuse info`.")
 
 
-def _config_entry(options: ort.SessionOptions, key: str) -> str | None:
-    try:
-        return str(options.get_session_config_entry(key))
-    except RuntimeError:
-        return None
+def warn(message: str) -> None:
+    """In the name of the first caller outside this package."""
+    frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+    modules = ((level, frame.f_globals.get("__name__", "")) for level, (frame, _) in frames)
+    level = next((level for level, name in modules if not name.startswith("onnxfuse.")), 1)
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def _with_library(given: ort.SessionOptions | None) -> ort.SessionOptions:
     """Registers the library, once, however many sessions share the options."""
     options = given or ort.SessionOptions()
-    if _config_entry(options, _REGISTERED_KEY) is None:
+    if config_entry(options, _REGISTERED_KEY) is None:
         options.register_custom_ops_library(get_library_path())
-        options.add_session_config_entry(_REGISTERED_KEY, "given" if given else "own")
+        options.add_session_config_entry(_REGISTERED_KEY, "registered")
+    return options
+
+
+def _without_library(given: ort.SessionOptions | None) -> ort.SessionOptions | None:
+    """The library's CPU kernels are slow, and it cannot be taken out of options again."""
+    if given is None or config_entry(given, _REGISTERED_KEY) is None:
+        return given
+    options = ort.SessionOptions()
+    for name, member in vars(ort.SessionOptions).items():
+        if isinstance(member, property):
+            setattr(options, name, getattr(given, name))
     return options
 
 
@@ -205,46 +230,3 @@ def _explain_second_registration() -> Iterator[None]:
             "sess_options holds a custom op library twice. onnxfuse.InferenceSession registers "
             "onnxfuse's own, so do not call register_custom_ops_library for it."
         ) from error
-
-
-def _file_stamp(source: str | bytes) -> tuple[int, int, int] | None:
-    try:
-        status = None if isinstance(source, bytes) else os.stat(source)
-    except OSError:
-        return None
-    return (status.st_ino, status.st_size, status.st_mtime_ns) if status else None
-
-
-def _graph_sessions(
-    source: str | bytes,
-    stamp: tuple[int, int, int] | None,
-    options: ort.SessionOptions,
-    table: ProviderTable,
-    kwargs: Mapping[str, Any],
-) -> SessionFactory:
-    """Makes sessions like the caller's, each on a given stream."""
-    source = source if isinstance(source, bytes) else os.path.abspath(source)
-
-    def open_session(stream: int) -> ort.InferenceSession:
-        # Although it will not capture, `enable_cuda_graph` makes ONNX Runtime refuse a model with
-        # control flow or host copies, and keep host callbacks off the stream.
-        settings = {
-            **table[CUDA_PROVIDER],
-            "enable_cuda_graph": "1",
-            "has_user_compute_stream": "1",
-            "user_compute_stream": str(stream),
-        }
-        providers = list({**table, CUDA_PROVIDER: settings}.items())
-        if _file_stamp(source) != stamp:
-            raise NotCapturableError("the model file has changed since the session was created")
-        try:
-            return ort.InferenceSession(source, options, providers, **kwargs)
-        except Exception as error:
-            if "graph capture" not in str(error):
-                raise
-            raise NotCapturableError(
-                "some of the model's nodes run on the CPU. `onnxfuse optimize --shape` removes "
-                f"those that only compute shapes. ({error})"
-            ) from error
-
-    return open_session

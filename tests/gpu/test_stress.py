@@ -62,6 +62,7 @@ def test_eight_threads_on_one_session_match_one_thread(fused_sample, name, cuda_
 
     in_threads(8, work)
     assert session.graph_count == 3 * cuda_graph
+    assert (session.lane_count > 3) == cuda_graph
 
 
 def test_several_sessions_at_once_match_one_at_a_time(fused_sample):

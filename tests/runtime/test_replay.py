@@ -6,6 +6,7 @@ tests/gpu/test_session.py covers the real capture.
 import ctypes
 import gc
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +14,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from onnxfuse.runtime import cuda, replay
+from onnxfuse.runtime import cuda, lane, pinned, replay
 
 MODEL = onnx.parser.parse_model(
     """<ir_version: 8, opset_import: ["": 17]>
@@ -34,13 +35,22 @@ def feed(rows, start=0):
 
 @pytest.fixture
 def live_graphs(monkeypatch):
-    graphs, handles = {}, itertools.count(1)
+    graphs, handles, memory = {}, itertools.count(1), {}
 
     def capture(_stream, enqueue):
         graphs[handle := next(handles)] = enqueue
         return handle
 
+    def allocate_pinned(size):
+        block = ctypes.create_string_buffer(size)
+        memory[ctypes.addressof(block)] = block
+        return ctypes.addressof(block)
+
     for name, stand_in in {
+        "allocate_pinned": allocate_pinned,
+        "free_pinned": memory.pop,
+        "is_pageable": lambda address: address not in memory,
+        "free_memory_share": lambda: 1.0,
         "set_device": lambda device: None,
         "synchronize": lambda stream: None,
         "create_stream": lambda: next(handles),
@@ -50,11 +60,13 @@ def live_graphs(monkeypatch):
         "destroy_graph": graphs.pop,
     }.items():
         monkeypatch.setattr(cuda, name, stand_in)
-    monkeypatch.setattr(replay, "_DEVICE", "cpu")
-    monkeypatch.setattr(replay, "_idle_streams", {})
-    monkeypatch.setattr(replay, "_require_device_tensors", lambda session: None)
+    monkeypatch.setattr(lane, "_DEVICE", "cpu")
+    monkeypatch.setattr(lane, "_idle_streams", {})
+    monkeypatch.setattr(lane, "_require_device_tensors", lambda session: None)
+    monkeypatch.setattr(lane, "_PIECE_BYTES", 10)
     yield graphs
     gc.collect()
+    assert memory == {}
 
 
 def test_the_first_shapes_get_graphs_and_give_them_back(live_graphs):
@@ -88,6 +100,64 @@ def test_threads_get_their_own_results_which_stay_as_returned(live_graphs, on_gp
         np.testing.assert_array_equal(negated, -feed(2, start)["x"], strict=True)
 
 
+def crowd(cache, monkeypatch, callers, meeting):
+    """Calls from several threads, of which `meeting` must be inside a replay at once."""
+    launch, inside, most = cuda.launch_graph, set(), []
+    met = threading.Event()
+
+    def meet(graph, stream):
+        assert graph not in inside, "two calls share a lane"
+        inside.add(graph)
+        most.append(len(inside))
+        if len(inside) == meeting:
+            met.set()
+        met.wait(0.01)
+        launch(graph, stream)
+        inside.remove(graph)
+
+    def work(thread):
+        for step in range(500):
+            inputs = feed(2, 1000 * thread + step)
+            [negated] = cache.replay(["negated"], inputs, False)
+            np.testing.assert_array_equal(negated, -inputs["x"])
+            if step > 20 and met.is_set():
+                return
+
+    monkeypatch.setattr(cuda, "launch_graph", meet)
+    cache.learn(feed(2))
+    with ThreadPoolExecutor(callers) as pool:
+        list(pool.map(work, range(callers)))
+    return max(most)
+
+
+@pytest.mark.parametrize(("callers", "lanes"), [(1, 1), (2, 2), (8, 3)])
+def test_calls_overlap_up_to_the_bound(live_graphs, monkeypatch, callers, lanes):
+    cache = replay.GraphCache(open_session, 0, limit=1, max_lanes=3)
+    assert crowd(cache, monkeypatch, callers, lanes) == lanes
+    assert (len(cache), cache.lane_count, len(live_graphs)) == (1, lanes, lanes)
+
+
+@pytest.mark.parametrize("cause", ["memory", "failure"])
+def test_calls_take_turns_if_no_further_lane_can_be_had(live_graphs, monkeypatch, cause):
+    sessions = [open_session(0)] * (1 if cause == "failure" else 9)
+    monkeypatch.setattr(cuda, "free_memory_share", lambda: 0.1 if cause == "memory" else 1)
+    cache = replay.GraphCache(lambda _: sessions.pop(), 0, limit=1, max_lanes=3)
+    assert crowd(cache, monkeypatch, 4, 1) == cache.lane_count == 1
+
+
+def test_a_pinned_input_is_not_staged_and_lives_as_long_as_its_views(live_graphs, monkeypatch):
+    cache = replay.GraphCache(open_session, 0, limit=1)
+    cache.learn(feed(2))
+    x = pinned.allocate((4, 3), np.float32)[:2]
+    gc.collect()
+    x[:] = feed(2, 7)["x"]
+    copy, sources = cuda.copy, []
+    monkeypatch.setattr(cuda, "copy", lambda *args: (sources.append(args[1]), copy(*args)))
+    np.testing.assert_array_equal(cache.replay(["negated"], {"x": x}, False), [-x])
+    assert sources[0] == x.ctypes.data
+    assert len(sources) == 2
+
+
 @pytest.mark.parametrize(("error", "tries"), [(RuntimeError, 3), (replay.NotCapturableError, 1)])
 def test_failed_captures_end_in_one_warning(live_graphs, error, tries):
     attempts = []
@@ -105,4 +175,4 @@ def test_failed_captures_end_in_one_warning(live_graphs, error, tries):
 
 def test_a_tensor_read_on_the_host_prevents_capture():
     with pytest.raises(replay.NotCapturableError, match="'x' is not a tensor on the GPU"):
-        replay._require_device_tensors(open_session(0))
+        lane._require_device_tensors(open_session(0))
