@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from onnxfuse.analysis.arithmetic import CONV_OPS, fused_share, outline_of
 from onnxfuse.analysis.kept import spread_keeping, with_function_bodies
 from onnxfuse.errors import InputError
 from onnxfuse.files.model_io import ModelSource, borrow_model, load_model, save_model
@@ -15,7 +16,9 @@ from onnxfuse.files.protos import all_graphs, all_nodes
 from onnxfuse.ir.exporter import export_model
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
+from onnxfuse.ir.interface import Uint8Input, with_interface
 from onnxfuse.ops import schema
+from onnxfuse.ops.exact_bodies import replace_bodies
 from onnxfuse.passes import conditions
 from onnxfuse.passes.fuse.delay_shuffles import delay_shuffles
 from onnxfuse.passes.fuse.epilogues import fuse_epilogues
@@ -181,34 +184,48 @@ def optimize(
     shapes: Mapping[str, Sequence[int]] | None = None,
     keep_fp32: Iterable[str] = (),
     block_fusion: bool = True,
+    uint8_input: Uint8Input | None = None,
+    fp16_outputs: bool = False,
+    function_bodies: bool = True,
 ) -> OptimizeResult:
     """Fuse a model's conv chains. The argument is never changed, and the result is not verified.
 
     `shapes` freezes the named inputs. `keep_fp32` holds glob patterns for the names of nodes, or
     of their outputs, that compute in float32 under fp16 and bf16. Without `block_fusion`, each
     convolution stays a node of its own and each Concat and Split a copy.
+
+    `uint8_input` and `fp16_outputs` change the model's interface, and `shapes` then describes the
+    new one. Without `function_bodies`, the model loads only with the library.
     """
-    precision, sizes = _checked_precision(precision), _checked_shapes(shapes)
+    precision, sizes = checked_precision(precision), checked_shapes(shapes)
     patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
     report = Report(precision)
     original = borrow_model(model)
-    report.nodes_before = _count_ops(original).total()
+    report.ops_before = _count_ops(original)
+    report.nodes_before = report.ops_before.total()
+    adapted = with_interface(original, uint8_input, fp16_outputs)
     if any(node.domain == schema.DOMAIN for node in all_nodes(original)):
-        _check_already_optimized(original, precision, sizes, patterns)
+        _check_already_optimized(original, precision, sizes, patterns, adapted is original)
         report.notes.append("the model is already optimized, so it is unchanged")
-        return _finish(load_model(original), report)
+        return _finish(load_model(original), report, function_bodies)
     patterns = with_function_bodies(original, patterns)
     context = Context({}, report, patterns, _ELEMENT_TYPES.get(precision, 0), block_fusion)
-    header, graph = import_model(original, context)
-    del original  # A model that was read from a file is freed here.
+    header, graph = import_model(adapted, context)
+    outline = outline_of(adapted)
+    del original, adapted  # A model that was read from a file is freed here.
     spread_keeping(graph)
     if _prepare(graph, precision, sizes):
+        report.convs = sum(node.kind in CONV_OPS for inner in graph.walk() for node in inner.nodes)
         converted = _run_phases(graph, precision, block_fusion)
         if sizes or report.fusions or converted:
-            return _finish(export_model(header, graph, frozen=bool(sizes)), report)
+            fused = export_model(header, graph, frozen=bool(sizes))
+            report.fused_arithmetic = fused_share(outline, fused) if report.unfused_convs else 1.0
+            return _finish(fused, report, function_bodies)
+    report.fused_arithmetic = 0.0
     report.transposes.clear()
     report.notes[:] = ["nothing could be fused, so the model is unchanged"]
-    return _finish(load_model(model), report)
+    unchanged = with_interface(load_model(model), uint8_input, fp16_outputs)
+    return _finish(unchanged, report, function_bodies)
 
 
 def convert_precision(model: ModelSource, precision: str) -> onnx.ModelProto:
@@ -217,7 +234,7 @@ def convert_precision(model: ModelSource, precision: str) -> onnx.ModelProto:
     ONNX Runtime has almost no bfloat16 kernels, so there each op runs in float32 and its inputs
     and outputs are rounded.
     """
-    precision = _checked_precision(precision)
+    precision = checked_precision(precision)
     if precision in _ELEMENT_TYPES:
         header, graph = import_model(borrow_model(model), Context({}))
         if _prepare(graph, precision, {}):
@@ -260,29 +277,34 @@ def _record(graph: Graph, precision: str) -> None:
     for node in graph.nodes:
         if node.kind in schema.TUNABLE_OPS:
             report.fusions["+".join(node.pattern)] += 1
+            report.keeps_float32 |= precision == "keep" and node.inputs[1].dtype == FLOAT
             if precision == "fp32":
                 node.attrs["math"] = "fp32"
         elif node.kind == "Transpose":
             report.transposes.append(Leftover(node.label, node.reason or "it is the model's own"))
 
 
-def _finish(model: onnx.ModelProto, report: Report) -> OptimizeResult:
+def _finish(model: onnx.ModelProto, report: Report, function_bodies: bool) -> OptimizeResult:
+    if not function_bodies:
+        replace_bodies(model, [])
     report.ops = _count_ops(model)
+    report.standard_ops = _count_ops(model, but=schema.DOMAIN)
     report.nodes_after = report.ops.total()
     return OptimizeResult(model, report)
 
 
-def _count_ops(model: onnx.ModelProto) -> Counter[str]:
-    return Counter(n.op_type for n in all_nodes(model, functions=False) if n.op_type != "Constant")
+def _count_ops(model: onnx.ModelProto, but: str | None = None) -> Counter[str]:
+    nodes = (node for node in all_nodes(model, functions=False) if node.domain != but)
+    return Counter(node.op_type for node in nodes if node.op_type != "Constant")
 
 
-def _checked_precision(precision: str) -> str:
+def checked_precision(precision: str) -> str:
     if not isinstance(precision, str) or precision.lower() not in schema.PRECISIONS:
         raise InputError(f"precision {precision!r} is not one of {', '.join(schema.PRECISIONS)}")
     return precision.lower()
 
 
-def _checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> dict[str, tuple[int, ...]]:
+def checked_shapes(shapes: Mapping[str, Sequence[int]] | None) -> dict[str, tuple[int, ...]]:
     if shapes is not None and not isinstance(shapes, Mapping):
         raise InputError(f"shapes must map input names to sizes, but is {shapes!r}")
     checked = {}
@@ -302,6 +324,7 @@ def _check_already_optimized(
     precision: str,
     sizes: Mapping[str, tuple[int, ...]],
     patterns: Sequence[str],
+    same_interface: bool,
 ) -> None:
     """Refuse options that would have given another model, since they cannot be applied now."""
     types = {t.name: t.data_type for graph in all_graphs(model) for t in graph.initializer}
@@ -316,7 +339,8 @@ def _check_already_optimized(
         for value in model.graph.input
     }
     same_shapes = all(declared.get(name) == shape for name, shape in sizes.items())
-    if precision not in found or not same_shapes or (patterns and "tf32" not in found):
+    same_arithmetic = precision in found and (not patterns or "tf32" in found)
+    if not (same_arithmetic and same_shapes and same_interface):
         raise InputError(
             "the model is already optimized with other options; optimize the original model"
         )

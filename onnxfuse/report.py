@@ -1,8 +1,13 @@
 """What the optimizer fused, what it left and why."""
 
+import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+_ROWS_SHOWN, _NAMES_SHOWN = 6, 2
+_QUOTED_NAME = re.compile(r"(?<!\w)'[^']*'(?!\w)")
 
 
 def printable(text: str) -> str:
@@ -49,10 +54,32 @@ class Report:
     unfused_norms: list[Leftover] = field(default_factory=list)
     #: The Softmax of each attention core that stays with ONNX Runtime, in a model with convs.
     unfused_attention: list[Leftover] = field(default_factory=list)
+    #: The original's convolutions that run, with its local functions inlined.
+    convs: int = 0
+    #: The share of their multiply-adds that is fused, or None if shapes cannot be inferred.
+    fused_arithmetic: float | None = None
+    #: Nodes of the original, by op.
+    ops_before: Counter[str] = field(default_factory=Counter)
+    #: The part of `ops` that ONNX Runtime's own kernels run.
+    standard_ops: Counter[str] = field(default_factory=Counter)
+    #: Whether fused convolutions are float32 because the original's are.
+    keeps_float32: bool = False
+
+    @property
+    def fused_convs(self) -> int:
+        return max(self.convs - len(self.unfused_convs), 0)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "precision": self.precision,
+            "convs": self.convs,
+            "fused_convs": self.fused_convs,
+            "fused_arithmetic": self.fused_arithmetic,
+            "transposes_before": self.ops_before["Transpose"],
+            "transposes_after": self.ops["Transpose"],
+            "casts_before": self.ops_before["Cast"],
+            "casts_after": self.ops["Cast"],
+            "standard_ops": dict(self.standard_ops.most_common()),
             "nodes_before": self.nodes_before,
             "nodes_after": self.nodes_after,
             "fusions": dict(self.fusions.most_common()),
@@ -68,15 +95,18 @@ class Report:
             "notes": list(self.notes),
         }
 
-    def to_text(self) -> str:
-        lines = [f"Nodes: {self.nodes_before} -> {self.nodes_after} (precision: {self.precision})"]
-        lines.append(f"Fused chains: {self.fusions.total()}")
-        lines += [f"  {count:5}  {pattern}" for pattern, count in self.fusions.most_common()]
+    def to_text(self, verbose: bool = False) -> str:
+        """Like reasons are counted and long lists are cut, unless it is `verbose`."""
+        limit = None if verbose else _ROWS_SHOWN
+        lines = list(self._bottom_line(verbose))
+        lines.append(
+            f"Nodes: {self.nodes_before} -> {self.nodes_after} (precision: {self.precision})"
+        )
+        lines += [f"Fused chains: {self.fusions.total()}", *_rows(self.fusions, limit)]
         if self.blocks:
-            lines.append(f"Block fusions: {self.blocks.total()}")
-            lines += [f"  {count:5}  {kind}" for kind, count in self.blocks.most_common()]
-        if self.fusions:
-            lines.append("Ops: " + ", ".join(f"{n} {op}" for op, n in self.ops.most_common()))
+            lines += [f"Block fusions: {self.blocks.total()}", *_rows(self.blocks, limit)]
+        if self.fusions and verbose:
+            lines.append(f"Ops: {_listing(self.ops, None)}")
         for title, items in (
             ("Convolutions left unfused", self.unfused_convs),
             ("Norms left unfused", self.unfused_norms),
@@ -88,9 +118,53 @@ class Report:
         ):
             if items:
                 lines.append(f"{title}: {len(items)}")
-                lines += [f"  {item.node}: {item.reason}" for item in items]
+                each = (f"  {item.node}: {item.reason}" for item in items)
+                lines += each if verbose else _rows(_grouped(items), limit)
         lines += [f"Note: {note}" for note in self.notes]
+        if self.keeps_float32:
+            lines.append("Hint: the model stays float32. --precision fp16 is usually faster.")
         return "\n".join(map(printable, lines))
+
+    def _bottom_line(self, verbose: bool) -> Iterator[str]:
+        if self.convs:
+            share = ""
+            if self.fused_arithmetic is not None:
+                # What is neither all nor nothing is not rounded to those.
+                percent = 100 * self.fused_arithmetic
+                percent = percent if percent in (0, 100) else min(max(round(percent), 1), 99)
+                share = f", with {percent:.0f}% of their arithmetic"
+            yield f"Convolutions fused: {self.fused_convs} of {self.convs}{share}"
+        yield ", ".join(
+            f"{op}s: {self.ops_before[op]} -> {self.ops[op]}" for op in ("Transpose", "Cast")
+        )
+        left = _listing(self.standard_ops, None if verbose else 2 * _ROWS_SHOWN)
+        yield f"Left to ONNX Runtime: {left or 'nothing'}"
 
     def __str__(self) -> str:
         return self.to_text()
+
+
+def _grouped(items: Sequence[Leftover]) -> Counter[str]:
+    """Reasons that differ only in the names that they quote are one, in the first one's words."""
+    groups: dict[str, list[Leftover]] = {}
+    for item in items:
+        groups.setdefault(_QUOTED_NAME.sub("", item.reason), []).append(item)
+    rows: Counter[str] = Counter()
+    for group in groups.values():
+        names = ", ".join(item.node for item in group[:_NAMES_SHOWN])
+        more = f" and {len(group) - _NAMES_SHOWN} more" * (len(group) > _NAMES_SHOWN)
+        rows[f"{names}{more}: {group[0].reason}"] = len(group)
+    return rows
+
+
+def _rows(counts: Counter[str], limit: int | None) -> list[str]:
+    shown = counts.most_common(limit if limit and len(counts) > limit + 1 else None)
+    rest = counts.total() - sum(count for _, count in shown)
+    others = [(f"of {len(counts) - len(shown)} other kinds; --verbose lists them", rest)]
+    return [f"  {count:5}  {text}" for text, count in shown + others * bool(rest)]
+
+
+def _listing(ops: Counter[str], limit: int | None) -> str:
+    shown = ops.most_common(limit)
+    rest = ops.total() - sum(count for _, count in shown)
+    return ", ".join(f"{count} {op}" for op, count in shown) + f" and {rest} more" * bool(rest)

@@ -10,6 +10,7 @@ from onnxfuse.files.protos import copy_without, standard_as_empty
 from onnxfuse.ir.graph import Constant, Graph, Node, Shape, Tensor, Variable
 from onnxfuse.ir.importer import decode_attribute
 from onnxfuse.ops import schema
+from onnxfuse.ops.exact_bodies import replace_bodies
 from onnxfuse.ops.functions import Call, Functions, operand_position
 
 # IR 4 lets an initializer be something other than an input, and IR 10 has function overloads.
@@ -34,6 +35,7 @@ def export_model(header: onnx.ModelProto, graph: Graph, frozen: bool) -> onnx.Mo
     model.ir_version = max(model.ir_version, _IR_WITH_CONSTANTS)
     if bodies := functions.to_protos():
         model.functions.extend(bodies)
+        replace_bodies(model, functions.to_protos(quick=True))
         model.ir_version = max(model.ir_version, _IR_WITH_OVERLOADS)
         if schema.DOMAIN not in graph.context.opsets:
             model.opset_import.add(domain=schema.DOMAIN, version=schema.DOMAIN_VERSION)

@@ -12,7 +12,7 @@ from onnx import helper
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
 
-FLOAT = onnx.TensorProto.FLOAT
+FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 _Attribute = onnx.AttributeProto
 EXPAND_W = schema.MOBILE_LAYERS["expand"]
 _NEED_WIDTHS = {
@@ -77,7 +77,10 @@ def operand_position(op: str, input_types: Sequence[int]) -> int:
 class Body:
     """Appends nodes to a function, in the spelling of the model's opset."""
 
-    def __init__(self, call: Call, opset: int) -> None:
+    def __init__(self, call: Call, opset: int, half: bool = False) -> None:
+        """With `half` it computes in float16, as the unfused model would, and else in float32."""
+        self.half = half
+        self.type = FLOAT16 if half else FLOAT
         self.call = call
         self.attrs = call.attrs
         self.opset = opset
@@ -100,6 +103,12 @@ class Body:
 
     def floats(self, values: float | Sequence[float]) -> str:
         return self.op("Constant", value=onnx.numpy_helper.from_array(np.array(values, np.float32)))
+
+    def scalar(self, value: float) -> str:
+        """In the type that the body computes in, where it may be infinite."""
+        with np.errstate(over="ignore"):
+            array = np.array(value, np.float16 if self.half else np.float32)
+        return self.op("Constant", value=onnx.numpy_helper.from_array(array))
 
     def ints(self, values: Sequence[int]) -> str:
         if self.opset < 9:  # Constant held only floating-point types.
@@ -132,7 +141,7 @@ class Body:
             name, width = ("input", widths[0]) if index == Input.X else ("residual", widths[1])
             if (start := self.attrs.get(f"{name}_start")) is not None:
                 x = self.slice(x, start, start + width, self.call.rank - 1)
-        return self.op("Cast", x, to=FLOAT) if self.call.input_types[index] != FLOAT else x
+        return x if self.call.input_types[index] == self.type else self.op("Cast", x, to=self.type)
 
     def place(self, y: str, channels: int | None = None) -> str:
         """Store y as the whole output, or as the range of it that the node names.
@@ -169,11 +178,11 @@ class Body:
         return self.op("MatMul", x, self.op("Transpose", self.load(weights), perm=[1, 0]))
 
     def store(self, x: str) -> str:
-        narrow = self.call.output_type != FLOAT
-        return self.op("Cast", x, to=self.call.output_type) if narrow else x
+        wanted = self.call.output_type
+        return x if wanted == self.type else self.op("Cast", x, to=wanted)
 
     def round(self, x: str) -> str:
-        if self.call.type == FLOAT:
+        if self.call.type == self.type:
             return x
         return self.op("Cast", self.op("Cast", x, to=self.call.type), to=FLOAT)
 
@@ -206,7 +215,7 @@ class Body:
 def clip(body: Body, x: str, **bounds: float) -> str:
     if body.opset < 11:
         return body.op("Clip", x, **bounds)
-    return body.op("Clip", x, body.floats(bounds["min"]), body.floats(bounds["max"]))
+    return body.op("Clip", x, body.scalar(bounds["min"]), body.scalar(bounds["max"]))
 
 
 def _gated_hard_sigmoid(body: Body, x: str, alpha: float = 1 / 6, beta: float = 0.5) -> str:

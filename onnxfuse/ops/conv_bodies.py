@@ -8,8 +8,20 @@ from onnxfuse.ops.norm_bodies import apply_norm, make_norm
 from onnxfuse.ops.schema import Input
 
 
+def _own_bias(body: Body, index: int = Input.B) -> list[str]:
+    """The bias, where the convolution adds it itself, which ONNX Runtime does sooner."""
+    return [body.load(index)] if body.half and body.has(index) else []
+
+
+def _biased(body: Body, y: str) -> str:
+    """A convolution's result, channels last and with its bias."""
+    y = body.channels_last(y)
+    return y if body.half else body.apply("Add", y, Input.B)
+
+
 def _epilogue(body: Body, x: str) -> list[str]:
-    x = body.activate(body.apply("Add", x, Input.B), "activation")
+    """The steps after the bias."""
+    x = body.activate(x, "activation")
     if body.has(Input.Z):
         z = body.activate(body.load(Input.Z), "residual_activation")
         x = body.op(body.attrs.get("residual", "Add"), x, z)
@@ -71,7 +83,7 @@ def _conv_input(body: Body) -> str:
 def _convolve(body: Body, op: str, weight: str) -> str:
     x, count = _conv_input(body), body.call.rank - 2
     if body.call.pad_mode == "zeros":
-        return body.windowed(op, x, weight)
+        return body.windowed(op, x, weight, *_own_bias(body))
     pads = body.attrs.get("pads", [0, 0] * count)
     if op == "Conv":
         margins, pads = pads, [0, 0] * count
@@ -83,12 +95,12 @@ def _convolve(body: Body, op: str, weight: str) -> str:
         margins *= 2
         pads = [pad + margins[i] * strides[i % count] for i, pad in enumerate(pads)]
     x = body.pad(x, [0, 0, *margins[:count], 0, 0, *margins[count:]], body.call.pad_mode)
-    return body.windowed(op, x, weight, pads=pads)
+    return body.windowed(op, x, weight, *_own_bias(body), pads=pads)
 
 
 def fused_conv(body: Body) -> list[str]:
     y = _convolve(body, "Conv", body.channels_first(body.load(Input.W)))
-    return _epilogue(body, body.channels_last(y))
+    return _epilogue(body, _biased(body, y))
 
 
 def fused_conv_transpose(body: Body) -> list[str]:
@@ -105,25 +117,30 @@ def fused_conv_transpose(body: Body) -> list[str]:
         tail = body.slice(body.op("Shape", weight), 2, last + 2, 0)
         weight = body.op("Reshape", weight, body.op("Concat", body.ints([-1]), tail, axis=0))
     y = _convolve(body, "ConvTranspose", weight)
-    return _epilogue(body, body.channels_last(y))
+    return _epilogue(body, _biased(body, y))
 
 
 def fused_gemm(body: Body) -> list[str]:
-    return _epilogue(body, body.dense(body.load(Input.X), Input.W))
+    return _epilogue(body, body.apply("Add", body.dense(body.load(Input.X), Input.W), Input.B))
 
 
 def mobile_conv(body: Body) -> list[str]:
     def layer(x: str, name: str) -> str:
         index = schema.MOBILE_LAYERS[name]
-        return body.activate(
-            body.apply("Add", body.dense(x, index), index + 1), f"{name}_activation"
-        )
+        if body.half:  # A MatMul would keep ONNX Runtime from cancelling the Transposes.
+            unit = body.with_axes("Unsqueeze", body.load(index), range(2, body.call.rank), since=13)
+            y = body.op("Conv", body.channels_first(x), unit, *_own_bias(body, index + 1))
+            y = body.channels_last(y)
+        else:
+            y = body.apply("Add", body.dense(x, index), index + 1)
+        return body.activate(y, f"{name}_activation")
 
     x = body.load(Input.X)
     if body.has(EXPAND_W):
         x = body.round(layer(x, "expand"))
-    y = body.windowed("Conv", body.channels_first(x), body.channels_first(body.load(Input.W)))
-    y = body.activate(body.apply("Add", body.channels_last(y), Input.B), "activation")
+    x, weight = body.channels_first(x), body.channels_first(body.load(Input.W))
+    y = body.windowed("Conv", x, weight, *_own_bias(body))
+    y = body.activate(_biased(body, y), "activation")
     if not body.has(schema.MOBILE_LAYERS["squeeze"]):
         return [body.store(y)]
     mean = body.channels_last(body.op("GlobalAveragePool", body.channels_first(y)))
@@ -133,4 +150,4 @@ def mobile_conv(body: Body) -> list[str]:
 
 def pointwise(body: Body) -> list[str]:
     x = body.apply("Mul", apply_norm(body, body.load(Input.X)), Input.INPUT_GATE)
-    return _epilogue(body, body.apply("Mul", x, Input.W))
+    return _epilogue(body, body.apply("Add", body.apply("Mul", x, Input.W), Input.B))

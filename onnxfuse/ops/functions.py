@@ -1,7 +1,8 @@
 """Each custom op spelled in standard ONNX ops: its meaning, stored in the model.
 
-A body casts to float32, computes, and rounds once. Nodes that differ only in geometry share a
-body, which refers to their attributes. Every other difference makes a new overload.
+A body casts to float32, computes, and rounds once. That is slow on a GPU, so the common nodes of a
+float16 model also have a body in float16. Nodes that differ only in geometry share a body, which
+refers to their attributes. Every other difference makes a new overload.
 """
 
 import hashlib
@@ -11,11 +12,34 @@ import onnx
 from onnx import helper
 
 from onnxfuse.ops import attention_body, conv_bodies, norm_bodies, schema
-from onnxfuse.ops.body import GEOMETRY, SPELLED_ACTIVATIONS, Body, Call, clip, operand_position
+from onnxfuse.ops.body import (
+    FLOAT16,
+    GEOMETRY,
+    SPELLED_ACTIVATIONS,
+    Body,
+    Call,
+    clip,
+    operand_position,
+)
+from onnxfuse.ops.schema import Input
 
 __all__ = ["Call", "Functions", "operand_position"]
 
 _SPELLED_ACTIVATIONS = SPELLED_ACTIVATIONS  # Its released name.
+
+_HALF_OPS = (
+    *schema.TUNABLE_OPS,
+    schema.POINTWISE,
+    schema.POOL,
+    schema.GLOBAL_POOL,
+    schema.CHANNEL_INSERT,
+)
+_HALF_ACTIVATIONS = {
+    *("Identity", "Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "Silu"),
+    *("HardSigmoid", "HardSwish", "GatedHardSigmoid"),
+}
+# A scale and shift may cancel a large mean, which float16 cannot.
+_WIDE_INPUTS = (Input.SCALE, Input.SHIFT, Input.INPUT_SCALE, Input.INPUT_SHIFT, Input.INPUT_NORM)
 
 
 class Functions:
@@ -24,6 +48,7 @@ class Functions:
     def __init__(self, opset: int) -> None:
         self._opset = opset
         self._functions: dict[str, onnx.FunctionProto] = {}
+        self._halves: dict[str, onnx.FunctionProto] = {}
 
     def overload_for(self, call: Call) -> str:
         settings = {
@@ -37,12 +62,26 @@ class Functions:
         if key not in self._functions:
             overload = hashlib.sha256(key.encode()).hexdigest()[:12]
             self._functions[key] = _build(call, self._opset, overload)
+            if _suits_half(call):
+                self._halves[key] = _build(call, self._opset, overload, half=True)
         return self._functions[key].overload
 
-    def to_protos(self) -> list[onnx.FunctionProto]:
-        bodies = list(self._functions.values())
+    def to_protos(self, quick: bool = False) -> list[onnx.FunctionProto]:
+        """The exact bodies, or with `quick` those in float16 where there is one."""
+        bodies = list((self._functions | self._halves if quick else self._functions).values())
         names = dict.fromkeys(body.name for body in bodies)
         return [*bodies, *(_guard([b for b in bodies if b.name == name]) for name in names)]
+
+
+def _suits_half(call: Call) -> bool:
+    if call.op not in _HALF_OPS or call.type != FLOAT16 or "norm_group_channels" in call.attrs:
+        return False
+    if call.op in schema.EPILOGUE_OPS:
+        wide = (*_WIDE_INPUTS, *[Input.W] * (call.op == schema.POINTWISE))
+        if any(kind for index, kind in enumerate(call.input_types) if index in wide):
+            return False
+    names = (name for name in call.attrs if name.endswith(("activation", "activation2")))
+    return all(call.attrs[name] in _HALF_ACTIVATIONS for name in names)
 
 
 def _is_built_in(call: Call, attribute: str) -> bool:
@@ -145,8 +184,8 @@ _BODIES: dict[str, Callable[[Body], list[str]]] = {
 }
 
 
-def _build(call: Call, opset: int, overload: str) -> onnx.FunctionProto:
-    body = Body(call, opset)
+def _build(call: Call, opset: int, overload: str, half: bool = False) -> onnx.FunctionProto:
+    body = Body(call, opset, half)
     inputs = [f"i{index}" for index in range(len(call.input_types))]
     outputs = [body.op("Identity", y) if y in inputs else y for y in _BODIES[call.op](body)]
     return helper.make_function(

@@ -25,7 +25,9 @@ from onnxfuse.harness.runner import RunError
 from onnxfuse.harness.sandbox import open_sandbox
 from onnxfuse.harness.supplied import InputSource, load_samples
 from onnxfuse.harness.textures import patchy_noise, printed_page
+from onnxfuse.ir.interface import with_interface_of
 from onnxfuse.ops import schema
+from onnxfuse.ops.exact_bodies import restore_bodies
 from onnxfuse.parity import probes
 from onnxfuse.parity.compare import Tolerance
 from onnxfuse.parity.layers import compare_layers
@@ -74,10 +76,13 @@ def verify(
     tolerance = checked_tolerance(rtol, atol)
     with open_sandbox() as sandbox:
         original, optimized = sandbox.hold(original), sandbox.hold(optimized)
+        original = with_interface_of(original, optimized)
         for model in (original, optimized):
             probes.open_zero_sizes(model)
         environment.require_current_runtime(onnxruntime.__version__)
         device = environment.resolve_device(device)
+        if device == "cpu" and not optimized.functions:
+            restore_bodies(optimized)
         specs = input_specs(original, optimized, shapes=shapes)
         supplied = None if inputs is None else load_samples(inputs, specs)
         gpu = environment.inspect().gpu if device == "cuda" else None

@@ -10,6 +10,7 @@ from onnxfuse.harness.arrays import Array, Feeds, Results
 from onnxfuse.harness.programs import AS_WRITTEN, Setting
 from onnxfuse.harness.runner import LoadError, runtime_errors
 from onnxfuse.harness.sandbox import Sandbox
+from onnxfuse.ops.exact_bodies import restore_bodies
 from onnxfuse.parity import probes, rounding
 from onnxfuse.parity.counterparts import Counterparts, Twin
 from onnxfuse.parity.flow import Flow
@@ -88,6 +89,7 @@ class Pair:
         model = probes.with_fed(self.optimized, readers, feeds[0])
         names = list(dict.fromkeys([*self.outputs, *watched]))
         if emulated:
+            restore_bodies(model)
             with runtime_errors(LoadError):
                 model = rounding.as_on_the_gpu(model, self.optimized_types)
             program = self.sandbox.prepare(probes.with_outputs(model, names))

@@ -57,6 +57,7 @@ _BOUNDED = frozenset(
 )
 _ANY_TYPE = ("Cast", "Shape", "Size")
 _NARROW = (FLOAT16, BFLOAT16)
+_BYTES = (onnx.TensorProto.UINT8, onnx.TensorProto.INT8)
 # Ops that the passes add between a model's own, and so carry a kept result on.
 _COPIES = _MOVES | {schema.CHANNEL_CONCAT, schema.CHANNEL_SPLIT}
 _KEPT = "it matches a keep-fp32 pattern"
@@ -79,15 +80,29 @@ def convert(graph: Graph, dtype: int, emulate: bool = False) -> bool:
             converter.visit(node)
         _drop_idle_casts(inner)
         inner.tidy()
+        _narrow_byte_casts(inner, dtype)
         changed |= bool(converter.was)
     return changed
 
 
+def _narrow_byte_casts(graph: Graph, dtype: int) -> None:
+    """Every float type holds a byte exactly, so a stem's input need not pass through float32."""
+    for node in (node for node in graph.nodes if node.kind == "Cast"):
+        y = node.outputs[0]
+        if node.inputs[0].dtype in _BYTES and y.dtype == FLOAT and not y.is_output:
+            conv = y.sole_reader
+            is_stem = (
+                conv is not None and conv.kind in schema.CONV_OPS and conv.inputs[Input.X] is y
+            )
+            if conv is not None and is_stem and conv.inputs[Input.W].dtype == dtype:
+                y.dtype = node.attrs["to"] = dtype
+
+
 def _drop_idle_casts(graph: Graph) -> None:
-    """Drop the model's own Casts around a node that was widened."""
+    """Drop the model's own Casts around a node that now has their type."""
     for node in (node for node in list(graph.nodes) if node.kind == "Cast"):
         x, y = node.inputs[0], node.outputs[0]
-        if x.dtype == y.dtype == FLOAT and x.shape == y.shape:
+        if x.dtype == y.dtype in FLOAT_TYPES and x.shape == y.shape:
             graph.bypass(node, x)
 
 
