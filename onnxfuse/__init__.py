@@ -4,13 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnxfuse.adoption.patching import patch
+    from onnxfuse.adoption.session import InferenceSession
     from onnxfuse.errors import InputError, OnnxfuseError
+    from onnxfuse.ir.interface import Uint8Input
     from onnxfuse.measure.benchmark import bench
     from onnxfuse.measure.tuning import tune
     from onnxfuse.parity.check import verify
     from onnxfuse.pipeline import optimize
     from onnxfuse.runtime.library import get_library_path
-    from onnxfuse.runtime.session import InferenceSession
+    from onnxfuse.runtime.pinned import pinned_empty
 
 __version__ = "0.1.0"
 
@@ -18,9 +21,12 @@ __all__ = [
     "InferenceSession",
     "InputError",
     "OnnxfuseError",
+    "Uint8Input",
     "bench",
     "get_library_path",
     "optimize",
+    "patch",
+    "pinned_empty",
     "tune",
     "verify",
 ]
@@ -28,12 +34,15 @@ __all__ = [
 # Names load on first use, so that `onnxfuse --help` imports neither onnx nor ONNX Runtime. No
 # submodule may share a name with one of them: importing it would replace the function.
 _HOMES = {
-    "InferenceSession": "runtime.session",
+    "InferenceSession": "adoption.session",
     "InputError": "errors",
     "OnnxfuseError": "errors",
+    "Uint8Input": "ir.interface",
     "bench": "measure.benchmark",
     "get_library_path": "runtime.library",
     "optimize": "pipeline",
+    "patch": "adoption.patching",
+    "pinned_empty": "runtime.pinned",
     "tune": "measure.tuning",
     "verify": "parity.check",
 }

@@ -57,7 +57,8 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-def test_the_cpp_host_gives_the_originals_answer(sample, fused_sample, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_cpp_host_gives_the_originals_answer(sample, tmp_path, device):
     if "ONNXFUSE_ORT_INCLUDE" not in os.environ:
         pytest.skip("set ONNXFUSE_ORT_INCLUDE to a folder that holds ONNX Runtime's headers")
     header = next(Path(os.environ["ONNXFUSE_ORT_INCLUDE"]).rglob("onnxruntime_cxx_api.h"))
@@ -65,12 +66,22 @@ def test_the_cpp_host_gives_the_originals_answer(sample, fused_sample, tmp_path)
     [source] = [block.text for block in blocks("docs/deployment.md") if block.language == "cpp"]
     (tmp_path / "host.cpp").write_text(source)
     (tmp_path / "libonnxruntime.so.1").symlink_to(runtime)
-    (tmp_path / "model.onnx").write_bytes(fused_sample("resnet").SerializeToString())
+    for provider in runtime.parent.glob("libonnxruntime_providers_*.so"):
+        (tmp_path / provider.name).symlink_to(provider)
+    onnxfuse.optimize(sample("resnet"), precision="fp32", function_bodies=False).save(
+        tmp_path / "model.onnx"
+    )
     flags = ["-std=c++17", f"-I{header.parent}", "-Wl,-rpath,$ORIGIN", "-o", "host"]
     subprocess.run(["c++", "host.cpp", runtime, *flags], cwd=tmp_path, check=True)
 
-    command = ["./host", "model.onnx", onnxfuse.get_library_path(), "cpu"]
-    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    command = ["./host", "model.onnx", onnxfuse.get_library_path(), *["cpu"] * (device == "cpu")]
+    # The host finds CUDA's libraries where this process did.
+    loaded = re.findall(r"(/\S*)/lib(?:cu|nv)\S*", Path("/proc/self/maps").read_text())
+    folders = [*dict.fromkeys(loaded), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    variables = os.environ | {"LD_LIBRARY_PATH": ":".join(folders)}
+    done = subprocess.run(command, cwd=tmp_path, env=variables, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert ("running its CPU kernels" in done.stderr) == (device == "cpu")
     original = onnxfuse.InferenceSession(sample("resnet"), providers=["CPUExecutionProvider"])
     [[logits]] = original.run(None, {"image": np.full((1, 3, 64, 64), 0.5, np.float32)})
-    np.testing.assert_allclose(np.array(printed.split(), float), logits, atol=1e-5)
+    np.testing.assert_allclose(np.array(done.stdout.split(), float), logits, atol=1e-5)

@@ -3,9 +3,11 @@
 import functools
 import io
 import json
+import re
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 import typer
 from typer import Argument, Option
@@ -14,6 +16,11 @@ import onnxfuse
 from onnxfuse.cli import files
 from onnxfuse.errors import InputError, OnnxfuseError
 from onnxfuse.report import printable
+
+if TYPE_CHECKING:
+    from onnxfuse.parity.result import Verification
+
+_Number = TypeVar("_Number", int, float)
 
 PARITY_FAILED = 1
 BAD_INPUT = 2
@@ -76,6 +83,36 @@ def _print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result, indent=2))
 
 
+def _numbers(option: str, texts: Sequence[str], kind: Callable[[str], _Number]) -> list[_Number]:
+    """From lists such as `1,8,32` and `[1, 8]`."""
+    try:
+        items = (re.split(r"\s*[,;]\s*|\s+", text.strip("[]() ,")) for text in texts)
+        return [kind(item) for each in items for item in each]
+    except ValueError:
+        whole = "whole " * (kind is int)
+        raise InputError(
+            f"{option} takes {whole}numbers and commas, not {' '.join(texts)!r}"
+        ) from None
+
+
+def _verify_with_bar(*models: Any, **options: Any) -> "Verification":
+    from onnxfuse.cli import terminal
+
+    with terminal.progress_bar() as progress:
+        return onnxfuse.verify(*models, **options, progress=progress)
+
+
+def _quick_timing(original: Path, optimized: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The model is written by now, so a failure is only reported."""
+    from onnxfuse.measure.benchmark import quick_timing
+
+    try:
+        before, after = quick_timing(original, optimized, **inputs)
+    except OnnxfuseError as error:
+        return {"error": str(error)}
+    return {"original_ms": before, "optimized_ms": after}
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"onnxfuse {onnxfuse.__version__}")
@@ -111,7 +148,29 @@ def optimize(
     no_block_fusion: Annotated[
         bool, Option("--no-block-fusion", help="Keep each convolution a node of its own.")
     ] = False,
+    no_function_bodies: Annotated[
+        bool, Option("--no-function-bodies", help="Make a missing library an error at load.")
+    ] = False,
+    uint8_input: Annotated[
+        bool, Option("--uint8-input", help="Take the image as bytes, in NHWC.")
+    ] = False,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Subtract this from those bytes.  [default: 0]")
+    ] = None,
+    std: Annotated[
+        str | None, Option(metavar="R,G,B", help="Then divide them by this.  [default: 1]")
+    ] = None,
+    image: Annotated[
+        str | None, Option(metavar="NAME", help="The input that is the image, of several.")
+    ] = None,
+    fp16_outputs: Annotated[
+        bool, Option("--fp16-outputs", help="Return float16 in place of float32.")
+    ] = False,
     no_verify: NoVerify = False,
+    no_timing: Annotated[bool, Option("--no-timing", help="Skip the timing on the GPU.")] = False,
+    verbose: Annotated[
+        bool, Option("-v", "--verbose", help="List every node that is left, with its reason.")
+    ] = False,
     strict: Annotated[
         bool, Option("--strict", help="Write nothing unless parity passes; exit 2 if unsettled.")
     ] = False,
@@ -132,13 +191,17 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Fuse a model, check its parity, and save it."""
-    from onnxfuse.cli.optimizing import optimize_and_check
+    from onnxfuse.cli import terminal
     from onnxfuse.harness.inputs import parse_shapes
     from onnxfuse.parity.check import checked_tolerance
+    from onnxfuse.parity.repair import optimize_and_check
     from onnxfuse.runtime.environment import resolve_device
 
     if strict and no_verify:
         raise InputError("--strict needs the check that --no-verify skips")
+    if not uint8_input and (mean, std, image) != (None, None, None):
+        raise InputError("--mean, --std and --image need --uint8-input")
+    pixels = _numbers("--mean", [mean or "0"], float), _numbers("--std", [std or "1"], float)
     output = output or files.fused_name(model)
     files.check_model_output(output, sources=[model, *(inputs or ())])
     fuse = functools.partial(
@@ -147,6 +210,9 @@ def optimize(
         precision=precision.lower(),
         shapes=(frozen := parse_shapes(shapes or (), model)),
         block_fusion=not no_block_fusion,
+        uint8_input=onnxfuse.Uint8Input(*pixels, image) if uint8_input else None,
+        fp16_outputs=fp16_outputs,
+        function_bodies=not no_function_bodies,
     )
     check = None
     if not no_verify:
@@ -154,23 +220,24 @@ def optimize(
         sizes = parse_shapes(verify_shapes or (), model, "--verify-shape")
         if clash := next((n for n in sizes if sizes[n] != frozen.get(n, sizes[n])), None):
             raise InputError(f"--shape freezes input {clash!r}, so it has no other shape to check")
+        given = {"inputs": inputs or None, "shapes": sizes, "seed": seed}
         check = functools.partial(
-            onnxfuse.verify,
+            _verify_with_bar,
             model,
-            inputs=inputs or None,
-            shapes=sizes,
-            seed=seed,
+            **given,
             device=resolve_device(device),
             rtol=rtol,
             atol=atol,
             layers=layers,
         )
     say = (lambda _: None) if as_json else functools.partial(print, flush=True)
-    result, parity = optimize_and_check(fuse, keep_fp32 or [], check, say)
+    result, parity = optimize_and_check(fuse, keep_fp32 or [], check, say, verbose)
     status = parity.status if parity else "passed"
     is_written = status == "passed" or (status == "not verified" and not strict)
     if is_written:
         result.save(output)
+    is_timed = is_written and not no_timing and parity is not None and bool(parity.kernels)
+    timing = functools.partial(_quick_timing, model, result.model, given) if is_timed else None
 
     if as_json:
         _print_json(
@@ -178,6 +245,7 @@ def optimize(
                 **result.report.to_dict(),
                 "parity": parity.to_dict() if parity else None,
                 "output": str(output) if is_written else None,
+                "timing": timing and timing(),
             }
         )
     else:
@@ -185,6 +253,8 @@ def optimize(
         can_trace = status == "failed" and parity and (parity.outputs or parity.choices)
         hint = " Add --layers to find the first node that differs." * bool(can_trace and not layers)
         print(f"Wrote {printable(str(output))}" if is_written else f"Nothing was written.{hint}")
+        if timing:
+            terminal.print_quick_timing(timing())
     if not is_written:
         raise typer.Exit(PARITY_FAILED if status == "failed" else BAD_INPUT)
     if status == "not verified":
@@ -205,22 +275,19 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Compare an optimized model's outputs with the original's."""
-    from onnxfuse.cli import terminal
     from onnxfuse.harness.inputs import parse_shapes
 
-    with terminal.progress_bar() as progress:
-        result = onnxfuse.verify(
-            original,
-            optimized,
-            inputs=inputs or None,
-            shapes=parse_shapes(shapes or (), original),
-            seed=seed,
-            device=device,
-            rtol=rtol,
-            atol=atol,
-            layers=layers,
-            progress=progress,
-        )
+    result = _verify_with_bar(
+        original,
+        optimized,
+        inputs=inputs or None,
+        shapes=parse_shapes(shapes or (), original),
+        seed=seed,
+        device=device,
+        rtol=rtol,
+        atol=atol,
+        layers=layers,
+    )
     if as_json:
         _print_json(result.to_dict())
     else:
@@ -231,8 +298,26 @@ def verify(
 
 @app.command()
 def bench(
-    original: Original,
-    optimized: Optimized,
+    original: Annotated[
+        Path, Argument(metavar="ORIGINAL", help="The model before optimizing, or any one model.")
+    ],
+    optimized: Annotated[
+        Path | None, Argument(metavar="[OPTIMIZED]", help="The optimized model.")
+    ] = None,
+    precision: Annotated[
+        str | None,
+        Option(metavar="keep|fp32|tf32|fp16|bf16", help="To optimize a single model at."),
+    ] = None,
+    batches: Annotated[
+        list[str] | None, Option("--batch", metavar="1,8,32", help="Batch sizes to sweep.")
+    ] = None,
+    threads: Annotated[
+        list[str] | None, Option(metavar="1,4,8", help="Counts of calling threads to sweep.")
+    ] = None,
+    against: Annotated[
+        list[str] | None,
+        Option(metavar="PROVIDER", help="Also time the original on this provider. Repeatable."),
+    ] = None,
     shapes: Shapes = None,
     inputs: Inputs = None,
     seed: Seed = 0,
@@ -260,6 +345,10 @@ def bench(
             device=device,
             seconds=seconds,
             check_parity=not no_verify,
+            precision=precision,
+            batches=_numbers("--batch", batches or (), int),
+            threads=_numbers("--threads", threads or (), int),
+            against=against or (),
             progress=progress,
         )
     if as_json:

@@ -7,13 +7,25 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from onnxfuse.cli.terminal import CONTENDER_COLUMNS, conditions, contender_cells, verdict
+from onnxfuse.cli.terminal import (
+    CONTENDER_COLUMNS,
+    POINT_COLUMNS,
+    conditions,
+    contender_cells,
+    point_cells,
+    rate,
+    verdict,
+)
 from onnxfuse.report import printable
 
 if TYPE_CHECKING:
     from onnxfuse.measure.benchmark import Benchmark
+    from onnxfuse.measure.serving import Point
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+# The plot's frame, in the units of its viewBox.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 284, 12, 172
+_PLOT_SIZE = "0 0 300 212"
 
 
 class Markup(str):
@@ -35,15 +47,17 @@ def render(result: Benchmark, title: str) -> str:
         _tag("p", conditions(result), class_="quiet"),
         *_summary(result),
         *_contenders(result),
+        *_sweep(result),
         *_unfused(result),
+        *_standard_nodes(result),
         *_layers(result),
     )
     return f"<!doctype html>\n{_tag('html', head, body, lang='en')}\n"
 
 
 def _summary(result: Benchmark) -> Iterable[Markup]:
-    if result.speedup:
-        yield _tag("p", verdict(result.speedup), class_="verdict")
+    if text := verdict(result):
+        yield _tag("p", text, class_="verdict")
     if (parity := result.parity) is None:
         yield _tag("p", "Parity was not checked.", class_="note")
     elif parity.passed:
@@ -58,13 +72,84 @@ def _contenders(result: Benchmark) -> Iterable[Markup]:
     rows = [
         [
             _labelled(entry.name, entry.settings),
-            _bars((entry.timing.median_ms / slowest, entry.name.partition(",")[0])),
+            _bars((entry.timing.median_ms / slowest, _side(entry.name))),
             *contender_cells(entry),
         ]
         for entry in result.contenders
     ]
     yield _tag("h2", "Before and after")
     yield _table(["Model", "Median time", *CONTENDER_COLUMNS], rows, text_columns=2)
+
+
+def _side(name: str) -> str:
+    """The class that gives a model its colour."""
+    side = name.partition(",")[0]
+    return side if side in ("original", "fused") else "rival"
+
+
+def _sweep(result: Benchmark) -> Iterable[Markup]:
+    if not result.sweep:
+        return
+    yield _tag("h2", "Serving")
+    models = dict.fromkeys(point.model for point in result.sweep)
+    keys = (_tag("span", name, class_=f"key {_side(name)}") for name in models)
+    yield _tag("p", "Items a second through run() with NumPy arrays, copies included. ", *keys)
+    # One plot for each count of threads, unless those are all that varies.
+    by_batch = len({point.batch for point in result.sweep}) > 1
+    across, apart = ("batch", "threads") if by_batch else ("threads", "batch")
+    top = max(point.throughput for point in result.sweep)
+    figures = []
+    for value in dict.fromkeys(getattr(point, apart) for point in result.sweep):
+        points = [point for point in result.sweep if getattr(point, apart) == value]
+        caption = _tag("figcaption", f"{apart.capitalize()}: {value}")
+        figures.append(_tag("figure", caption, _plot(points, across, top)))
+    yield _tag("div", *figures, class_="plots")
+    rows = [[point.model, *point_cells(point)] for point in result.sweep]
+    yield _table(["Model", *POINT_COLUMNS], rows, text_columns=1)
+
+
+def _plot(points: Sequence[Point], across: str, top: float) -> Markup:
+    steps = sorted({getattr(point, across) for point in points})
+
+    def x(step: int) -> str:
+        return f"{_LEFT + (_RIGHT - _LEFT) * (steps.index(step) + 0.5) / len(steps):.1f}"
+
+    def y(throughput: float) -> str:
+        return f"{_BOTTOM - (_BOTTOM - _TOP) * throughput / top:.1f}"
+
+    marks = [_tag("text", across, x=str((_LEFT + _RIGHT) // 2), y=str(_BOTTOM + 34))]
+    marks += [_tag("text", str(step), x=x(step), y=str(_BOTTOM + 16)) for step in steps]
+    for level in (0, top / 2, top):
+        marks.append(_tag("line", x1=str(_LEFT), x2=str(_RIGHT), y1=y(level), y2=y(level)))
+        label = rate(level) if level else "0"
+        marks.append(_tag("text", label, x=str(_LEFT - 6), y=y(level), class_="level"))
+    for model in dict.fromkeys(point.model for point in points):
+        own = [(x(getattr(p, across)), y(p.throughput)) for p in points if p.model == model]
+        line = _tag("polyline", points=" ".join(map(",".join, own)))
+        dots = (_tag("circle", cx=cx, cy=cy, r="3") for cx, cy in own)
+        marks.append(_tag("g", line, *dots, class_=_side(model)))
+    return _tag("svg", *marks, viewBox=_PLOT_SIZE, role="img")
+
+
+def _standard_nodes(result: Benchmark) -> Iterable[Markup]:
+    if not (nodes := result.standard_nodes):
+        return
+    yield _tag("h2", "Time in ONNX Runtime's own nodes")
+    yield _tag(
+        "p",
+        f"They take {sum(node.microseconds for node in nodes):,.0f} µs when each is waited for. "
+        "That includes some microseconds a node on the host, which a CUDA graph does not spend.",
+    )
+    scale = nodes[0].microseconds or 1
+    rows = [
+        [
+            _labelled(node.node, node.op + ", on the CPU" * node.provider.startswith("CPU")),
+            _bars((node.microseconds / scale, "original")),
+            f"{node.microseconds:.0f}",
+        ]
+        for node in nodes
+    ]
+    yield _table(["Node", "Time", "µs"], rows, text_columns=2)
 
 
 def _layers(result: Benchmark) -> Iterable[Markup]:

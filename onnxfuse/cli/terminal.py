@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -16,12 +16,19 @@ from onnxfuse.report import printable
 
 if TYPE_CHECKING:
     from onnxfuse.measure.benchmark import Benchmark, Contender
+    from onnxfuse.measure.serving import Point
     from onnxfuse.measure.tuning import TuneResult
     from onnxfuse.runtime.environment import Environment
 
-CONTENDER_COLUMNS = ("Median ms", "p95 ms", "Items/s", "First run ms", "GPU MiB")
+CONTENDER_COLUMNS = (
+    *("Median ms", "p95 ms", "p99 ms", "With copies ms"),
+    *("Items/s", "First run ms", "GPU MiB"),
+)
+POINT_COLUMNS = ("Batch", "Threads", "Items/s", "Median ms", "p99 ms")
 # A pipe has no width to wrap to.
 _PIPE_WIDTH = 1000
+# A quick timing cannot tell less than this from noise.
+_LEAST_GAIN = 1.03
 
 
 @contextmanager
@@ -42,14 +49,26 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 def contender_cells(contender: Contender) -> list[str]:
     timing, memory = contender.timing, contender.timing.gpu_memory_bytes
     return [
-        f"{timing.median_ms:.3f}",
-        f"{timing.p95_ms:.3f}",
-        f"{contender.throughput:,.0f}"
-        if contender.throughput >= 10
-        else f"{contender.throughput:.2f}",
+        *map(
+            _milliseconds, (timing.median_ms, timing.p95_ms, timing.p99_ms, timing.with_copies_ms)
+        ),
+        rate(contender.throughput),
         f"{timing.first_run_ms:,.0f}",
         "-" if memory is None else f"{memory / 2**20:,.0f}",
     ]
+
+
+def point_cells(point: Point) -> list[str]:
+    latencies = map(_milliseconds, (point.median_ms, point.p99_ms))
+    return [str(point.batch), str(point.threads), rate(point.throughput), *latencies]
+
+
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
+
+
+def _milliseconds(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
 
 
 def conditions(result: Benchmark) -> str:
@@ -60,8 +79,22 @@ def conditions(result: Benchmark) -> str:
     return printable(", ".join(parts))
 
 
-def verdict(speedup: float) -> str:
-    return f"The fused model runs at {speedup:.2f}x the speed of the original at its best."
+def verdict(result: Benchmark) -> str | None:
+    """None on the CPU, where no fused kernel runs."""
+    if not (result.speedup and result.gpu):
+        return None
+    return f"The fused model runs at {result.speedup:.2f}x the speed of the original at its best."
+
+
+def print_quick_timing(timing: Mapping[str, Any]) -> None:
+    if "error" in timing:
+        print(printable(f"Timing: not measured: {timing['error']}"))
+        return
+    before, after = timing["original_ms"], timing["optimized_ms"]
+    print(f"Timing: {before:.3f} ms -> {after:.3f} ms ({before / after:.2f}x), with no options set")
+    if before < _LEAST_GAIN * after:
+        message = "the optimized model is no faster here; `onnxfuse bench` shows where time goes"
+        print(f"warning: {message}", file=sys.stderr)
 
 
 def print_benchmark(result: Benchmark) -> None:
@@ -72,8 +105,12 @@ def print_benchmark(result: Benchmark) -> None:
     print(f"\n{conditions(result)}")
     rows = ([entry.name, *contender_cells(entry), entry.settings] for entry in result.contenders)
     _print_table(["Model", *CONTENDER_COLUMNS, "Settings"], rows, numeric=CONTENDER_COLUMNS)
-    if result.speedup:
-        print(f"\n{verdict(result.speedup)}")
+    if result.sweep:
+        print("\nrun() with NumPy arrays")
+        points = ([point.model, *point_cells(point)] for point in result.sweep)
+        _print_table(["Model", *POINT_COLUMNS], points, numeric=POINT_COLUMNS)
+    if text := verdict(result):
+        print(f"\n{text}")
     for note in result.notes:
         print(printable(note))
 

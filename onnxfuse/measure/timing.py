@@ -34,6 +34,9 @@ class Job:
     cuda_options: dict[str, int] = field(default_factory=dict)
     #: Tries ONNX Runtime's CUDA graph, and does without if the model cannot be captured.
     cuda_graph: bool = False
+    #: Another provider, to go ahead of the device's own.
+    provider: str | None = None
+    provider_options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,13 @@ class Timing:
     #: Growth of the GPU's used memory, which counts other processes too.
     gpu_memory_bytes: int | None
     cuda_graph: bool
+    p99_ms: float | None = None
+    #: The median with the inputs copied from NumPy arrays, and the outputs to new ones.
+    with_copies_ms: float | None = None
+
+
+def batch_of(feeds: Feeds) -> int:
+    return next((int(array.shape[0]) for array in feeds.values() if array.ndim), 1)
 
 
 def time_in_subprocess(job: Job) -> Timing:
@@ -81,6 +91,22 @@ def start_cuda() -> ort.InferenceSession:
     return session
 
 
+def open_session(job: Job, options: ort.SessionOptions | None = None) -> ort.InferenceSession:
+    options = options or ort.SessionOptions()
+    options.log_severity_level = LOG_FATAL_ONLY
+    if job.with_library:
+        options.register_custom_ops_library(get_library_path())
+    settings = {**job.cuda_options, **({"enable_cuda_graph": 1} if job.cuda_graph else {})}
+    on_gpu = environment.resolve_device(job.device) == "cuda"
+    providers = {CUDA_PROVIDER: settings} if on_gpu else {CPU_PROVIDER: {}}
+    if job.provider:
+        providers = {job.provider: job.provider_options} | providers
+    session = ort.InferenceSession(job.model_path, options, [*providers.items()], enable_fallback=0)
+    if missing := providers.keys() - session.get_providers():
+        raise RunError(f"ONNX Runtime could not start its {min(missing)}")
+    return session
+
+
 @runtime_errors()
 def _time(job: Job) -> Timing:
     on_gpu = job.device == "cuda"
@@ -92,15 +118,7 @@ def _time(job: Job) -> Timing:
     memory_before = cuda.used_memory_bytes() if on_gpu else 0
 
     start = time.perf_counter()
-    options = ort.SessionOptions()
-    options.log_severity_level = LOG_FATAL_ONLY
-    if job.with_library:
-        options.register_custom_ops_library(get_library_path())
-    settings = {**job.cuda_options, **({"enable_cuda_graph": 1} if job.cuda_graph else {})}
-    provider: Any = (CUDA_PROVIDER, settings) if on_gpu else CPU_PROVIDER
-    session = ort.InferenceSession(job.model_path, options, [provider], enable_fallback=0)
-    if on_gpu and CUDA_PROVIDER not in session.get_providers():
-        raise RunError("ONNX Runtime could not start its CUDA provider")
+    session = open_session(job)
     binding = session.io_binding()
     for name, value in values.items():
         binding.bind_ortvalue_input(name, value)
@@ -114,7 +132,18 @@ def _time(job: Job) -> Timing:
 
     samples = sample_ms(lambda: session.run_with_iobinding(binding, run_options), job.seconds)
     memory = cuda.used_memory_bytes() - memory_before if started else None
-    p95_ms = float(np.percentile(samples, 95))
-    return Timing(
-        statistics.median(samples), p95_ms, len(samples), first_run_ms, memory, job.cuda_graph
-    )
+
+    def with_copies() -> object:
+        for name, value in values.items():
+            value.update_inplace(job.feeds[name])
+        if on_gpu:  # The copies take the default stream, which a run does not wait for.
+            cuda.synchronize(cuda.DEFAULT_STREAM)
+        session.run_with_iobinding(binding, run_options)
+        return binding.copy_outputs_to_cpu()
+
+    # NumPy cannot take every kind of output.
+    outputs = session.get_outputs()
+    can_copy = on_gpu and not any("bfloat16" in output.type for output in outputs)
+    copying = statistics.median(sample_ms(with_copies, job.seconds / 2)) if can_copy else None
+    median, p95, p99 = np.percentile(samples, [50, 95, 99]).tolist()
+    return Timing(median, p95, len(samples), first_run_ms, memory, job.cuda_graph, p99, copying)

@@ -411,3 +411,19 @@ def test_info_and_help(run):
         name in run("--help").out for name in ("optimize", "verify", "bench", "tune", "info")
     )
     assert run("optimise").code == 2
+
+
+def test_optimize_takes_numbers_as_people_type_them(run):
+    models = set()
+    for mean in ("1,2,3,4,5,6,7,8", "[1, 2, 3, 4, 5, 6, 7, 8]", "1 2 3 4 5 6 7 8.0"):
+        options = ["--uint8-input", "--mean", mean, "--std", "255", "--fp16-outputs", "--no-verify"]
+        assert run("optimize", "model.onnx", *options, "--no-function-bodies").code == 0
+        models.add(Path("model.fused.onnx").read_bytes())
+    [model] = map(onnx.load_from_string, models)
+    types = [
+        value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)
+    ]
+    assert (types, len(model.functions)) == ([onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT16], 0)
+    assert_refused(run, ["optimize", "model.onnx", "--std", "255"], "need --uint8-input")
+    assert_refused(run, ["optimize", "model.onnx", "--uint8-input", "--std", "a"], "takes numbers")
+    assert_refused(run, ["bench", "model.onnx", "--batch", "1.5"], "takes whole numbers")

@@ -87,7 +87,9 @@ def _command_line():
     for name, command in {"": program, **program.commands}.items():
         prefix = f"$ onnxfuse {name}".strip()
         arguments = [p for p in command.params if p.param_type_name == "argument"]
-        yield f"{prefix}: {sum(argument.required for argument in arguments)} required arguments"
+        # An argument that has become optional may still be given.
+        counts = range(sum(argument.required for argument in arguments), len(arguments) + 1)
+        yield from (f"{prefix}: {count} required arguments" for count in counts)
         for option in (p for p in command.params if p not in arguments):
             value = "" if option.is_flag else " VALUE"
             kind = "required" if option.required else "optional"

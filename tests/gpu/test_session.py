@@ -291,12 +291,14 @@ def test_bench_times_the_gpu_and_writes_its_page(tmp_path):
     onnx.save(original, paths[0])
     onnxfuse.optimize(original, precision="fp16").save(paths[1])
     options = ["--device", "cuda", "--seconds", ".02", "--json", "--report", tmp_path / "page.html"]
-    command = [sys.executable, "-m", "onnxfuse", "bench", *paths, *options]
+    command = [sys.executable, "-m", "onnxfuse", "bench", *paths, *options, "--threads", "2"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads(done.stdout)
     assert result["parity"]["kernels"]
     assert [entry["cuda_graph"] for entry in result["contenders"]] == [False, True] * 2, result
+    assert all(entry["with_copies_ms"] > 0 for entry in result["contenders"])
+    assert [(p["model"], p["threads"]) for p in result["sweep"]] == [("original", 2), ("fused", 2)]
     assert len(result["layers"]) == sum(result["parity"]["kernels"].values())
     page = (tmp_path / "page.html").read_text()
     for layer in result["layers"]:

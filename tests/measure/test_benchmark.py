@@ -1,7 +1,10 @@
 """How a benchmark is set up, and how its results are shown."""
 
 import json
+import re
+from dataclasses import replace
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import numpy as np
 import onnx
@@ -14,6 +17,8 @@ from onnxfuse.harness.runner import RunError
 from onnxfuse.measure import benchmark
 from onnxfuse.measure.benchmark import Benchmark, Contender
 from onnxfuse.measure.profile import Layer
+from onnxfuse.measure.serving import Point
+from onnxfuse.measure.standard_nodes import StandardNode, profile_standard_nodes
 from onnxfuse.measure.timing import Job, Timing, time_in_subprocess
 from onnxfuse.parity import probes
 from onnxfuse.report import Leftover
@@ -22,7 +27,9 @@ HOSTILE = '[/bold]"><script>alert(1)</script>'
 
 
 def timing(median_ms, cuda_graph=False):
-    return Timing(median_ms, 1.1 * median_ms, 100, 250.0, 64 << 20, cuda_graph)
+    return Timing(
+        median_ms, 1.1 * median_ms, 100, 250.0, 64 << 20, cuda_graph, 1.2 * median_ms, 5.0
+    )
 
 
 RESULT = Benchmark(
@@ -42,6 +49,13 @@ RESULT = Benchmark(
     standard_ops={HOSTILE: 1},
     leftovers=(Leftover(HOSTILE, "its weights are computed"),),
     notes=(HOSTILE,),
+    sweep=tuple(
+        Point(model, batch, threads, rate * batch * threads, 1.0, 2.0)
+        for model, rate in (("original", 100), ("fused", 300), ("Tensorrt", 200))
+        for batch in (1, 8)
+        for threads in (1, 4)
+    ),
+    standard_nodes=(StandardNode(HOSTILE, "Softmax", "CUDAExecutionProvider", 12.0),),
 )
 
 
@@ -55,7 +69,7 @@ def test_the_table_shows_names_as_text(capsys):
     terminal.print_benchmark(RESULT)
     lines = capsys.readouterr().out.splitlines()
     row = next(line for line in lines if line.startswith("original, best"))
-    assert row.split()[2:] == ["3.000", "3.300", "333", "250", "64", HOSTILE]
+    assert row.split()[2:] == ["3.000", "3.300", "3.600", "5.000", "333", "250", "64", HOSTILE]
 
 
 def test_the_page_is_self_contained_and_shows_names_as_text():
@@ -73,7 +87,7 @@ def test_the_page_is_self_contained_and_shows_names_as_text():
     assert tags.isdisjoint({"script", "link", "img"})
     assert {name for name, _ in attributes}.isdisjoint({"src", "href"})
     assert {("style", "width:100.0%"), ("style", "width:25.0%"), ("title", HOSTILE)} <= attributes
-    assert texts.count(HOSTILE) == 5
+    assert texts.count(HOSTILE) == 6
     assert "its weights are computed" in texts
 
 
@@ -129,3 +143,69 @@ def test_guessed_inputs_do_not_pass_parity(monkeypatch):
     assert onnxfuse.bench(model, model, device="cpu").parity.status == "not verified"
     inputs = {"x": np.ones((9, 4), np.float32), "ids": np.array([8, 0, 3])}
     assert onnxfuse.bench(model, model, device="cpu", inputs=inputs).parity.passed
+
+
+def test_the_page_plots_each_model_for_each_count_of_threads():
+    plots = re.findall("<svg.*?</svg>", page.render(RESULT, "title"))
+    assert len(plots) == 2
+    lines = {g.get("class"): g[0].get("points") for g in ElementTree.fromstring(plots[1]).iter("g")}
+    assert list(lines) == ["original", "fused", "rival"]
+    # The best point is at the top of the frame, and an eighth of it an eighth of the way up.
+    assert lines["fused"] == "119.0,152.0 229.0,12.0"
+
+
+def test_no_speedup_is_stated_on_the_cpu(capsys):
+    for result in (RESULT, replace(RESULT, device="cpu", gpu=None)):
+        terminal.print_benchmark(result)
+        for text in (capsys.readouterr().out, page.render(result, "title")):
+            assert ("2.00x" in text) == (result is RESULT)
+
+
+def test_a_single_original_is_optimized_and_swept_beside_another_provider(sample):
+    options = {"device": "cpu", "seconds": 0.01, "shapes": {"image": (2, 3, 16, 16)}}
+    result = onnxfuse.bench(
+        sample("unet"), precision="FP16", batches=[3, 1], threads=[2], against=["cpu"], **options
+    )
+    assert (result.parity.status, result.precision) == ("passed", "fp16")
+    assert [entry.name for entry in result.contenders] == [
+        "original, default",
+        "fused, default",
+        "CPU",
+    ]
+    points = [(point.model, point.batch, point.threads) for point in result.sweep]
+    assert points == [(name, n, 2) for name in ("original", "fused", "CPU") for n in (1, 3)]
+    assert all(0 < point.median_ms <= point.p99_ms for point in result.sweep)
+    assert len(json.loads(json.dumps(result.to_dict()))["sweep"]) == 6
+
+
+def test_a_single_optimized_model_is_timed_alone_even_without_its_bodies(sample):
+    shapes = {"image": (1, 3, 16, 16)}
+    model = onnxfuse.optimize(sample("unet"), shapes=shapes, function_bodies=False).model
+    result = onnxfuse.bench(model, device="cpu", seconds=0.01)
+    assert [entry.name for entry in result.contenders] == ["fused, default"]
+    assert (result.parity, result.speedup) == (None, None)
+    for options, message in [
+        ({"batches": [4]}, "batch size is fixed, so it cannot be timed at 4"),
+        ({"threads": [0]}, "count of threads must be a positive integer, and is 0"),
+        ({"against": ["tensorflow"]}, "no provider 'tensorflow', only .*CPUExecutionProvider"),
+        ({"against": ["cpu"]}, "give that too"),
+        ({"precision": "fp16"}, "not optimized yet"),
+    ]:
+        with pytest.raises(onnxfuse.InputError, match=message):
+            onnxfuse.bench(model, device="cpu", **options)
+
+
+def test_only_the_runtimes_own_nodes_are_profiled(fused_sample, tmp_path):
+    onnx.save(fused_sample("resnet"), path := tmp_path / "model.onnx")
+    feeds = {"image": np.ones((1, 3, 16, 16), np.float32)}
+    nodes = profile_standard_nodes(Job(str(path), feeds, "cpu", 0.01, with_library=True))
+    assert [(node.op, node.provider) for node in nodes] == [("Reshape", "CPUExecutionProvider")]
+    assert nodes[0].microseconds > 0
+
+
+@pytest.mark.parametrize(("after", "warns"), [(1.0, False), (1.99, True), (3.0, True)])
+def test_the_quick_timing_warns_if_there_is_no_gain(capsys, after, warns):
+    terminal.print_quick_timing({"original_ms": 2.0, "optimized_ms": after})
+    out, err = capsys.readouterr()
+    assert f"2.000 ms -> {after:.3f} ms ({2 / after:.2f}x)" in out
+    assert ("no faster" in err) == warns

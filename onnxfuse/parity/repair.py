@@ -1,9 +1,8 @@
-"""What the `optimize` command does: fuse, check, and keep wide what overflows float16."""
+"""Fuse, check, and keep wide what overflows float16."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from onnxfuse.cli import terminal
 from onnxfuse.parity.result import Verification
 from onnxfuse.pipeline import OptimizeResult
 from onnxfuse.report import printable
@@ -16,7 +15,8 @@ def optimize_and_check(
     fuse: Callable[..., OptimizeResult],
     keep_fp32: Sequence[str],
     verify: Callable[..., Verification] | None,
-    say: Callable[[str], None],
+    say: Callable[[str], None] = lambda _: None,
+    verbose: bool = False,
 ) -> tuple[OptimizeResult, Verification | None]:
     """`fuse` takes `keep_fp32`, and `verify` its result. Each report is said before its check."""
     kept = list(keep_fp32)
@@ -28,11 +28,10 @@ def optimize_and_check(
             result.report.notes.append(
                 f"float16 overflowed at {causes[0]}, so these nodes were kept in float32: {added}"
             )
-        say(result.report.to_text())
+        say(result.report.to_text(verbose))
         if verify is None:
             return result, None
-        with terminal.progress_bar() as progress:
-            parity = verify(result.model, progress=progress)
+        parity = verify(result.model)
         if parity.overflow is None:
             return result, parity
         new = tuple(pattern for pattern in parity.overflow.nodes if pattern not in kept)

@@ -1,0 +1,1 @@
+"""Ways in for a program that has only the original model."""
