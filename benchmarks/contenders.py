@@ -28,12 +28,14 @@ def input_of(model: onnx.ModelProto, case: Case) -> dict[str, Any]:
     return {declared.name: np.random.default_rng(0).standard_normal(case.shape).astype(dtype)}
 
 
-def bound_session(model: onnx.ModelProto, feeds: dict[str, Any], settings: dict[str, int]) -> Run:
+def bound_session(
+    model: onnx.ModelProto, feeds: dict[str, Any], settings: dict[str, int], library: bool = True
+) -> Run:
     """ONNX Runtime with the input and the outputs bound on the GPU."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    if model.functions:
+    if model.functions and library:
         options.register_custom_ops_library(onnxfuse.get_library_path())
     providers = [("CUDAExecutionProvider", settings)]
     session = ort.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)

@@ -72,6 +72,9 @@ def onnx_job(case: Case, options: argparse.Namespace, _: Lock) -> Iterator[dict[
                 if not verification.passed:
                     facts["failures"][f"parity{suffix}"] = verification.reason
             runs[f"onnxfuse{suffix}"] = contenders.replayed(fused, feeds)
+    if options.hosts and case.model in SUITE:
+        runs["onnxfuse_no_graph"] = contenders.bound_session(fused, feeds, {})
+        runs["onnxfuse_no_library"] = contenders.bound_session(fused, feeds, {}, library=False)
     has_peers = options.peers and not case.is_converted
     for name, settings in contenders.ORT_SETTINGS.items() if has_peers else ():
         try:
@@ -175,6 +178,9 @@ def main() -> None:
     parser.add_argument(
         "--families", nargs="+", default=[], help="also time ours under each ONNXFUSE_FAMILY"
     )
+    parser.add_argument(
+        "--hosts", action="store_true", help="also time the suite without a graph, or the library"
+    )
     parser.add_argument("--tune", action="store_true", help="also time each model once tuned")
     parser.add_argument("--profile", action="store_true", help="save the time by kind of kernel")
     options = parser.parse_args()
@@ -191,6 +197,8 @@ def main() -> None:
     print(tables.comparison(rows))
     if options.families:
         print(f"\n{tables.by_family(rows, options.families)}")
+    if options.hosts:
+        print(f"\n{tables.by_host(rows)}")
     for row in rows:
         for name, reason in row.get("failures", {}).items():
             print(f"{row['model']} {row['shape']}, {name}: {reason}", file=sys.stderr)

@@ -81,6 +81,18 @@ def by_family(rows: Sequence[Row], families: Sequence[str]) -> str:
     return markdown(["Model", "Batch", "ORT best", *families], lines)
 
 
+def by_host(rows: Sequence[Row]) -> str:
+    """Milliseconds without a graph and without the library, each with its share of a speed."""
+    pairs = {"onnxfuse_no_graph": "onnxfuse", "onnxfuse_no_library": "ort_default"}
+    lines = []
+    for name, batch, group in _groups([row for row in rows if "onnxfuse_no_graph" in row]):
+        times = ((_mean(group, key), _mean(group, base)) for key, base in pairs.items())
+        lines.append(
+            [name, str(batch), *(f"{time:.3f} ({base / time:.2f})" for time, base in times)]
+        )
+    return markdown(["Model", "Batch", "No graph", "No library"], lines)
+
+
 def comparison(rows: Sequence[Row]) -> str:
     """Milliseconds by case and contender."""
     lines = [(*head, [_mean(group, key) for key in _COLUMNS]) for *head, group in _groups(rows)]
