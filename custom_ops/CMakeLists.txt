@@ -46,7 +46,7 @@ add_library(host OBJECT)
 add_library(onnxfuse SHARED $<TARGET_OBJECTS:host>)
 
 if(ONNXFUSE_HOST_ONLY)
-  list(APPEND host_sources api/info.cpp api/ops.cpp api/reply.cpp api/trace.cpp
+  list(APPEND host_sources api/info.cpp api/lanes.cpp api/ops.cpp api/reply.cpp api/trace.cpp
        plan/cost.cpp plan/planner.cpp plan/terms.cpp host/no_gpu.cpp)
 else()
   find_in_python_packages(cutlass cutlass_library/source/include)

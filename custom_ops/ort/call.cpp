@@ -5,6 +5,7 @@
 
 #include "core/error.hpp"
 #include "core/family.hpp"
+#include "core/relocation.hpp"
 #include "ort/status.hpp"
 
 namespace onnxfuse::ort {
@@ -66,12 +67,13 @@ void Tensor::require_rank(int lowest, int highest) const {
                                   lowest == highest ? "" : join_text(" to ", highest)));
 }
 
-void FreeScratch::operator()(void* memory) const {
+void FreeScratch::operator()(void*) const {
   if (OrtStatus* status = AllocatorFree(allocator, memory)) ReleaseStatus(status);
 }
 
 Call::Call(const Placement& placement, OrtKernelContext* context)
     : placement_(placement), context_(context) {
+  if (relocation) relocation->start_node();
   if (!device()) {
     warn_once_about_cpu(context);
     return;
@@ -108,7 +110,8 @@ Tensor Call::input(int index, std::string_view name) {
 }
 
 Tensor Call::optional_input(int index, std::string_view name) {
-  const Tensor tensor = peek(index, name);
+  Tensor tensor = peek(index, name);
+  if (relocation) tensor.data = relocation->input(tensor.data);
   if (tensor) bytes_ += tensor.shape.elements() * element_bytes(tensor);
   return tensor;
 }
@@ -131,7 +134,7 @@ void* Call::output(size_t index, const Shape& shape, DataType type) {
   const int64_t bytes = shape.elements() * size_of(type);
   void* data = open_output(index, shape);
   if (data) bytes_ += bytes;
-  return data;
+  return relocation ? relocation->output(data, bytes) : data;
 }
 
 void* Call::open_output(size_t index, const Shape& shape) {
@@ -149,7 +152,10 @@ Scratch Call::scratch(size_t bytes) {
   check(KernelContext_GetScratchBuffer(context_, placement_.memory, bytes, &memory));
   if (!memory) throw DeviceError(join_text("out of memory for ", bytes, " bytes of scratch"));
   if (claims) claims->push_back({{}, {}, bytes, memory});
-  return Scratch(memory, {placement_.allocator.get()});
+  Scratch scratch(memory, {placement_.allocator.get(), memory});
+  if (!relocation) return scratch;
+  void* moved = relocation->scratch(memory, bytes);
+  return Scratch(moved, {placement_.allocator.get(), scratch.release()});
 }
 
 void Call::finish() {

@@ -45,7 +45,8 @@ struct Tensor {
 // Returns memory to ONNX Runtime's arena, which reuses it only in stream order.
 struct FreeScratch {
   OrtAllocator* allocator = nullptr;
-  void operator()(void* memory) const;
+  void* memory = nullptr;  // A relocated run uses other memory in its place.
+  void operator()(void*) const;
 };
 using Scratch = std::unique_ptr<void, FreeScratch>;
 

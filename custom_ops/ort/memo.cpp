@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/relocation.hpp"
 #include "kernels/device/launch.hpp"
 
 namespace onnxfuse::ort {
@@ -31,7 +32,7 @@ Memo::Memo(const Node& node, bool on_gpu) : usable_(on_gpu) {
 }
 
 void Memo::compute(const Operator& adapter, Call& call) {
-  if (!usable_ || tracing()) return adapter.compute(call);
+  if (!usable_ || tracing() || relocation) return adapter.compute(call);
   thread_local std::vector<Tensor> inputs;
   inputs.clear();
   for (const int index : varying_)

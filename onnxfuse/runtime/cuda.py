@@ -20,9 +20,6 @@ DEFAULT_STREAM = 1
 capture_lock = threading.RLock()
 
 _NON_BLOCKING = _FOR_EVERY_DEVICE = 1
-_UNREGISTERED_MEMORY = 0
-# cudaPointerAttributes starts with the kind of memory, and ends in reserved fields.
-_PointerAttributes = c_int * 64
 _CAPTURE_THREAD_LOCAL = 1
 _DIRECTION_FROM_POINTERS = 4
 _CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 36, 37
@@ -33,14 +30,13 @@ _ARGUMENT_TYPES: dict[str, list[type]] = {
     "cudaMemGetInfo": [POINTER(c_size_t), POINTER(c_size_t)],
     "cudaHostAlloc": [POINTER(c_void_p), c_size_t, c_uint],
     "cudaFreeHost": [c_void_p],
-    "cudaPointerGetAttributes": [POINTER(c_int), c_void_p],
+    "cudaMemsetAsync": [c_void_p, c_int, c_size_t, c_void_p],
     "cudaMemcpyAsync": [c_void_p, c_void_p, c_size_t, c_int, c_void_p],
     "cudaStreamCreateWithFlags": [POINTER(c_void_p), c_uint],
     "cudaStreamSynchronize": [c_void_p],
     "cudaStreamBeginCapture": [c_void_p, c_int],
     "cudaStreamEndCapture": [c_void_p, POINTER(c_void_p)],
     "cudaGraphInstantiateWithFlags": [POINTER(c_void_p), c_void_p, c_ulonglong],
-    "cudaGraphLaunch": [c_void_p, c_void_p],
     "cudaGraphDestroy": [c_void_p],
     "cudaGraphExecDestroy": [c_void_p],
 }
@@ -119,11 +115,9 @@ def free_pinned(address: int) -> None:
     _call("cudaFreeHost", address)
 
 
-def is_pageable(address: int) -> bool:
-    """Whether this is ordinary host memory, which the GPU cannot reach by itself."""
-    attributes = _PointerAttributes()
-    _call("cudaPointerGetAttributes", attributes, address)
-    return bool(attributes[0] == _UNREGISTERED_MEMORY)
+def poison(address: int, size_bytes: int, stream: int) -> None:
+    """Sets every bit, which makes NaN of any float."""
+    _call("cudaMemsetAsync", address, 0xFF, size_bytes, stream)
 
 
 def copy(target: int, source: int, size_bytes: int, stream: int) -> None:
@@ -140,7 +134,7 @@ def create_stream() -> int:
     return stream.value or 0
 
 
-def capture(stream: int, enqueue: Callable[[], None]) -> int:
+def capture(stream: int, enqueue: Callable[[], object]) -> int:
     """Records what `enqueue` puts on the stream, and returns it as an executable graph.
 
     Thread-local mode leaves other threads free to allocate and launch meanwhile.
@@ -161,10 +155,6 @@ def capture(stream: int, enqueue: Callable[[], None]) -> int:
         if graph:
             _call("cudaGraphDestroy", graph)
     return executable.value or 0
-
-
-def launch_graph(graph: int, stream: int) -> None:
-    _call("cudaGraphLaunch", graph, stream)
 
 
 def destroy_graph(graph: int) -> None:

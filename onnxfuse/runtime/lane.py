@@ -1,30 +1,18 @@
-"""One recorded run of a model, with a stream and buffers of its own.
-
-ONNX Runtime's own capture does not fit. It keeps a graph per thread, and captures in global mode,
-which fails other threads' allocations. So a run is recorded here, on a stream of our own, with
-ONNX Runtime told neither to capture nor to wait.
-
-A graph holds raw pointers into its session: the arena, staging buffers, cached constants. A later
-run at another shape may free or rewrite those, so each lane has a session to itself, which never
-runs again once it is recorded.
-"""
+"""One recorded run of a model, with a stream and buffers of its own."""
 
 import contextlib
 import ctypes
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from onnxfuse.errors import OnnxfuseError
-from onnxfuse.runtime import cuda, pinned
+from onnxfuse.runtime import cuda, native, pinned
 
-_DEVICE = "cuda"
-# The CPU stages one piece of an input while the GPU fetches the one before it.
-_PIECE_BYTES = 4 << 20
+DEVICE = "cuda"
 
 # By device. A session uses its stream until the moment it is collected, so streams are reused
 # and never destroyed.
@@ -48,73 +36,70 @@ DTYPES: dict[int, np.dtype[Any]] = {
         13: "uint64",
     }.items()
 }
+BYTE = 2
 
 # The name, element type and shape of each input.
 Signature = tuple[tuple[str, int, tuple[int, ...]], ...]
-SessionFactory = Callable[[int], ort.InferenceSession]
+#: Makes the graph of a lane whose inputs are filled.
+Recorder = Callable[["Lane"], None]
 
 
 class NotCapturableError(OnnxfuseError):
     """The model cannot be replayed as a graph at any input shape."""
 
 
+class Transfer(ctypes.Structure):
+    """As in custom_ops/api/lanes.cpp."""
+
+    _fields_ = (
+        ("device", ctypes.c_void_p),
+        ("stage", ctypes.c_void_p),
+        ("bytes", ctypes.c_size_t),
+        ("caller", ctypes.c_void_p),
+    )
+
+
 def allocate(shape: Sequence[int], element_type: int, device_id: int) -> ort.OrtValue:
-    return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type, _DEVICE, device_id)
+    return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type, DEVICE, device_id)
 
 
-class _Buffer:
-    """Device memory at a fixed address, with what a replay needs of it read in advance."""
+class Buffer:
+    """Device memory at a fixed address, and pinned memory to copy through."""
 
     def __init__(self, shape: Sequence[int], element_type: int, device_id: int) -> None:
         self.value = allocate(shape, element_type, device_id)
         self.shape, self.element_type = tuple(shape), element_type
-        self._address: int = self.value.data_ptr()
-        self._size_bytes: int = self.value.tensor_size_in_bytes()
+        self.address: int = self.value.data_ptr()
+        self.size_bytes: int = self.value.tensor_size_in_bytes()
+        self._stage = pinned.allocate([self.size_bytes], np.uint8)
+        self._fields = (self.address, self._stage.ctypes.data, self.size_bytes)
 
-    @cached_property
-    def _stage(self) -> tuple[np.ndarray[Any, Any], int]:
-        """Pinned bytes of the same size, and their address."""
-        stage = pinned.allocate([self._size_bytes], np.uint8)
-        return stage, stage.ctypes.data
-
-    def fill(self, source: int, stream: int) -> None:
-        if not cuda.is_pageable(source):
-            cuda.copy(self._address, source, self._size_bytes, stream)
-            return
-        # The driver would stage it too, but for one thread at a time.
-        _, stage = self._stage
-        for start in range(0, self._size_bytes, _PIECE_BYTES):
-            size = min(_PIECE_BYTES, self._size_bytes - start)
-            ctypes.memmove(stage + start, source + start, size)
-            cuda.copy(self._address + start, stage + start, size, stream)
-
-    def copy_to(self, target: int, stream: int) -> None:
-        if self._size_bytes:
-            cuda.copy(target, self._address, self._size_bytes, stream)
-
-    def fetch(self, stream: int) -> np.ndarray[Any, Any]:
-        """An array that holds the values once the stream is done, until the next fetch."""
-        stage, address = self._stage
-        self.copy_to(address, stream)
-        return np.ndarray(self.shape, DTYPES[self.element_type], stage)
+    def transfer(self, value: Any) -> tuple[int, ...]:
+        """The fields of a Transfer to or from an array or an OrtValue."""
+        caller = value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()
+        return (*self._fields, caller)
 
 
 class _Handles:
     """What a graph must give back."""
 
-    def __init__(self, device_id: int, factory: SessionFactory) -> None:
-        self._factory = factory  # It holds the weights.
+    def __init__(self, device_id: int) -> None:
         self._idle_streams = _idle_streams.setdefault(device_id, [])
         self.stream = self._idle_streams.pop() if self._idle_streams else cuda.create_stream()
         self.graph: int | None = None
-        self.session: ort.InferenceSession | None = None
+        self.owners: list[object] = []
+
+    def drop_graph(self) -> None:
+        if self.graph is not None:
+            cuda.destroy_graph(self.graph)
+        self.graph = None
+        while self.owners:
+            self.owners.pop()
 
     def release(self) -> None:
         # After a device fault the call fails too, and there is nobody to tell.
         with cuda.capture_lock, contextlib.suppress(cuda.CudaError):
-            if self.graph is not None:
-                cuda.destroy_graph(self.graph)
-            self.session = None
+            self.drop_graph()
             self._idle_streams.append(self.stream)
 
 
@@ -122,95 +107,55 @@ class Lane:
     """It serves one call at a time."""
 
     def __init__(
-        self,
-        open_session: SessionFactory,
-        device_id: int,
-        signature: Signature,
-        feeds: Mapping[str, Any],
+        self, record: Recorder, device_id: int, signature: Signature, feeds: Mapping[str, Any]
     ) -> None:
         cuda.set_device(device_id)
-        self._device_id = device_id
-        self._inputs = {name: _Buffer(shape, kind, device_id) for name, kind, shape in signature}
-        self._outputs: dict[str, _Buffer] = {}
-        self._handles = _Handles(device_id, open_session)
+        self.device_id = device_id
+        self.inputs = {name: Buffer(shape, kind, device_id) for name, kind, shape in signature}
+        self.outputs: dict[str, Buffer] = {}
+        self._handles = _Handles(device_id)
+        self.stream = self._handles.stream
+        self._entry = native.entry_point("OnnxfuseReplay")
         # Not at exit, when a daemon thread may still be replaying.
         weakref.finalize(self, self._handles.release).atexit = False
-        self._record(open_session(self._handles.stream), feeds)
+        self._submit([buffer.transfer(feeds[name]) for name, buffer in self.inputs.items()], ())
+        record(self)
 
-    def _record(self, session: ort.InferenceSession, feeds: Mapping[str, Any]) -> None:
-        stream, self._handles.session = self._handles.stream, session
-        _require_device_tensors(session)
-        if self._inputs.keys() != {value.name for value in session.get_inputs()}:
-            raise NotCapturableError("the inputs override an initializer or omit an optional value")
-        binding = session.io_binding()
-        for name, buffer in self._inputs.items():
-            binding.bind_ortvalue_input(name, buffer.value)
-        self._copy_in(feeds)
-        cuda.synchronize(stream)
+    def capture(self, enqueue: Callable[[], object], *owners: object) -> None:
+        """`owners` hold the memory that the graph uses. They are freed from the last one on."""
+        self._handles.drop_graph()
+        self._handles.owners += owners
+        self._handles.graph = cuda.capture(self.stream, enqueue)
 
-        # The first run finds the shapes. It takes more memory than the planned runs after it.
-        first, options = ort.RunOptions(), ort.RunOptions()
-        first.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._arena())
-        for each in (first, options):
-            each.add_run_config_entry("gpu_graph_id", "-1")
-        names = [output.name for output in session.get_outputs()]
-        for name in names:
-            binding.bind_output(name, _DEVICE, self._device_id)
-        session.run_with_iobinding(binding, first)
-        found = [(value.shape(), value.element_type()) for value in binding.get_outputs()]
-        binding.clear_binding_outputs()
-        for name, (shape, element_type) in zip(names, found, strict=True):
-            self._outputs[name] = _Buffer(shape, element_type, self._device_id)
-            binding.bind_ortvalue_output(name, self._outputs[name].value)
-
-        # Nothing may be allocated while recording, and the arena settles on its second run.
-        for each in (first, options, options):
-            session.run_with_iobinding(binding, each)
-        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        self._handles.graph = cuda.capture(
-            stream, lambda: session.run_with_iobinding(binding, options)
-        )
-
-    def _arena(self) -> str:
-        return f"{'gpu' if _DEVICE == 'cuda' else _DEVICE}:{self._device_id}"
+    def output_bytes(self) -> list[bytes]:
+        """Of the graph's outputs, after a launch if there is a graph."""
+        pairs = [(each, np.empty(each.size_bytes, np.uint8)) for each in self.outputs.values()]
+        self._submit([], [buffer.transfer(array) for buffer, array in pairs])
+        return [array.tobytes() for _, array in pairs]
 
     def can_return(self, names: Sequence[str], on_gpu: bool) -> bool:
         return all(
-            name in self._outputs and (on_gpu or self._outputs[name].element_type in DTYPES)
+            name in self.outputs and (on_gpu or self.outputs[name].element_type in DTYPES)
             for name in names
         )
 
     def replay(self, names: Sequence[str], feeds: Mapping[str, Any], on_gpu: bool) -> list[Any]:
         """Results are copied to fresh memory, so that the next replay cannot overwrite them."""
-        stream, graph = self._handles.stream, self._handles.graph
-        assert graph is not None
-        results = []
-        cuda.set_device(self._device_id)
-        try:
-            self._copy_in(feeds)
-            cuda.launch_graph(graph, stream)
-            for buffer in map(self._outputs.__getitem__, names):
-                if on_gpu:
-                    results.append(allocate(buffer.shape, buffer.element_type, self._device_id))
-                    buffer.copy_to(results[-1].data_ptr(), stream)
-                else:
-                    results.append(buffer.fetch(stream))
-        finally:
-            cuda.synchronize(stream)
-        return results if on_gpu else [result.copy() for result in results]
+        wanted = [self.outputs[name] for name in names]
+        if on_gpu:
+            cuda.set_device(self.device_id)
+            results = [allocate(each.shape, each.element_type, self.device_id) for each in wanted]
+        else:
+            results = [np.empty(each.shape, DTYPES[each.element_type]) for each in wanted]
+        inputs = [buffer.transfer(feeds[name]) for name, buffer in self.inputs.items()]
+        self._submit(inputs, map(Buffer.transfer, wanted, results))
+        return results
 
-    def _copy_in(self, feeds: Mapping[str, Any]) -> None:
-        for name, buffer in self._inputs.items():
-            value = feeds[name]
-            source = value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()
-            buffer.fill(source, self._handles.stream)
-
-
-def _require_device_tensors(session: ort.InferenceSession) -> None:
-    """A value that ONNX Runtime reads on the host would be frozen into the graph."""
-    values = [*session.get_inputs(), *session.get_outputs()]
-    places = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
-    for value, place in zip(values, places, strict=True):
-        memory = place.name.lower() if place is not None else ""
-        if "cpu" in memory or "pinned" in memory or not value.type.startswith("tensor"):
-            raise NotCapturableError(f"{value.name!r} is not a tensor on the GPU")
+    def _submit(
+        self, inputs: Sequence[tuple[int, ...]], outputs: Iterable[tuple[int, ...]]
+    ) -> None:
+        """One call does it all, since threads that each make several queue for Python's lock."""
+        both = [*inputs, *outputs]
+        handles = ctypes.c_void_p(self.stream), ctypes.c_void_p(self._handles.graph)
+        transfers = (Transfer * len(both))(*both)
+        self._entry(self.device_id, *handles, transfers, len(inputs), len(both))

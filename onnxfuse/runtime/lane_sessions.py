@@ -1,9 +1,10 @@
-"""The sessions that lanes are recorded from."""
+"""Whether a model's lanes need sessions of their own, and those sessions."""
 
 import logging
 import os
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from onnxfuse.runtime.shared_weights import SharedWeights
 
 _log = logging.getLogger(__name__)
+# These only give a tensor another shape.
+_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def config_entry(options: ort.SessionOptions, key: str) -> str | None:
@@ -45,6 +48,25 @@ class LaneSessions:
     ) -> None:
         self._source = source if isinstance(source, bytes) else os.path.abspath(source)
         self._stamp, self._options, self._table, self._kwargs = stamp, options, table, kwargs
+
+    @cached_property
+    def has_only_our_kernels(self) -> bool:
+        import onnx
+        from google.protobuf.message import DecodeError
+
+        from onnxfuse.runtime.shared_weights import OUR_DOMAIN
+
+        self._require_same_file()
+        source = self._source
+        try:
+            model = onnx.load_from_string(
+                source if isinstance(source, bytes) else Path(source).read_bytes()
+            )
+        except DecodeError:  # ONNX Runtime also loads its own format.
+            return False
+        others = [node for node in model.graph.node if node.domain != OUR_DOMAIN]
+        only_views = all(not node.domain and node.op_type in _VIEWS for node in others)
+        return only_views and len(others) < len(model.graph.node)
 
     @cached_property
     def _weights(self) -> "SharedWeights | None":

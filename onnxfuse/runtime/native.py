@@ -4,7 +4,7 @@ import ctypes
 import json
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -239,13 +239,23 @@ def _load(path: str) -> ctypes.CDLL:
 
 def call(name: str, *arguments: object) -> Any:
     """Calls one of the library's entry points, and returns its reply."""
+    return entry_point(name)(*arguments)
+
+
+def entry_point(name: str) -> Callable[..., Any]:
+    """Like `call`, for a caller that cannot spend the time to look it up again."""
     path = get_library_path()
     try:
         function = getattr(_load(path), name)
     except AttributeError as error:
         raise OnnxfuseError(f"{path} has no {name}; rebuild it with `pip install .`") from error
     function.restype = ctypes.c_char_p
-    reply = json.loads(function(*arguments).decode(errors="replace"))
-    if "error" in reply:
-        raise OnnxfuseError(reply["error"])
-    return reply
+
+    def checked(*arguments: object) -> Any:
+        text = function(*arguments)
+        reply = {} if text == b"{}" else json.loads(text.decode(errors="replace"))
+        if "error" in reply:
+            raise OnnxfuseError(reply["error"])
+        return reply
+
+    return checked

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime as ort
 
 from onnxfuse.runtime import cuda
-from onnxfuse.runtime.lane import DTYPES, Lane, NotCapturableError, SessionFactory, Signature
+from onnxfuse.runtime.lane import DTYPES, Lane, NotCapturableError, Recorder, Signature
 
 _log = logging.getLogger(__name__)
 
@@ -37,10 +37,8 @@ class GraphCache:
     A call that finds its signature's lanes busy records one more, up to `max_lanes`, or else waits.
     """
 
-    def __init__(
-        self, open_session: SessionFactory, device_id: int, limit: int, max_lanes: int = 1
-    ) -> None:
-        self._open_session = open_session
+    def __init__(self, record: Recorder, device_id: int, limit: int, max_lanes: int = 1) -> None:
+        self._record = record
         self._device_id = device_id
         self._limit, self._max_lanes = limit, max_lanes
         self._graphs: dict[Signature, _Lanes] = {}
@@ -82,7 +80,7 @@ class GraphCache:
             if signature in self._graphs or not self._has_room():
                 return
             try:
-                lane = Lane(self._open_session, self._device_id, signature, feeds)
+                lane = Lane(self._record, self._device_id, signature, feeds)
             except Exception as error:
                 _log.info("could not record a CUDA graph for %s: %s", signature, str(error))
                 final = isinstance(error, NotCapturableError)
@@ -112,7 +110,7 @@ class GraphCache:
             cuda.set_device(self._device_id)
             if cuda.free_memory_share() < _SPARED_MEMORY:
                 raise MemoryError("the GPU has little memory left")
-            lane = Lane(self._open_session, self._device_id, signature, feeds)
+            lane = Lane(self._record, self._device_id, signature, feeds)
         except Exception as error:
             _log.info("could not record another lane for %s: %s", signature, str(error))
             lanes.failures += 1

@@ -1,5 +1,6 @@
 """`InferenceSession`: ONNX Runtime's, with the native library, DLPack and graph replay."""
 
+import copy
 import os
 import sys
 import threading
@@ -18,6 +19,7 @@ from onnxfuse.runtime.dlpack import import_feeds
 from onnxfuse.runtime.environment import CPU_PROVIDER, CUDA_PROVIDER
 from onnxfuse.runtime.lane_sessions import LaneSessions, config_entry, file_stamp
 from onnxfuse.runtime.library import get_library_path
+from onnxfuse.runtime.recording import Recorder
 from onnxfuse.runtime.replay import GraphCache
 
 if TYPE_CHECKING:
@@ -94,8 +96,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
         self._device_id = int(table[CUDA_PROVIDER].get("device_id", 0))
         if self._graph_limits:
-            factory = LaneSessions(source, stamp, options, table, kwargs)
-            self._graphs = GraphCache(factory, self._device_id, *self._graph_limits)
+            # The copy shares the weights, and makes no cycle that would keep them alive.
+            record = Recorder(copy.copy(self), LaneSessions(source, stamp, options, table, kwargs))
+            self._graphs = GraphCache(record, self._device_id, *self._graph_limits)
 
     @property
     def graph_count(self) -> int:

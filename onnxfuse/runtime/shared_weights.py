@@ -10,7 +10,7 @@ import onnxruntime as ort
 from onnxfuse.runtime import cuda
 from onnxfuse.runtime.lane import allocate
 
-_OUR_DOMAIN = "ai.onnxfuse"
+OUR_DOMAIN = "ai.onnxfuse"
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
@@ -40,8 +40,8 @@ def _shareable(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
     """The constants that only our nodes read, since ONNX Runtime may rewrite any other."""
     if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
         return []
-    ours = {name for node in graph.node if node.domain == _OUR_DOMAIN for name in node.input}
-    ours -= {name for node in graph.node if node.domain != _OUR_DOMAIN for name in node.input}
+    ours = {name for node in graph.node if node.domain == OUR_DOMAIN for name in node.input}
+    ours -= {name for node in graph.node if node.domain != OUR_DOMAIN for name in node.input}
     ours -= {value.name for value in (*graph.input, *graph.output)}
     return [
         tensor

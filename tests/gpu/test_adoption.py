@@ -66,23 +66,28 @@ def test_float16_bodies_run_on_cuda_without_the_library(sample, name):
 def test_a_pinned_input_is_read_in_place(fused_sample, cuda_graph):
     model = fused_sample("yolo", "fp16")
     plain, session = open_session(model), open_session(model, cuda_graph=cuda_graph)
-    x, ordinary = onnxfuse.pinned_empty((8, 3, 256, 256)), image()
-    assert [cuda.is_pageable(each.ctypes.data) for each in (x, ordinary)] == [False, True]
+    x = onnxfuse.pinned_empty((8, 3, 256, 256))
+    assert not x.flags.owndata
     for seed in range(3):
         x[...] = image(8, 256, 256, seed)
         expected = run_on_our_kernels(plain, {"image": x.copy()})
-        for given in (x, x.copy()):  # The copy is staged, in two pieces.
+        for given in (x, x.copy()):  # The copy is staged, in pieces.
             assert_identical(session.run(None, {"image": given}), expected)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_graphs_read_one_copy_of_the_weights(fused_sample, precision, caplog):
-    session = open_session(fused_sample("unet", precision), cuda_graph=True)
-    feeds = [{"image": image(batch)} for batch in (1, 2)]
+def test_lanes_with_sessions_read_one_copy_of_the_weights(sample, precision, caplog):
+    # The Cast of the bytes is ONNX Runtime's.
+    model = onnxfuse.optimize(
+        sample("unet"), precision=precision, uint8_input=onnxfuse.Uint8Input(128, 64)
+    ).model
+    session = open_session(model, cuda_graph=True)
+    random = np.random.default_rng(0)
+    feeds = [{"image": random.integers(0, 256, (n, 32, 48, 3), np.uint8)} for n in (1, 2)]
     with caplog.at_level(logging.INFO, "onnxfuse"):
         assert all(session.run(None, feed)[0].std() > 0 for feed in feeds)
     assert (caplog.messages, session.graph_count) == ([], 2)
-    for value in session._graphs._open_session._weights._values.values():
+    for value in session._graphs._record._sessions._weights._values.values():
         zeros = np.zeros(value.tensor_size_in_bytes(), np.uint8)
         cuda.copy(value.data_ptr(), zeros.ctypes.data, zeros.size, cuda.DEFAULT_STREAM)
         cuda.synchronize(cuda.DEFAULT_STREAM)

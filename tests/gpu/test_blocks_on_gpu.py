@@ -37,7 +37,7 @@ UNWEIGHTED_KERNELS = {
     "split_attention": {},
     "sliced_attention": {"pointwise": 1, "pointwise_gated": 2},
     "gated_residual": {"pointwise_gated": 1},
-    "normalized_block": {"layer_norm_3": 1, "pointwise": 1},
+    "normalized_block": {"layer_norm_3": 1},
 }
 
 

@@ -18,9 +18,11 @@ from tests.gpu.serving import (
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.filterwarnings("ignore:running without a CUDA graph")
+@pytest.mark.parametrize("cuda_graph", [False, True])
 @pytest.mark.parametrize("path", [path for path in MODELS if path.stem == "fp16"], ids=label)
-def test_every_op_repeats_with_new_values(path):
-    session = onnxfuse.InferenceSession(path, providers=[CUDA])
+def test_every_op_repeats_with_new_values(path, cuda_graph):
+    session = onnxfuse.InferenceSession(path, providers=[CUDA], cuda_graph=cuda_graph)
     with np.load(path.with_name("inputs.npz")) as saved:
         inputs = dict(saved)
     feeds = [
@@ -29,6 +31,7 @@ def test_every_op_repeats_with_new_values(path):
     ]
     results = [session.run(None, feed) for feed in feeds]
     # A traced run is never a repeat.
+    session = onnxfuse.InferenceSession(path, providers=[CUDA])
     for feed, result in zip(feeds, results, strict=True):
         assert_identical(result, run_on_our_kernels(session, feed))
 

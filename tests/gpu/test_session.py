@@ -58,6 +58,7 @@ def test_replay_reads_new_inputs_and_keeps_old_results(fused_sample, name):
     feeds = [{"image": image(2, seed=seed)} for seed in range(4)]
     results = [session.run(None, feeds[0])]
     assert session.graph_count == 1
+    assert name == "unet" or "_weights" not in vars(session._graphs._record._sessions)
     with native.trace() as launches:
         results += [session.run(None, feed) for feed in feeds[1:]]
     assert launches == [], "these runs were not replays"

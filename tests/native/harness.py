@@ -103,7 +103,10 @@ def open_session(model: onnx.ModelProto | bytes, device="cpu", library=True):
     if library:
         options.register_custom_ops_library(onnxfuse.get_library_path())
     data = model if isinstance(model, bytes) else model.SerializeToString()
-    return ort.InferenceSession(data, options, [PROVIDERS[device]], enable_fallback=False)
+    # cuDNN's search may pick an FFT for a body's convolution, which is not exact.
+    settings = {"cudnn_conv_algo_search": "DEFAULT"} if device == "cuda" else {}
+    providers = [(PROVIDERS[device], settings)]
+    return ort.InferenceSession(data, options, providers, enable_fallback=False)
 
 
 class GuardedTensor:

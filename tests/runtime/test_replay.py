@@ -14,7 +14,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from onnxfuse.runtime import cuda, lane, pinned, replay
+from onnxfuse.runtime import cuda, lane, native, pinned, recording, replay
 
 MODEL = onnx.parser.parse_model(
     """<ir_version: 8, opset_import: ["": 17]>
@@ -25,8 +25,16 @@ MODEL = onnx.parser.parse_model(
 ).SerializeToString()
 
 
-def open_session(_stream):
+def open_session():
     return ort.InferenceSession(MODEL, providers=["CPUExecutionProvider"])
+
+
+def record(target):
+    recording.record_on_own_session(target, open_session(), None)
+
+
+def launch(graph):
+    graph()
 
 
 def feed(rows, start=0):
@@ -46,31 +54,35 @@ def live_graphs(monkeypatch):
         memory[ctypes.addressof(block)] = block
         return ctypes.addressof(block)
 
+    def submit(_device, _stream, graph, transfers, inputs, _count):
+        for each in transfers[:inputs]:
+            ctypes.memmove(each.device, each.caller, each.bytes)
+        if graph.value:
+            launch(graphs[graph.value])
+        for each in transfers[inputs:]:
+            ctypes.memmove(each.caller, each.device, each.bytes)
+
     for name, stand_in in {
         "allocate_pinned": allocate_pinned,
         "free_pinned": memory.pop,
-        "is_pageable": lambda address: address not in memory,
         "free_memory_share": lambda: 1.0,
         "set_device": lambda device: None,
-        "synchronize": lambda stream: None,
         "create_stream": lambda: next(handles),
-        "copy": lambda target, source, size, stream: ctypes.memmove(target, source, size),
         "capture": capture,
-        "launch_graph": lambda graph, stream: graphs[graph](),
         "destroy_graph": graphs.pop,
     }.items():
         monkeypatch.setattr(cuda, name, stand_in)
-    monkeypatch.setattr(lane, "_DEVICE", "cpu")
+    monkeypatch.setattr(native, "entry_point", lambda name: submit)
+    monkeypatch.setattr(lane, "DEVICE", "cpu")
     monkeypatch.setattr(lane, "_idle_streams", {})
-    monkeypatch.setattr(lane, "_require_device_tensors", lambda session: None)
-    monkeypatch.setattr(lane, "_PIECE_BYTES", 10)
+    monkeypatch.setattr(recording, "_require_device_tensors", lambda session: None)
     yield graphs
     gc.collect()
     assert memory == {}
 
 
 def test_the_first_shapes_get_graphs_and_give_them_back(live_graphs):
-    cache = replay.GraphCache(open_session, 0, limit=2)
+    cache = replay.GraphCache(record, 0, limit=2)
     for rows in (1, 1, 0, 2, 3):
         cache.learn(feed(rows))
     served = [cache.replay(["negated"], feed(rows), False) is not None for rows in range(4)]
@@ -84,7 +96,7 @@ def test_the_first_shapes_get_graphs_and_give_them_back(live_graphs):
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_threads_get_their_own_results_which_stay_as_returned(live_graphs, on_gpu):
-    cache = replay.GraphCache(open_session, 0, limit=1)
+    cache = replay.GraphCache(record, 0, limit=1)
 
     def run(start):
         cache.learn(feed(2))
@@ -102,17 +114,16 @@ def test_threads_get_their_own_results_which_stay_as_returned(live_graphs, on_gp
 
 def crowd(cache, monkeypatch, callers, meeting):
     """Calls from several threads, of which `meeting` must be inside a replay at once."""
-    launch, inside, most = cuda.launch_graph, set(), []
-    met = threading.Event()
+    inside, most, met = set(), [], threading.Event()
 
-    def meet(graph, stream):
+    def meet(graph):
         assert graph not in inside, "two calls share a lane"
         inside.add(graph)
         most.append(len(inside))
         if len(inside) == meeting:
             met.set()
         met.wait(0.01)
-        launch(graph, stream)
+        graph()
         inside.remove(graph)
 
     def work(thread):
@@ -123,7 +134,7 @@ def crowd(cache, monkeypatch, callers, meeting):
             if step > 20 and met.is_set():
                 return
 
-    monkeypatch.setattr(cuda, "launch_graph", meet)
+    monkeypatch.setitem(globals(), "launch", meet)
     cache.learn(feed(2))
     with ThreadPoolExecutor(callers) as pool:
         list(pool.map(work, range(callers)))
@@ -132,38 +143,35 @@ def crowd(cache, monkeypatch, callers, meeting):
 
 @pytest.mark.parametrize(("callers", "lanes"), [(1, 1), (2, 2), (8, 3)])
 def test_calls_overlap_up_to_the_bound(live_graphs, monkeypatch, callers, lanes):
-    cache = replay.GraphCache(open_session, 0, limit=1, max_lanes=3)
+    cache = replay.GraphCache(record, 0, limit=1, max_lanes=3)
     assert crowd(cache, monkeypatch, callers, lanes) == lanes
     assert (len(cache), cache.lane_count, len(live_graphs)) == (1, lanes, lanes)
 
 
 @pytest.mark.parametrize("cause", ["memory", "failure"])
 def test_calls_take_turns_if_no_further_lane_can_be_had(live_graphs, monkeypatch, cause):
-    sessions = [open_session(0)] * (1 if cause == "failure" else 9)
+    tries = [record] * (1 if cause == "failure" else 9)
     monkeypatch.setattr(cuda, "free_memory_share", lambda: 0.1 if cause == "memory" else 1)
-    cache = replay.GraphCache(lambda _: sessions.pop(), 0, limit=1, max_lanes=3)
+    cache = replay.GraphCache(lambda target: tries.pop()(target), 0, limit=1, max_lanes=3)
     assert crowd(cache, monkeypatch, 4, 1) == cache.lane_count == 1
 
 
-def test_a_pinned_input_is_not_staged_and_lives_as_long_as_its_views(live_graphs, monkeypatch):
-    cache = replay.GraphCache(open_session, 0, limit=1)
-    cache.learn(feed(2))
-    x = pinned.allocate((4, 3), np.float32)[:2]
+def test_pinned_memory_lives_as_long_as_its_views(live_graphs, monkeypatch):
+    free, freed = cuda.free_pinned, []
+    monkeypatch.setattr(cuda, "free_pinned", lambda address: freed.append(free(address)))
+    view = pinned.allocate((4, 3), np.float32)[:2]
     gc.collect()
-    x[:] = feed(2, 7)["x"]
-    copy, sources = cuda.copy, []
-    monkeypatch.setattr(cuda, "copy", lambda *args: (sources.append(args[1]), copy(*args)))
-    np.testing.assert_array_equal(cache.replay(["negated"], {"x": x}, False), [-x])
-    assert sources[0] == x.ctypes.data
-    assert len(sources) == 2
+    assert freed == []
+    del view
+    assert len(freed) == 1
 
 
 @pytest.mark.parametrize(("error", "tries"), [(RuntimeError, 3), (replay.NotCapturableError, 1)])
 def test_failed_captures_end_in_one_warning(live_graphs, error, tries):
     attempts = []
 
-    def refuse(stream):
-        attempts.append(stream)
+    def refuse(target):
+        attempts.append(target.stream)
         raise error("the reason")
 
     cache = replay.GraphCache(refuse, 0, limit=2)
@@ -175,4 +183,4 @@ def test_failed_captures_end_in_one_warning(live_graphs, error, tries):
 
 def test_a_tensor_read_on_the_host_prevents_capture():
     with pytest.raises(replay.NotCapturableError, match="'x' is not a tensor on the GPU"):
-        lane._require_device_tensors(open_session(0))
+        recording._require_device_tensors(open_session())

@@ -17,7 +17,7 @@ FEED = {"image": np.random.default_rng(0).standard_normal((1, 3, 16, 16), np.flo
 
 @pytest.fixture(autouse=True)
 def on_the_host(monkeypatch):
-    monkeypatch.setattr(lane, "_DEVICE", "cpu")
+    monkeypatch.setattr(lane, "DEVICE", "cpu")
     monkeypatch.setattr(cuda, "synchronize", lambda stream: None)
     monkeypatch.setattr(cuda, "copy", lambda to, source, size, _: ctypes.memmove(to, source, size))
 
