@@ -45,6 +45,9 @@ Names prefixed(const std::string& prefix, Names names) {
              optional("norm_sample_scale"),
              optional("norm_sample_shift"),
              {"output_like", Holds::kOutput, Arity::kOptional}};
+  Inputs gemm_inputs = Inputs{x, tensor("W")} + tail;
+  gemm_inputs.resize(conv_inputs.size() - 1, refused(""));
+  gemm_inputs.push_back(conv_inputs.back());
   const Inputs conv_outputs = {{"Y", Holds::kOutput}, floats("norm")};
 
   const Names epilogue = activation("activation") + activation("activation2") + Names{"residual"};
@@ -61,7 +64,7 @@ Names prefixed(const std::string& prefix, Names names) {
   return {
       {"FusedConv", conv_inputs, conv_outputs, conv + Names{"auto_pad"}},
       {"FusedConvTranspose", conv_inputs, conv_outputs, conv + Names{"output_padding"}},
-      {"FusedGemm", Inputs{x, tensor("W")} + tail, {y}, epilogue + planning},
+      {"FusedGemm", gemm_inputs, {conv_outputs.front()}, epilogue + planning},
       {"MobileConv",
        {x, tensor("W"), floats("B"), optional("expand_W"), floats("expand_B"),
         optional("squeeze_W"), floats("squeeze_B"), optional("excite_W"), floats("excite_B")},

@@ -103,6 +103,12 @@ bool Call::has_input(int index) const {
   return value;
 }
 
+void Call::require_no_refused_input() const {
+  const std::vector<Parameter>& inputs = placement_.spec.inputs;
+  for (size_t i = 0; i < placement_.input_count && i < inputs.size(); ++i)
+    require(!inputs[i].refused || !has_input(int(i)), "input ", i, " is set, but this op has none");
+}
+
 Tensor Call::input(int index, std::string_view name) {
   const Tensor tensor = optional_input(index, name);
   require(tensor.present, "input ", index, " (", name, ") is missing");

@@ -72,6 +72,7 @@ class Call {
   bool has_input(std::string_view name) const { return has_input(position_of(name)); }
   Tensor input(std::string_view name) { return input(placement_.spec.position_of(name), name); }
   Tensor optional_input(std::string_view name) { return optional_input(position_of(name), name); }
+  void require_no_refused_input() const;
   // By position, with a name for messages.
   bool has_input(int index) const;
   Tensor input(int index, std::string_view name);

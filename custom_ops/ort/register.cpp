@@ -210,8 +210,9 @@ OrtCustomOpDomain* make_domain() {
       // ONNX Runtime infers a node's output type from the first registration that its inputs match.
       for (const auto& [float_input, float_output] : kFloatEnds)
         for (const OpSpec& spec : op_table())
-          if (!(float_input || float_output) ||
-              (spec.inputs[0].holds == Holds::kTOrFloat && type != DataType::kFloat32))
+          if ((!float_input || spec.inputs[0].holds == Holds::kTOrFloat) &&
+              (!float_output || spec.outputs[0].holds == Holds::kOutput) &&
+              (!(float_input || float_output) || type != DataType::kFloat32))
             check(CustomOpDomain_Add(
                 domain, registrations->emplace_back(spec, type, float_input, float_output, on_gpu)
                             .handle()));

@@ -43,8 +43,8 @@ TUNABLE_OPS = (*WEIGHTED_OPS, MOBILE_CONV)
 class Input(IntEnum):
     """Input positions of the ops in EPILOGUE_OPS.
 
-    FusedGemm ends at SLOPE2. After that, Pointwise has only INPUT_GATE, DESTINATION, INPUT_NORM,
-    FREQUENCY and FREQUENCY2.
+    After SLOPE2, FusedGemm has only OUTPUT_LIKE, and Pointwise only INPUT_GATE, DESTINATION,
+    INPUT_NORM, FREQUENCY and FREQUENCY2.
     """
 
     X = 0
@@ -179,7 +179,11 @@ SPECS = {
     FUSED_CONV_TRANSPOSE: OpSpec(
         _CONV_INPUTS, (*_CONV, "output_padding"), ("Y", "norm"), added=_CONV_ADDED
     ),
-    FUSED_GEMM: OpSpec(_GEMM_INPUTS, _GEMM),
+    FUSED_GEMM: OpSpec(
+        (*_GEMM_INPUTS, *[""] * (Input.OUTPUT_LIKE - len(_GEMM_INPUTS)), "output_like"),
+        _GEMM,
+        added={"output_like": 4},
+    ),
     MOBILE_CONV: OpSpec(
         _MOBILE_INPUTS,
         (*_WINDOW, "auto_pad", "group", "input_start", *_MOBILE_ACTIVATIONS, "math", "tuning"),

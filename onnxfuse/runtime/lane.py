@@ -157,5 +157,5 @@ class Lane:
         """One call does it all, since threads that each make several queue for Python's lock."""
         both = [*inputs, *outputs]
         handles = ctypes.c_void_p(self.stream), ctypes.c_void_p(self._handles.graph)
-        transfers = (Transfer * len(both))(*both)
+        transfers = (Transfer * len(both))(*both)  # type: ignore[misc]
         self._entry(self.device_id, *handles, transfers, len(inputs), len(both))

@@ -10,7 +10,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 import onnxfuse
-from onnxfuse.ops.schema import SPECS, Input
+from onnxfuse.ops.schema import SPECS, WEIGHTED_OPS, Input
 from onnxfuse.runtime import native
 from tests.support.norms import is_same_norm
 
@@ -46,7 +46,11 @@ class Case:
 
     @property
     def output_types(self):
-        like = self.inputs[Input.OUTPUT_LIKE : Input.OUTPUT_LIKE + 1] if "Conv" in self.op else []
+        like = (
+            self.inputs[Input.OUTPUT_LIKE : Input.OUTPUT_LIKE + 1]
+            if self.op in WEIGHTED_OPS
+            else []
+        )
         types = [like[0].dtype if like and like[0] is not None else self.dtype] * max(
             len(self.expected), 1
         )

@@ -47,6 +47,8 @@ def _product(op, given):
     x = _activate(x, given, "input_activation") * wide(given.get("input_gate"), 1)
     if op == "Pointwise":
         return x * wide(w, 1)
+    if op == "FusedGemm":
+        return x @ wide(w).T
     geometry = {
         key: given[key] for key in ("strides", "dilations", "pads", "group") if key in given
     }

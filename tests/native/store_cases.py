@@ -59,6 +59,9 @@ def store_cases(v):
     ):
         yield named(**_layer(v, *shape, filters=filters), **store, **layout, **like)
 
+    for rows, filters in itertools.product([(1,), (33,), (2, 5), (0,)], (10, 1000)):
+        operands = {"X": v.grid(*rows, 8, steps=2), "W": v.grid(filters, 8, steps=2)}
+        yield named("FusedGemm", **operands, output_like=FLOAT)
     tail = {"shuffle": [2, 2], "output_layout": "channels_first", "output_like": FLOAT}
     z = v.grid(2, 5, 7, 16, steps=2)
     yield named("FusedConvTranspose", **_layer(v, 2, 5, 7, 8, filters=16), Z=z, **tail)

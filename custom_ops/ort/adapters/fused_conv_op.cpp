@@ -158,6 +158,7 @@ class FusedConv final : public Operator {
     problem.constant_weights = constants_.hold(job.call);
     problem.channels_first_input = channels_first_;
     if (form_ == Form::kGemm) {
+      job.call.require_no_refused_input();
       job.shape = fit_gemm(x, w, problem);
     } else {
       x.require_rank(3, kMaxRank);

@@ -23,7 +23,9 @@ _MAX_UNPADDED_FILTERS = 16
 @needs(types_are_final)
 def fuse_stores(graph: Graph) -> None:
     for conv in graph.nodes:
-        if conv.kind in schema.CONV_OPS and not features(conv) & _NEEDS_A_PLAIN_STORE:
+        if conv.kind == schema.FUSED_GEMM and _ends_the_model(conv):
+            _store_float32(graph, conv)
+        elif conv.kind in schema.CONV_OPS and not features(conv) & _NEEDS_A_PLAIN_STORE:
             # The Cast may come before the Transpose or after it.
             _store_float32(graph, conv)
             reason = _store_channels_first(graph, conv)
@@ -34,6 +36,12 @@ def fuse_stores(graph: Graph) -> None:
                 graph.context.report.stores.append(Leftover(conv.name, " and ".join(forms)))
                 _pad_filters(graph, conv)
     graph.tidy()
+
+
+def _ends_the_model(gemm: Node) -> bool:
+    """Whether its Cast gives an output, and so may be the model's only kernel that is not ours."""
+    reader = gemm.outputs[0].sole_reader
+    return reader is not None and reader.kind == "Cast" and reader.outputs[0].is_output
 
 
 def _store_channels_first(graph: Graph, conv: Node) -> str | None:
