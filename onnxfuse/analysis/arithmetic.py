@@ -1,6 +1,7 @@
 """How much of the arithmetic of a model's convolutions is fused."""
 
 import math
+from collections.abc import Sequence
 
 import onnx
 import onnx.inliner
@@ -42,11 +43,15 @@ def _multiply_adds(model: onnx.ModelProto, sizes: onnx.ModelProto) -> int | None
     shapes = {tensor.name: list(tensor.dims) for graph in graphs for tensor in graph.initializer}
     for value in (v for graph in graphs for v in (*graph.input, *graph.value_info, *graph.output)):
         shapes[value.name] = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+
+    def shape_at(names: Sequence[str], position: int) -> list[int] | None:
+        return shapes.get(names[position]) if position < len(names) else None
+
     total = 0
     for node in (node for graph in graphs for node in graph.node if node.op_type in _WEIGHTS):
         # Each weight is used once for each pixel of this tensor.
-        image = shapes.get(node.input[0] if node.op_type == "ConvTranspose" else node.output[0])
-        weights = shapes.get(node.input[_WEIGHTS[node.op_type]])
+        image = shape_at(node.input if node.op_type == "ConvTranspose" else node.output, 0)
+        weights = shape_at(node.input, _WEIGHTS[node.op_type])
         if not image or not weights or min(image[2:] + weights) < 1:
             return None
         total += math.prod(image[2:] + weights) * max(image[0], 1)

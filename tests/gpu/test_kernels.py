@@ -61,7 +61,7 @@ def launch(case, kernel, inputs, output, second=None):
     native.launch(case.text, kernel, {name: b and b.address for name, b in buffers.items()})
 
 
-def outputs(case, operands):
+def outputs(case, operands, only=None):
     """Yields each candidate's name and both outputs. These start out poisoned, and have guards."""
     if case.type == "bf16":
         skip_bf16_on_turing()
@@ -87,7 +87,7 @@ def outputs(case, operands):
             assert (guard == 0xFF).all(), f"{name} wrote outside the output"
             yield result.read(dtype, shape)
 
-    candidates = native.candidates(case.text)
+    candidates = [c for c in native.candidates(case.text) if only is None or c.name in only]
     assert candidates, f"nothing runs {case}"
     for kernel in candidates:
         y, second = run(kernel.name)

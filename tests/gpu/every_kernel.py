@@ -1,0 +1,62 @@
+"""Launches every convolution kernel on small problems, with no reference, for compute-sanitizer.
+
+    compute-sanitizer --tool racecheck python -m tests.gpu.every_kernel [SHARE SHARES]
+
+Each kernel gets the smallest problems that show it something new. Several processes can each take
+a share, counted from 0.
+"""
+
+import dataclasses
+import math
+import sys
+from collections import defaultdict
+
+from onnxfuse.errors import OnnxfuseError
+from onnxfuse.runtime import native
+from tests.gpu.test_kernels import outputs
+from tests.support import conv_shapes, conv_shapes_passes, conv_shapes_patch, conv_shapes_thin
+from tests.support.conv_cases import Case, make_operands
+
+MODULES = (conv_shapes, conv_shapes_passes, conv_shapes_patch, conv_shapes_thin)
+# These change the arithmetic alone, and so no access to memory.
+ARITHMETIC = {"activation", "activation2", "expand_activation", "bias", "constant"}
+
+
+def listed_cases():
+    lists = [value for module in MODULES for value in vars(module).values() if type(value) is list]
+    cases = {case for each in lists for case in each if isinstance(case, Case)}
+    return {case.but(type=kind) for case in cases for kind in ("f16", "bf16", "tf32", "f32")}
+
+
+def traits(case):
+    fields = (field for field in dataclasses.fields(case) if field.name not in ARITHMETIC)
+    used = {field.name for field in fields if getattr(case, field.name) != field.default}
+    # The 16-bit types share their code.
+    return {"size"} if case.type == "bf16" else {*used, len(case.size)}
+
+
+def chosen():
+    """Each problem, with the kernels that it is to run on."""
+    seen = defaultdict(set)
+    for case in sorted(
+        listed_cases(), key=lambda c: (math.prod(c.output_shape) * c.channels, c.text)
+    ):
+        try:
+            names = [kernel.name for kernel in native.candidates(case.text)]
+        except OnnxfuseError:  # not a problem in this type, or in this family
+            continue
+        if new := [name for name in names if not traits(case) <= seen[name]]:
+            for name in new:
+                seen[name] |= traits(case)
+            yield case, new
+
+
+def main(share=0, shares=1):
+    work = list(chosen())[share::shares]
+    for done, (case, names) in enumerate(work, 1):
+        ran = [name for name, _, _ in outputs(case, make_operands(case), only=names)]
+        print(f"{done} of {len(work)}: {len(ran)} kernels on {case.text}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
