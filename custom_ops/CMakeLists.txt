@@ -25,15 +25,19 @@ function(find_in_python_packages result path)
   set(${result} "${found}" PARENT_SCOPE)
 endfunction()
 
-# The CUDA toolkit: the one from PyPI if it is installed, otherwise the system's.
+# The CUDA toolkit: the one that CUDAToolkit_ROOT names, or else PyPI's, or else the system's.
 find_in_python_packages(nvcc nvidia/cu13/bin/nvcc)
-if(NOT nvcc)
-  find_package(CUDAToolkit 13 REQUIRED)
-  set(nvcc "${CUDAToolkit_BIN_DIR}/nvcc")
+if(nvcc AND NOT CUDAToolkit_ROOT AND NOT DEFINED ENV{CUDAToolkit_ROOT})
+  get_filename_component(cuda_root "${nvcc}/../.." ABSOLUTE)
+  set(cuda_headers "${cuda_root}/include")
+  set(cudart "${cuda_root}/lib/libcudart_static.a")
+else()
+  find_package(CUDAToolkit 12.8 REQUIRED)
+  file(REAL_PATH "${CUDAToolkit_BIN_DIR}/nvcc" nvcc)
+  set(cuda_headers ${CUDAToolkit_INCLUDE_DIRS})
+  get_target_property(cudart CUDA::cudart_static IMPORTED_LOCATION)
 endif()
-get_filename_component(cuda_root "${nvcc}/../.." ABSOLUTE)
-find_library(cudart libcudart_static.a PATHS "${cuda_root}" PATH_SUFFIXES lib64 lib
-             NO_DEFAULT_PATH NO_CACHE REQUIRED)
+get_filename_component(cuda_programs "${nvcc}" DIRECTORY)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp cpu/*.cpp ort/*.cpp)
 include_directories("${PROJECT_SOURCE_DIR}")
@@ -134,8 +138,10 @@ foreach(header algorithm cmath functional map memory mutex optional span sstream
                cuda_runtime_api.h cuda_bf16.h cuda_fp16.h)
   target_precompile_headers(host PRIVATE "<${header}>")
 endforeach()
-target_compile_options(host PRIVATE -Wall -Wextra -Werror=switch
-                       -Wno-missing-field-initializers "SHELL:-isystem \"${cuda_root}/include\"")
+target_compile_options(host PRIVATE -Wall -Wextra -Werror=switch -Wno-missing-field-initializers)
+foreach(folder IN LISTS cuda_headers)
+  target_compile_options(host PRIVATE "SHELL:-isystem \"${folder}\"")
+endforeach()
 
 # With cudart linked in and libcuda left out, the library loads on a machine with no driver.
 # It is never unloaded (nodelete), because sessions keep pointers to its ops.

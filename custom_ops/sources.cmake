@@ -28,7 +28,7 @@ function(embed_turing_ptx)
   endforeach()
   set(script "${PROJECT_SOURCE_DIR}/embed_ptx.py")
   add_custom_command(OUTPUT turing_modules.cpp VERBATIM
-    COMMAND "${Python_EXECUTABLE}" "${script}" turing_modules.cpp "${cuda_root}/bin/fatbinary" ${folders}
+    COMMAND "${Python_EXECUTABLE}" "${script}" turing_modules.cpp "${cuda_programs}/fatbinary" ${folders}
     DEPENDS "${script}" $<TARGET_OBJECTS:kernels>)
   target_sources(onnxfuse PRIVATE "${PROJECT_BINARY_DIR}/turing_modules.cpp")
 endfunction()
