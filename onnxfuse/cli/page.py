@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
@@ -97,7 +98,9 @@ def _sweep(result: Benchmark) -> Iterable[Markup]:
     # One plot for each count of threads, unless those are all that varies.
     by_batch = len({point.batch for point in result.sweep}) > 1
     across, apart = ("batch", "threads") if by_batch else ("threads", "batch")
-    top = max(point.throughput for point in result.sweep)
+    best = max(point.throughput for point in result.sweep)
+    step = 2 * 10 ** math.floor(math.log10(best) - 1)
+    top = step * math.ceil(best / step)
     figures = []
     for value in dict.fromkeys(getattr(point, apart) for point in result.sweep):
         points = [point for point in result.sweep if getattr(point, apart) == value]
@@ -105,7 +108,8 @@ def _sweep(result: Benchmark) -> Iterable[Markup]:
         figures.append(_tag("figure", caption, _plot(points, across, top)))
     yield _tag("div", *figures, class_="plots")
     rows = [[point.model, *point_cells(point)] for point in result.sweep]
-    yield _table(["Model", *POINT_COLUMNS], rows, text_columns=1)
+    table = _table(["Model", *POINT_COLUMNS], rows, text_columns=1)
+    yield _tag("details", _tag("summary", "Rates and latencies"), table)
 
 
 def _plot(points: Sequence[Point], across: str, top: float) -> Markup:

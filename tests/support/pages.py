@@ -40,6 +40,7 @@ def run_examples(chosen, folder, monkeypatch):
     ignored = shutil.ignore_patterns("*.fused.onnx")
     shutil.copytree(ROOT / "sample_models", folder / "sample_models", ignore=ignored)
     monkeypatch.chdir(folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
     names = {}
     for block in chosen:
         if block.language == "python":
