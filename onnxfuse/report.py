@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-_ROWS_SHOWN, _NAMES_SHOWN = 6, 2
+_ROWS_SHOWN = 6
 _QUOTED_NAME = re.compile(r"(?<!\w)'[^']*'(?!\w)")
 
 
@@ -151,9 +151,8 @@ def _grouped(items: Sequence[Leftover]) -> Counter[str]:
         groups.setdefault(_QUOTED_NAME.sub("", item.reason), []).append(item)
     rows: Counter[str] = Counter()
     for group in groups.values():
-        names = ", ".join(item.node for item in group[:_NAMES_SHOWN])
-        more = f" and {len(group) - _NAMES_SHOWN} more" * (len(group) > _NAMES_SHOWN)
-        rows[f"{names}{more}: {group[0].reason}"] = len(group)
+        more = f" and {len(group) - 1} more" * (len(group) > 1)
+        rows[f"{group[0].node}{more}: {group[0].reason}"] = len(group)
     return rows
 
 

@@ -34,7 +34,7 @@ def test_like_reasons_are_counted_unless_it_is_verbose():
     report = Report(transposes=ends + odd)
     lines = str(report).splitlines()
     start = lines.index("Transposes left: 59")
-    assert lines[start + 1] == "     50  t0, t1 and 48 more: Slice 's0' ends the model's region"
+    assert lines[start + 1] == "     50  t0 and 49 more: Slice 's0' ends the model's region"
     assert lines[start + 7 :] == ["      4  of 4 other kinds; --verbose lists them"]
     verbose = report.to_text(verbose=True).splitlines()
     assert verbose[-59:] == [f"  {item.node}: {item.reason}" for item in ends + odd]
