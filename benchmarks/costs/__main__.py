@@ -55,7 +55,13 @@ def main() -> None:
         if options.only != "fit":
             if reason := native.info().device_error:
                 raise OnnxfuseError(f"measuring needs a GPU: {reason}")
-            times.measure(layers.read(), options.times, library.device_facts(), options.seconds)
+            times.measure(
+                layers.read(),
+                options.times,
+                library.device_facts(),
+                options.seconds,
+                leaders=times.leading_kernels,
+            )
         if options.only != "measure":
             saved = times.read(options.times)
             for family in options.family or [saved.device["family"]]:

@@ -55,6 +55,11 @@ def time_kernels(problem: str) -> dict[str, float]:
     }
 
 
+def leading_kernels(problem: str) -> set[str]:
+    """This build's choice, and the next. Their estimates matter most."""
+    return {candidate.name for candidate in native.candidates(problem)[:2]}
+
+
 def in_measuring_order(workloads: Sequence[Workload]) -> list[str]:
     """Every architecture's first two workloads, then its third, and so on, each round shuffled."""
     seen: Counter[str] = Counter()
@@ -86,8 +91,12 @@ def measure(
     device: dict[str, Any],
     seconds: float = math.inf,
     timer: Callable[[str], dict[str, float]] = time_kernels,
+    leaders: Callable[[str], set[str]] = lambda _: set(),
 ) -> None:
-    """Adds the layers that the file lacks, until all are there or the time is up."""
+    """Adds the layers that the file lacks, until all are there or the time is up.
+
+    First it times a layer again if the file lacks one of its `leaders`. The later row counts.
+    """
     deadline = time.monotonic() + seconds
     if not path.exists():
         _append(path, [device])
@@ -95,7 +104,9 @@ def measure(
     theirs, ours = (f"{facts['name']} as {facts['family']}" for facts in (saved.device, device))
     if theirs != ours:
         raise OnnxfuseError(f"{path} holds times of {theirs}, not of {ours}")
-    problems = [text for text in in_measuring_order(workloads) if text not in saved.microseconds]
+    order, known = in_measuring_order(workloads), saved.microseconds
+    problems = [text for text in order if text in known and leaders(text) - known[text].keys()]
+    problems += [text for text in order if text not in known]
     rows, done = _rows(problems, timer, deadline), 0
     while batch := list(islice(rows, _LAYERS_A_SAVE)):
         _append(path, batch)

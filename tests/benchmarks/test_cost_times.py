@@ -49,3 +49,11 @@ def test_a_stopped_run_goes_on_where_it_was_but_only_on_the_same_card(tmp_path):
     assert list(times.read(path).microseconds) == ["a"]
     with pytest.raises(OnnxfuseError, match="holds times of A card as sm90, not of Another"):
         times.measure(workloads, path, DEVICE | {"name": "Another"})
+
+
+def test_a_layer_is_timed_again_if_a_new_kernel_leads(tmp_path):
+    path, workloads = tmp_path / "times.xz", [workload("net", "a", "bb")]
+    times.measure(workloads, path, DEVICE, timer=timer)
+    leaders = {"a": {"kernel"}, "bb": {"kernel", "b"}}
+    times.measure(workloads, path, DEVICE, timer=dict.fromkeys, leaders=leaders.get)
+    assert times.read(path).microseconds == {"a": {"kernel": 1}, "bb": {"b": None}}
