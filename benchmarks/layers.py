@@ -1,4 +1,4 @@
-"""Times one layer of each kind beside cuDNN's fused call: `python -m benchmarks.layers`.
+"""Times one layer of each kind beside cuDNN's fused call: `python -m benchmarks.layers [KIND]`.
 
 A time is the median of the kernels' own microseconds, in fp16 and channels-last, with L2 emptied
 before each call. cuDNN runs through torch: "fused" is its one call for bias, residual and Relu, and
@@ -10,6 +10,7 @@ import contextlib
 import math
 import os
 import statistics
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -199,8 +200,9 @@ def compare(layer: Layer, stock: list[stock_cutlass.Kernel]) -> dict[str, float]
 def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
-    stock = stock_cutlass.build()
-    results = {layer: compare(layer, stock) for layer in LAYERS}
+    chosen = [layer for layer in LAYERS if layer.kind.startswith("".join(sys.argv[1:]))]
+    stock = stock_cutlass.build() if any(layer.suits_cutlass for layer in chosen) else []
+    results = {layer: compare(layer, stock) for layer in chosen}
     columns = ("cuDNN fused", "cuDNN bare", "onnxfuse", "CUTLASS", "As sm86", "Floor", "Copy")
 
     def cells(times: dict[str, float]) -> list[str]:
@@ -210,9 +212,9 @@ def main() -> None:
         [layer.kind, f"{'x'.join(map(str, layer.shape))} to {layer.filters}", *cells(times)]
         for layer, times in results.items()
     ]
-    shared = [times for times in results.values() if "CUTLASS" in times]
-    means = {name: geometric_mean(t.get(name, math.nan) for t in shared) for name in columns}
-    lines.append(["**Geometric mean**", f"The {len(shared)} that CUTLASS runs", *cells(means)])
+    if shared := [times for times in results.values() if "CUTLASS" in times]:
+        means = {name: geometric_mean(t.get(name, math.nan) for t in shared) for name in columns}
+        lines.append(["**Geometric mean**", f"The {len(shared)} that CUTLASS runs", *cells(means)])
     print(torch.cuda.get_device_name(), "with cuDNN", torch.backends.cudnn.version())
     print(markdown(["Layer", "Sizes", *columns], lines))
 

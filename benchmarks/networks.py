@@ -69,7 +69,7 @@ class Case:
     def scale(self) -> float:
         """A rough measure of its activations: the elements of a classifier's input as costly."""
         if self.is_wide:
-            return 8e6 * math.prod(self.shape) / math.prod(SHAPES[self.model])
+            return 6e6 * math.prod(self.shape) / math.prod(SHAPES[self.model])
         return math.prod(self.shape)
 
     @property

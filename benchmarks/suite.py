@@ -109,13 +109,14 @@ def work(job: Job, case: Case, options: argparse.Namespace, quiet: Lock, pipe: C
         print(f"{case}: {traceback.format_exc()}", file=sys.stderr)
 
 
-def waves(tasks: list[Task]) -> Iterator[list[Task]]:
+def waves(tasks: list[Task], peers: bool) -> Iterator[list[Task]]:
     """Groups of tasks whose processes fit in the GPU's memory together, by a rough estimate."""
     room = 0.8 * torch.cuda.get_device_properties().total_memory
     wave: list[Task] = []
     used = 0.0
     for job, case in tasks:
-        size = 1.5e9 + case.scale * (100 if job is torch_job else 700)
+        has_peers = job is onnx_job and peers and not case.is_converted
+        size = 1.5e9 + case.scale * (700 if has_peers else 150)
         if wave and used + size > room:
             yield wave
             wave, used = [], 0.0
@@ -139,7 +140,7 @@ def measure(cases: list[Case], options: argparse.Namespace) -> Iterator[list[dic
         and not case.source
     ]
     tasks += [(onnx_job, case) for case in sorted(cases, key=lambda case: case.scale)]
-    for wave in waves(tasks):
+    for wave in waves(tasks, options.peers):
         workers = []
         for job, case in wave:
             ours, theirs = context.Pipe()

@@ -86,6 +86,7 @@ const Term kPosition = model("position", 0.5);
 const Term kSum = model("sum", 0.08);
 const Term kScatteredSector = model("scattered_sector", 2.3);  // of a channels-last output
 const Term kOutput = model("output", 1.2);
+const Term kTransposedOutput = model("transposed_output", 1.4);  // on top, to find its taps
 // The clocks that a block waits for each tile, each step and each slide, and for 16 bytes of
 // weights.
 const Term kTileLatency = model("tile_latency", 2000);
@@ -118,8 +119,8 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
           p.block_filters.value() +
       steps * step + price[kPosition] * p.positions +
       price[kSum] * pixels * p.y.taps.value() * p.x.taps.value() * p.block_filters.value() +
-      price[kOutput] * p.y.outputs.value() * p.x.outputs.value() *
-          ceil_div(p.block_filters.value(), 4);
+      (price[kOutput] + p.transposed * price[kTransposedOutput]) * p.y.outputs.value() *
+          p.x.outputs.value() * ceil_div(p.block_filters.value(), 4);
   const double wait =
       price[kTileLatency] + steps * (price[kStepLatency] + slides * price[kSlideLatency]);
   const double clocks =
