@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
@@ -16,8 +15,6 @@ if TYPE_CHECKING:
     from onnxfuse.runtime.shared_weights import SharedWeights
 
 _log = logging.getLogger(__name__)
-# These only give a tensor another shape.
-_VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 def config_entry(options: ort.SessionOptions, key: str) -> str | None:
@@ -51,22 +48,10 @@ class LaneSessions:
 
     @cached_property
     def has_only_our_kernels(self) -> bool:
-        import onnx
-        from google.protobuf.message import DecodeError
-
-        from onnxfuse.runtime.shared_weights import OUR_DOMAIN
+        from onnxfuse.runtime.models import has_only_our_kernels
 
         self._require_same_file()
-        source = self._source
-        try:
-            model = onnx.load_from_string(
-                source if isinstance(source, bytes) else Path(source).read_bytes()
-            )
-        except DecodeError:  # ONNX Runtime also loads its own format.
-            return False
-        others = [node for node in model.graph.node if node.domain != OUR_DOMAIN]
-        only_views = all(not node.domain and node.op_type in _VIEWS for node in others)
-        return only_views and len(others) < len(model.graph.node)
+        return has_only_our_kernels(self._source)
 
     @cached_property
     def _weights(self) -> "SharedWeights | None":

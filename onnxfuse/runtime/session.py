@@ -77,7 +77,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self._graphs: GraphCache | None = None
         self._device_id: int | None = None
         if CUDA_PROVIDER not in table:
-            super().__init__(source, _without_library(sess_options), list(table.items()), **kwargs)
+            super().__init__(
+                _for_the_bodies(source, sess_options), sess_options, list(table.items()), **kwargs
+            )
             return
 
         options = _with_library(sess_options)
@@ -91,7 +93,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             if providers:
                 raise OnnxfuseError(f"cannot run on CUDA: {problem}. Run `onnxfuse info`.")
             _warn_of_cpu(problem)
-            super().__init__(source, _without_library(sess_options), [CPU_PROVIDER], **kwargs)
+            super().__init__(
+                _for_the_bodies(source, sess_options), sess_options, [CPU_PROVIDER], **kwargs
+            )
             return
 
         self._device_id = int(table[CUDA_PROVIDER].get("device_id", 0))
@@ -210,15 +214,16 @@ def _with_library(given: ort.SessionOptions | None) -> ort.SessionOptions:
     return options
 
 
-def _without_library(given: ort.SessionOptions | None) -> ort.SessionOptions | None:
-    """The library's CPU kernels are slow, and it cannot be taken out of options again."""
-    if given is None or config_entry(given, _REGISTERED_KEY) is None:
-        return given
-    options = ort.SessionOptions()
-    for name, member in vars(ort.SessionOptions).items():
-        if isinstance(member, property):
-            setattr(options, name, getattr(given, name))
-    return options
+def _for_the_bodies(source: str | bytes, options: ort.SessionOptions | None) -> str | bytes:
+    """The library's CPU kernels are slow, and it cannot be taken out of options again.
+
+    So under such options the model's ops move to a domain that the library does not serve.
+    """
+    if options is None or config_entry(options, _REGISTERED_KEY) is None:
+        return source
+    from onnxfuse.runtime.models import with_our_ops_renamed
+
+    return with_our_ops_renamed(source) or source
 
 
 @contextmanager

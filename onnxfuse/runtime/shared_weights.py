@@ -9,8 +9,8 @@ import onnxruntime as ort
 
 from onnxfuse.runtime import cuda
 from onnxfuse.runtime.lane import allocate
+from onnxfuse.runtime.models import OUR_DOMAIN
 
-OUR_DOMAIN = "ai.onnxfuse"
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 

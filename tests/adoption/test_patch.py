@@ -78,10 +78,11 @@ def test_what_only_the_runtime_can_load_or_save_is_left_to_it(tmp_path):
     np.testing.assert_array_equal(loading.run(None, FEED), saving.run(None, FEED))
 
 
-def test_set_providers_keeps_the_model_the_options_and_the_fallback(tmp_path):
+def test_set_providers_keeps_the_model_the_options_and_the_fallback(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxfuse.files.model_io.EXTERNAL_DATA_BYTES", 100)
     onnx.save(MODEL, tmp_path / "model.onnx")
     options = session._with_library(ort.SessionOptions())  # as a CUDA session leaves them
-    options.intra_op_num_threads = 3
+    options.add_session_config_entry("mine", "1")
     found = onnxfuse.InferenceSession(tmp_path / "model.onnx", options, [CPU], precision="fp16")
     before = found.run(None, FEED)
     found.disable_fallback()
@@ -89,7 +90,7 @@ def test_set_providers_keeps_the_model_the_options_and_the_fallback(tmp_path):
     with onnxfuse.runtime.native.trace() as launches:
         np.testing.assert_array_equal(found.run(None, FEED), before)
     assert (launches, found._enable_fallback) == ([], False)
-    assert found.get_session_options().intra_op_num_threads == 3
+    assert found.get_session_options().get_session_config_entry("mine") == "1"
 
 
 def test_a_bad_argument_is_refused_before_anything_is_patched():

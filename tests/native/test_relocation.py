@@ -7,8 +7,7 @@ import onnxruntime as ort
 import pytest
 
 import onnxfuse
-from onnxfuse.runtime import native, session
-from onnxfuse.runtime.lane_sessions import LaneSessions
+from onnxfuse.runtime import models, native, session
 from tests.support.graphs import build
 
 GUARD = 4096
@@ -21,7 +20,7 @@ def ended():
 
 
 def has_only_our_kernels(model):
-    return LaneSessions(model.SerializeToString(), None, None, {}, {}).has_only_our_kernels
+    return models.has_only_our_kernels(model.SerializeToString())
 
 
 class Relocated:
