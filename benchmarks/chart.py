@@ -1,6 +1,6 @@
 """Draws the README's chart from saved results. Needs matplotlib.
 
-python -m benchmarks.chart benchmarks/results.json docs/speed.svg
+python -m benchmarks.chart benchmarks/results/{suite,wide}.json docs/speed.svg
 """
 
 import argparse
@@ -17,18 +17,21 @@ _BARS = {"onnxfuse": ("onnxfuse", "#1f6fb5"), "torch_compile": ("torch.compile",
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
-    results = json.loads(options.results.read_text())
+    runs = [json.loads(path.read_text()) for path in options.results]
+    (gpu,) = {run["gpu"] for run in runs}
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "onnxfuse", "font.size": 10})
-    cases = results["cases"]
+    cases = [case for run in runs for case in run["cases"]]
     groups = {f"Classifiers, batch {batch}": in_suite(cases, batch) for batch in (1, 32)}
     groups["Wide suite"] = in_wide_suite(cases)
     figure, panels = plt.subplots(1, 3, figsize=(12, 4.8), layout="constrained")
     for panel, (title, rows) in zip(panels, groups.items(), strict=True):
         places = np.arange(len(rows) + 1)
-        for offset, (key, (label, colour)) in zip((-0.2, 0.2), _BARS.items(), strict=True):
+        timed = [key for key in _BARS if key in rows[0]]
+        for index, key in enumerate(timed):
+            (label, colour), offset = _BARS[key], 0.4 * index - 0.2 * (len(timed) - 1)
             ratios = [ort_best(row) / row[key] for row in rows]
             bars = panel.barh(
                 places + offset, [*ratios, geometric_mean(ratios)], 0.4, color=colour, label=label
@@ -41,9 +44,9 @@ def main() -> None:
         panel.spines[["top", "right"]].set_visible(False)
         panel.invert_yaxis()
     figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
+        *panels[-1].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
     )
-    figure.supxlabel(f"Speedup over ONNX Runtime's best settings, fp16, {results['gpu']}", size=10)
+    figure.supxlabel(f"Speedup over ONNX Runtime's best settings, fp16, {gpu}", size=10)
     figure.savefig(options.picture, metadata={"Date": None})
 
 
