@@ -19,10 +19,12 @@ import onnxfuse
 from onnxfuse.errors import InputError
 from onnxfuse.files import atomic
 from onnxfuse.files.model_io import borrow_model, save_model, saved_data_files
-from onnxfuse.files.protos import serialized
+from onnxfuse.files.protos import all_nodes, serialized
+from onnxfuse.ops import schema
 from onnxfuse.runtime import environment
 
 _MODEL, _RECORD = "model.onnx", "record.json"
+_CONVS = ("Conv", "ConvTranspose")
 _PACKAGE = Path(onnxfuse.__file__).parent
 
 
@@ -45,12 +47,24 @@ def optimized(
     precision: str,
     shapes: Mapping[str, Sequence[int]] | None,
     keep_fp32: Sequence[str],
-) -> Optimization:
-    """`device` is where it is checked, and so is a part of the key."""
+    needs_convs: bool = False,
+) -> Optimization | None:
+    """None if it is optimized already, or lacks the convolutions that it needs to have.
+
+    `device` is where it is checked, and so is a part of the key.
+    """
     from onnxfuse.pipeline import checked_precision, checked_shapes
 
     original = borrow_model(_parsed(source) if isinstance(source, bytes) else source)
-    options = {"precision": checked_precision(precision), "shapes": checked_shapes(shapes)}
+    options: dict[str, Any] = {
+        "precision": checked_precision(precision),
+        "shapes": checked_shapes(shapes),
+    }
+    if any(node.domain == schema.DOMAIN for node in all_nodes(original)):
+        onnxfuse.optimize(original, **options, keep_fp32=keep_fp32)  # It refuses other options.
+        return None
+    if needs_convs and not any(node.op_type.endswith(_CONVS) for node in all_nodes(original)):
+        return None
     root = platformdirs.user_cache_path("onnxfuse")
     folder = root / _key(original, device, [options, list(keep_fp32)])
     make = functools.cache(lambda: _make(original, device, options, keep_fp32))

@@ -117,7 +117,8 @@ class _PatchedSession(InferenceSession):
 
     def _optimize(self, source: str | bytes, *options: Any) -> str | bytes:
         try:
-            return super()._optimize(source, *options)
+            needs_convs = True  # A library's text encoder would only lose precision.
+            return super()._optimize(source, *options, needs_convs)
         except InputError as error:
             warn(f"a model runs as it was, since it cannot be optimized: {error}")
             return source

@@ -25,7 +25,7 @@ class InferenceSession(session.InferenceSession):
     parity fails, it warns and runs the original. The base class describes the other arguments.
     """
 
-    #: What `precision` led to.
+    #: What `precision` led to, unless the model was optimized already.
     optimization: "Optimization | None" = None
 
     def __init__(
@@ -59,6 +59,8 @@ class InferenceSession(session.InferenceSession):
         from onnxfuse.adoption.cache import optimized
 
         found = self.optimization = optimized(source, *options)
+        if found is None:
+            return source
         label = repr(source) if isinstance(source, str) else "the model"
         if found.model is None:
             warn(f"{label} runs as it was, since the optimized one failed parity: {found.reason}")

@@ -151,11 +151,12 @@ def test_an_unverified_model_warns_at_every_start():
     [
         (b"\xff" * 9, {}, "no ONNX model"),
         ("absent.onnx", {}, "absent.onnx"),
+        (onnxfuse.optimize(network()).model, {}, "already optimized with other options"),
         (network(), {"precision": "half"}, "is not one of keep"),
         (network(), {"precision": None, "keep_fp32": ["c"]}, "need a precision"),
         (network(), {"precision": None, "max_lanes": 0}, "max_lanes must be at least 1"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_input_is_named(source, options, message):
     with pytest.raises(onnxfuse.InputError, match=message):

@@ -98,3 +98,15 @@ def test_a_bad_argument_is_refused_before_anything_is_patched():
         with pytest.raises(onnxfuse.InputError):
             onnxfuse.patch(**options)
     assert type(ort.InferenceSession(BYTES, providers=[CPU])) is ImportedEarlier
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_model_with_nothing_to_gain_runs_as_it_is(cache):
+    dense = build("y = MatMul(x, w)", "float[2,8,5,7] x", w=(7, 7))
+    for model in (dense, onnxfuse.optimize(MODEL, precision="fp16").model):
+        expected = ort.InferenceSession(model.SerializeToString(), providers=[CPU]).run(None, FEED)
+        with onnxfuse.patch("fp16", providers=[CPU]):
+            found = ort.InferenceSession(model.SerializeToString())
+        np.testing.assert_array_equal(found.run(None, FEED), expected)
+        assert found.optimization is None
+    assert not cache.exists()
