@@ -16,7 +16,7 @@ from onnxfuse.files.protos import all_graphs, all_nodes
 from onnxfuse.ir.exporter import export_model
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
-from onnxfuse.ir.interface import Uint8Input, with_interface
+from onnxfuse.ir.interface import Uint8Input, require_channels_last, with_interface
 from onnxfuse.ops import schema
 from onnxfuse.ops.exact_bodies import replace_bodies
 from onnxfuse.passes import conditions
@@ -204,6 +204,8 @@ def optimize(
     report.ops_before = _count_ops(original)
     report.nodes_before = report.ops_before.total()
     adapted = with_interface(original, uint8_input, fp16_outputs)
+    if uint8_input is not None:
+        require_channels_last(adapted, sizes)
     if any(node.domain == schema.DOMAIN for node in all_nodes(original)):
         _check_already_optimized(original, precision, sizes, patterns, adapted is original)
         report.notes.append("the model is already optimized, so it is unchanged")

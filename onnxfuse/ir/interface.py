@@ -7,7 +7,7 @@ It is added to the original in standard ops, before any pass. The result records
 import json
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -68,6 +68,16 @@ def with_interface_of(original: onnx.ModelProto, optimized: onnx.ModelProto) -> 
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"the model's metadata {KEY} is damaged: {error}") from None
     return with_interface(original, image, outputs)
+
+
+def require_channels_last(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Refuses a shape for an image of bytes that is written in the original's order."""
+    for value in model.graph.input:
+        sizes = shapes.get(value.name, ())
+        is_image = value.type.tensor_type.elem_type == TensorProto.UINT8 and len(sizes) == 4
+        if is_image and sizes[1] <= _MOST_CHANNELS < sizes[3]:
+            wanted = "x".join(str(sizes[axis]) for axis in (0, 2, 3, 1))
+            raise InputError(f"as uint8, input {value.name!r} is channels-last, so give {wanted}")
 
 
 def _record_of(model: onnx.ModelProto) -> str | None:

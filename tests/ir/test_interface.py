@@ -80,3 +80,10 @@ def test_what_is_wrong_or_ambiguous_is_named(inputs, image, message):
 def test_an_optimized_model_cannot_get_another_interface(fused_sample):
     with pytest.raises(onnxfuse.InputError, match="optimize the original"):
         onnxfuse.optimize(fused_sample("unet"), fp16_outputs=True)
+
+
+def test_a_shape_in_the_originals_order_is_named(sample):
+    with pytest.raises(onnxfuse.InputError, match="channels-last, so give 1x16x32x3"):
+        onnxfuse.optimize(
+            sample("unet"), uint8_input=Uint8Input(), shapes={"image": (1, 3, 16, 32)}
+        )
