@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import onnx
 
-from onnxfuse.analysis.arithmetic import CONV_OPS, fused_share, outline_of
+from onnxfuse.analysis.arithmetic import fused_share, outline_of
+from onnxfuse.analysis.convs import FUSED_OP, QUANTIZED_CONVS
 from onnxfuse.analysis.kept import spread_keeping, with_function_bodies
 from onnxfuse.errors import InputError
 from onnxfuse.files.model_io import ModelSource, borrow_model, load_model, save_model
@@ -206,7 +207,7 @@ def optimize(
     adapted = with_interface(original, uint8_input, fp16_outputs)
     if uint8_input is not None:
         require_channels_last(adapted, sizes)
-    if any(node.domain == schema.DOMAIN for node in all_nodes(original)):
+    if is_optimized(original):
         _check_already_optimized(original, precision, sizes, patterns, adapted is original)
         report.notes.append("the model is already optimized, so it is unchanged")
         return _finish(load_model(original), report, function_bodies)
@@ -217,7 +218,8 @@ def optimize(
     del original, adapted  # A model that was read from a file is freed here.
     spread_keeping(graph)
     if _prepare(graph, precision, sizes):
-        report.convs = sum(node.kind in CONV_OPS for inner in graph.walk() for node in inner.nodes)
+        convs = (*FUSED_OP, *QUANTIZED_CONVS)
+        report.convs = sum(node.kind in convs for inner in graph.walk() for node in inner.nodes)
         converted = _run_phases(graph, precision, block_fusion)
         if sizes or report.fusions or converted:
             fused = export_model(header, graph, frozen=bool(sizes))
@@ -228,6 +230,10 @@ def optimize(
     report.notes[:] = ["nothing could be fused, so the model is unchanged"]
     unchanged = with_interface(load_model(model), uint8_input, fp16_outputs)
     return _finish(unchanged, report, function_bodies)
+
+
+def is_optimized(model: onnx.ModelProto) -> bool:
+    return any(node.domain == schema.DOMAIN for node in all_nodes(model))
 
 
 def convert_precision(model: ModelSource, precision: str) -> onnx.ModelProto:

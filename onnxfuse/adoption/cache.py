@@ -20,7 +20,6 @@ from onnxfuse.errors import InputError
 from onnxfuse.files import atomic
 from onnxfuse.files.model_io import borrow_model, save_model, saved_data_files
 from onnxfuse.files.protos import all_nodes, serialized
-from onnxfuse.ops import schema
 from onnxfuse.runtime import environment
 
 _MODEL, _RECORD = "model.onnx", "record.json"
@@ -53,14 +52,14 @@ def optimized(
 
     `device` is where it is checked, and so is a part of the key.
     """
-    from onnxfuse.pipeline import checked_precision, checked_shapes
+    from onnxfuse.pipeline import checked_precision, checked_shapes, is_optimized
 
     original = borrow_model(_parsed(source) if isinstance(source, bytes) else source)
     options: dict[str, Any] = {
         "precision": checked_precision(precision),
         "shapes": checked_shapes(shapes),
     }
-    if any(node.domain == schema.DOMAIN for node in all_nodes(original)):
+    if is_optimized(original):
         onnxfuse.optimize(original, **options, keep_fp32=keep_fp32)  # It refuses other options.
         return None
     if needs_convs and not any(node.op_type.endswith(_CONVS) for node in all_nodes(original)):

@@ -11,7 +11,6 @@ from onnxfuse.ops import schema
 
 # The position of each one's weights.
 _WEIGHTS = {"Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3}
-CONV_OPS = frozenset(_WEIGHTS)
 # Shares hardly depend on the sizes, so any that strides divide will do for the open ones.
 _OPEN_SIZE = 256
 _MOST_SIZES_IN_A_CONSTANT = 64

@@ -13,7 +13,7 @@ import onnx
 from onnxfuse.errors import InputError
 from onnxfuse.files.atomic import scratch_folder
 from onnxfuse.files.model_io import ModelSource, borrow_model, save_model
-from onnxfuse.files.protos import all_nodes, copy_of
+from onnxfuse.files.protos import copy_of
 from onnxfuse.harness.arrays import Feeds
 from onnxfuse.harness.inputs import Shapes, check_size, input_specs
 from onnxfuse.harness.runner import RunError
@@ -29,7 +29,7 @@ from onnxfuse.ops.exact_bodies import restore_bodies
 from onnxfuse.parity import probes
 from onnxfuse.parity.check import Progress, precision_of, verify
 from onnxfuse.parity.result import Verification
-from onnxfuse.pipeline import convert_precision, optimize
+from onnxfuse.pipeline import convert_precision, is_optimized, optimize
 from onnxfuse.report import Leftover
 from onnxfuse.runtime import environment
 
@@ -213,8 +213,7 @@ def _both(
 ) -> tuple[onnx.ModelProto | None, onnx.ModelProto]:
     """The original, if there is one, and the optimized model."""
     model = borrow_model(first)
-    is_optimized = any(node.domain == schema.DOMAIN for node in all_nodes(model))
-    if second is None and not is_optimized:
+    if second is None and not is_optimized(model):
         return model, optimize(model, precision=precision or "keep").model
     if precision is not None:
         raise InputError("a precision is for a single model that is not optimized yet")

@@ -136,8 +136,8 @@ def _time(job: Job) -> Timing:
     def with_copies() -> object:
         for name, value in values.items():
             value.update_inplace(job.feeds[name])
-        if on_gpu:  # The copies take the default stream, which a run does not wait for.
-            cuda.synchronize(cuda.DEFAULT_STREAM)
+        # The copies take the default stream, which a run does not wait for.
+        cuda.synchronize(cuda.DEFAULT_STREAM)
         session.run_with_iobinding(binding, run_options)
         return binding.copy_outputs_to_cpu()
 

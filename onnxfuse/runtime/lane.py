@@ -41,7 +41,7 @@ BYTE = 2
 # The name, element type and shape of each input.
 Signature = tuple[tuple[str, int, tuple[int, ...]], ...]
 #: Makes the graph of a lane whose inputs are filled.
-Recorder = Callable[["Lane"], None]
+RecordLane = Callable[["Lane"], None]
 
 
 class NotCapturableError(OnnxfuseError):
@@ -107,7 +107,7 @@ class Lane:
     """It serves one call at a time."""
 
     def __init__(
-        self, record: Recorder, device_id: int, signature: Signature, feeds: Mapping[str, Any]
+        self, record: RecordLane, device_id: int, signature: Signature, feeds: Mapping[str, Any]
     ) -> None:
         cuda.set_device(device_id)
         self.device_id = device_id

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime as ort
 
 from onnxfuse.runtime import cuda
-from onnxfuse.runtime.lane import DTYPES, Lane, NotCapturableError, Recorder, Signature
+from onnxfuse.runtime.lane import DTYPES, Lane, NotCapturableError, RecordLane, Signature
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class GraphCache:
     A call that finds its signature's lanes busy records one more, up to `max_lanes`, or else waits.
     """
 
-    def __init__(self, record: Recorder, device_id: int, limit: int, max_lanes: int = 1) -> None:
+    def __init__(self, record: RecordLane, device_id: int, limit: int, max_lanes: int = 1) -> None:
         self._record = record
         self._device_id = device_id
         self._limit, self._max_lanes = limit, max_lanes

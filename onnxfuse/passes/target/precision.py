@@ -89,13 +89,13 @@ def _narrow_byte_casts(graph: Graph, dtype: int) -> None:
     """Every float type holds a byte exactly, so a stem's input need not pass through float32."""
     for node in (node for node in graph.nodes if node.kind == "Cast"):
         y = node.outputs[0]
-        if node.inputs[0].dtype in _BYTES and y.dtype == FLOAT and not y.is_output:
-            conv = y.sole_reader
-            is_stem = (
-                conv is not None and conv.kind in schema.CONV_OPS and conv.inputs[Input.X] is y
-            )
-            if conv is not None and is_stem and conv.inputs[Input.W].dtype == dtype:
-                y.dtype = node.attrs["to"] = dtype
+        if node.inputs[0].dtype not in _BYTES or y.dtype != FLOAT or y.is_output:
+            continue
+        conv = y.sole_reader
+        if conv is None or conv.kind not in schema.CONV_OPS or conv.inputs[Input.X] is not y:
+            continue
+        if conv.inputs[Input.W].dtype == dtype:
+            y.dtype = node.attrs["to"] = dtype
 
 
 def _drop_idle_casts(graph: Graph) -> None:
