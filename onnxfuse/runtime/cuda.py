@@ -15,8 +15,8 @@ from onnxfuse.runtime import environment
 # The handle of the legacy default stream, in CUDA and in DLPack alike.
 DEFAULT_STREAM = 1
 
-# Creating a CUDA session or freeing pinned memory waits for the whole device, which would break a
-# capture in progress.
+# Creating a CUDA session or freeing memory waits for the whole device, which would break a capture
+# in progress.
 capture_lock = threading.RLock()
 
 _NON_BLOCKING = _FOR_EVERY_DEVICE = 1
@@ -28,6 +28,8 @@ _ARGUMENT_TYPES: dict[str, list[type]] = {
     "cudaSetDevice": [c_int],
     "cudaDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
     "cudaMemGetInfo": [POINTER(c_size_t), POINTER(c_size_t)],
+    "cudaMalloc": [POINTER(c_void_p), c_size_t],
+    "cudaFree": [c_void_p],
     "cudaHostAlloc": [POINTER(c_void_p), c_size_t, c_uint],
     "cudaFreeHost": [c_void_p],
     "cudaMemsetAsync": [c_void_p, c_int, c_size_t, c_void_p],
@@ -103,6 +105,16 @@ def _memory_bytes() -> tuple[int, int]:
     free, total = c_size_t(), c_size_t()
     _call("cudaMemGetInfo", byref(free), byref(total))
     return free.value, total.value
+
+
+def allocate(size_bytes: int) -> int:
+    address = c_void_p()
+    _call("cudaMalloc", byref(address), size_bytes)
+    return address.value or 0
+
+
+def free(address: int) -> None:
+    _call("cudaFree", address)
 
 
 def allocate_pinned(size_bytes: int) -> int:

@@ -36,7 +36,6 @@ DTYPES: dict[int, np.dtype[Any]] = {
         13: "uint64",
     }.items()
 }
-BYTE = 2
 
 # The name, element type and shape of each input.
 Signature = tuple[tuple[str, int, tuple[int, ...]], ...]
@@ -59,25 +58,37 @@ class Transfer(ctypes.Structure):
     )
 
 
-def allocate(shape: Sequence[int], element_type: int, device_id: int) -> ort.OrtValue:
-    return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), element_type, DEVICE, device_id)
+class Memory:
+    """On the current GPU. ONNX Runtime's allocator would grow by doubling, and give nothing back."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+        self.address = cuda.allocate(max(size_bytes, 1))
+        weakref.finalize(self, _free, self.address).atexit = False
 
 
-class Buffer:
-    """Device memory at a fixed address, and pinned memory to copy through."""
+def _free(address: int) -> None:
+    with cuda.capture_lock, contextlib.suppress(cuda.CudaError):
+        cuda.free(address)
 
-    def __init__(self, shape: Sequence[int], element_type: int, device_id: int) -> None:
-        self.value = allocate(shape, element_type, device_id)
+
+class Buffer(Memory):
+    """A tensor at a fixed address, and pinned memory to copy through."""
+
+    def __init__(self, shape: Sequence[int], element_type: int, size_bytes: int) -> None:
+        super().__init__(size_bytes)
         self.shape, self.element_type = tuple(shape), element_type
-        self.address: int = self.value.data_ptr()
-        self.size_bytes: int = self.value.tensor_size_in_bytes()
-        self._stage = pinned.allocate([self.size_bytes], np.uint8)
-        self._fields = (self.address, self._stage.ctypes.data, self.size_bytes)
+        self._stage = pinned.allocate([size_bytes], np.uint8)
+        self._fields = (self.address, self._stage.ctypes.data, size_bytes)
 
     def transfer(self, value: Any) -> tuple[int, ...]:
         """The fields of a Transfer to or from an array or an OrtValue."""
         caller = value.ctypes.data if isinstance(value, np.ndarray) else value.data_ptr()
         return (*self._fields, caller)
+
+
+def _size_bytes(value: Any) -> int:
+    return int(value.nbytes if isinstance(value, np.ndarray) else value.tensor_size_in_bytes())
 
 
 class _Handles:
@@ -111,7 +122,9 @@ class Lane:
     ) -> None:
         cuda.set_device(device_id)
         self.device_id = device_id
-        self.inputs = {name: Buffer(shape, kind, device_id) for name, kind, shape in signature}
+        self.inputs = {
+            name: Buffer(shape, kind, _size_bytes(feeds[name])) for name, kind, shape in signature
+        }
         self.outputs: dict[str, Buffer] = {}
         self._handles = _Handles(device_id)
         self.stream = self._handles.stream
@@ -144,7 +157,8 @@ class Lane:
         wanted = [self.outputs[name] for name in names]
         if on_gpu:
             cuda.set_device(self.device_id)
-            results = [allocate(each.shape, each.element_type, self.device_id) for each in wanted]
+            allocate = ort.OrtValue.ortvalue_from_shape_and_type
+            results = [allocate(b.shape, b.element_type, DEVICE, self.device_id) for b in wanted]
         else:
             results = [np.empty(each.shape, DTYPES[each.element_type]) for each in wanted]
         inputs = [buffer.transfer(feeds[name]) for name, buffer in self.inputs.items()]

@@ -45,16 +45,15 @@ def record_in_own_memory(target: Lane, session: ort.InferenceSession) -> bool:
     try:
         run(_options())
         expected = target.output_bytes()
-        size_bytes = native.call("OnnxfusePlanRelocation")["bytes"]
-        memory = lane.allocate([size_bytes], lane.BYTE, target.device_id)
-        native.call("OnnxfuseRelocate", ctypes.c_void_p(memory.data_ptr()))
+        memory = lane.Memory(native.call("OnnxfusePlanRelocation")["bytes"])
+        native.call("OnnxfuseRelocate", ctypes.c_void_p(memory.address))
         run(_options())
         stream = ctypes.c_void_p(target.stream)
         target.capture(lambda: native.call("OnnxfuseRepeatRelocated", stream), session, memory)
     finally:
         native.call("OnnxfuseEndRelocation")
-    for value in (memory, *(buffer.value for buffer in target.outputs.values())):
-        cuda.poison(value.data_ptr(), value.tensor_size_in_bytes(), target.stream)
+    for each in (memory, *target.outputs.values()):
+        cuda.poison(each.address, each.size_bytes, target.stream)
     return target.output_bytes() == expected
 
 
@@ -86,17 +85,21 @@ def _bind(
     if target.inputs.keys() != {value.name for value in session.get_inputs()}:
         raise NotCapturableError("the inputs override an initializer or omit an optional value")
     binding = session.io_binding()
+
+    def place(buffer: Buffer) -> tuple[object, ...]:
+        return lane.DEVICE, target.device_id, buffer.element_type, buffer.shape, buffer.address
+
     for name, buffer in target.inputs.items():
-        binding.bind_ortvalue_input(name, buffer.value)
+        binding.bind_input(name, *place(buffer))
     names = [output.name for output in session.get_outputs()]
     for name in names:
         binding.bind_output(name, lane.DEVICE, target.device_id)
     session.run_with_iobinding(binding, options)
-    found = [(value.shape(), value.element_type()) for value in binding.get_outputs()]
+    found = [(y.shape(), y.element_type(), y.tensor_size_in_bytes()) for y in binding.get_outputs()]
     binding.clear_binding_outputs()
-    for name, (shape, element_type) in zip(names, found, strict=True):
-        target.outputs[name] = Buffer(shape, element_type, target.device_id)
-        binding.bind_ortvalue_output(name, target.outputs[name].value)
+    for name, facts in zip(names, found, strict=True):
+        target.outputs[name] = Buffer(*facts)
+        binding.bind_output(name, *place(target.outputs[name]))
     return functools.partial(session.run_with_iobinding, binding)
 
 

@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from onnxfuse.runtime import cuda
-from onnxfuse.runtime.lane import allocate
+from onnxfuse.runtime import cuda, lane
 from onnxfuse.runtime.models import OUR_DOMAIN
 
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
@@ -52,7 +51,8 @@ def _shareable(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
 
 def _upload(tensor: onnx.TensorProto, device_id: int) -> ort.OrtValue:
     array = np.ascontiguousarray(onnx.numpy_helper.to_array(tensor))
-    owner = allocate(tensor.dims, tensor.data_type, device_id)
+    shape, kind = list(tensor.dims), tensor.data_type
+    owner = ort.OrtValue.ortvalue_from_shape_and_type(shape, kind, lane.DEVICE, device_id)
     cuda.copy(owner.data_ptr(), array.ctypes.data, array.nbytes, cuda.DEFAULT_STREAM)
     cuda.synchronize(cuda.DEFAULT_STREAM)
     # Options refuse a value that owns its memory. This view keeps the owner alive.

@@ -49,7 +49,7 @@ def live_graphs(monkeypatch):
         graphs[handle := next(handles)] = enqueue
         return handle
 
-    def allocate_pinned(size):
+    def allocate(size):
         block = ctypes.create_string_buffer(size)
         memory[ctypes.addressof(block)] = block
         return ctypes.addressof(block)
@@ -63,7 +63,9 @@ def live_graphs(monkeypatch):
             ctypes.memmove(each.caller, each.device, each.bytes)
 
     for name, stand_in in {
-        "allocate_pinned": allocate_pinned,
+        "allocate": allocate,
+        "free": memory.pop,
+        "allocate_pinned": allocate,
         "free_pinned": memory.pop,
         "free_memory_share": lambda: 1.0,
         "set_device": lambda device: None,
