@@ -130,6 +130,7 @@ template <class T, int kTilesM, int kColumns, bool kStacks> struct Mainloop : Co
         products(kTilesM, kStackTaps * kTilesM);
       }
     }
+    __syncwarp();  // One lane will release the box for all.
   }
 };
 
