@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnxfuse.adoption.patching import patch
     from onnxfuse.adoption.session import InferenceSession
+    from onnxfuse.calibration.optimize import optimize
     from onnxfuse.errors import InputError, OnnxfuseError
     from onnxfuse.ir.interface import Uint8Input
     from onnxfuse.measure.benchmark import bench
     from onnxfuse.measure.tuning import tune
     from onnxfuse.parity.check import verify
-    from onnxfuse.pipeline import optimize
     from onnxfuse.runtime.library import get_library_path
     from onnxfuse.runtime.pinned import pinned_empty
 
@@ -40,7 +40,7 @@ _HOMES = {
     "Uint8Input": "ir.interface",
     "bench": "measure.benchmark",
     "get_library_path": "runtime.library",
-    "optimize": "pipeline",
+    "optimize": "calibration.optimize",
     "patch": "adoption.patching",
     "pinned_empty": "runtime.pinned",
     "tune": "measure.tuning",

@@ -18,6 +18,7 @@ from onnxfuse.ir.exporter import export_model
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
 from onnxfuse.ir.interface import Uint8Input, require_channels_last, with_interface
+from onnxfuse.ir.operator_form import in_pairs
 from onnxfuse.ops import schema
 from onnxfuse.ops.exact_bodies import replace_bodies
 from onnxfuse.passes import conditions
@@ -51,7 +52,11 @@ from onnxfuse.passes.prepare.fold_unshuffles import fold_unshuffles
 from onnxfuse.passes.prepare.normalize import normalize
 from onnxfuse.passes.prepare.raise_opset import obstacle, raise_opset
 from onnxfuse.passes.prepare.unroll_sums import unroll_sums
+from onnxfuse.passes.quantized.clamps import drop_idle_clamps, simplify_clamps
+from onnxfuse.passes.quantized.lower import lower_quantized
+from onnxfuse.passes.quantized.pairs import has_quantized_convs, replace_pairs
 from onnxfuse.passes.target.blocks import fuse_blocks
+from onnxfuse.passes.target.byte_ends import fuse_byte_ends
 from onnxfuse.passes.target.gated_units import fuse_gated_units
 from onnxfuse.passes.target.gather_shuffles import gather_shuffles
 from onnxfuse.passes.target.norm_blocks import fuse_norms
@@ -86,6 +91,8 @@ PHASES = (
     ),
     # Everything after this sees the channel axis last, for convs and Gemms alike.
     Phase("layout", (gather_norms, assign_layout), conditions.convs_are_ours),
+    # While each conv is bare, and each pair is still a Clip.
+    Phase("quantized", (lower_quantized, drop_idle_clamps), conditions.fits_specification),
     Phase(
         "lower",
         (
@@ -158,14 +165,16 @@ PHASES = (
         conditions.types_are_final,
     ),
     # A conv that stores another layout or type takes no pool, range or statistics.
-    Phase("stores", (fuse_stores,), conditions.types_are_final),
+    Phase("stores", (fuse_stores, fuse_byte_ends), conditions.types_are_final),
     # Last, since a barrier hides its tensor from our passes too.
     Phase("shield", (shield_from_rewrites,), is_shielded),
 )
 
 _ELEMENT_TYPES = {"fp32": FLOAT, "tf32": FLOAT, "fp16": FLOAT16, "bf16": BFLOAT16}
+# Round came with it, and so did the inputs of Clip.
+_QUANTIZED_OPSET = 11
 _OLDEST_OPSET = 7
-_BFLOAT16_OPSET = 13
+_BFLOAT16_OPSET = _PER_AXIS_OPSET = 13
 _MAX_SIZE = 2**63 - 1
 
 
@@ -189,20 +198,12 @@ def optimize(
     fp16_outputs: bool = False,
     function_bodies: bool = True,
 ) -> OptimizeResult:
-    """Fuse a model's conv chains. The argument is never changed, and the result is not verified.
-
-    `shapes` freezes the named inputs. `keep_fp32` holds glob patterns for the names of nodes, or
-    of their outputs, that compute in float32 under fp16 and bf16. Without `block_fusion`, each
-    convolution stays a node of its own and each Concat and Split a copy.
-
-    `uint8_input` and `fp16_outputs` change the model's interface, and `shapes` then describes the
-    new one. Without `function_bodies`, the model loads only with the library.
-    """
+    """`onnxfuse.optimize`, for a model that needs no calibration."""
     precision, sizes = checked_precision(precision), checked_shapes(shapes)
     patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
     report = Report(precision)
     original = borrow_model(model)
-    report.ops_before = _count_ops(original)
+    report.ops_before = count_ops(original)
     report.nodes_before = report.ops_before.total()
     adapted = with_interface(original, uint8_input, fp16_outputs)
     if uint8_input is not None:
@@ -213,11 +214,12 @@ def optimize(
         return _finish(load_model(original), report, function_bodies)
     patterns = with_function_bodies(original, patterns)
     context = Context({}, report, patterns, _ELEMENT_TYPES.get(precision, 0), block_fusion)
-    header, graph = import_model(adapted, context)
+    header, graph = import_model(in_pairs(adapted), context)
     outline = outline_of(adapted)
     del original, adapted  # A model that was read from a file is freed here.
     spread_keeping(graph)
-    if _prepare(graph, precision, sizes):
+    if _prepare(graph, sizes, _opset_for(precision)):
+        _read_quantized(graph, precision)
         convs = (*FUSED_OP, *QUANTIZED_CONVS)
         report.convs = sum(node.kind in convs for inner in graph.walk() for node in inner.nodes)
         converted = _run_phases(graph, precision, block_fusion)
@@ -245,7 +247,7 @@ def convert_precision(model: ModelSource, precision: str) -> onnx.ModelProto:
     precision = checked_precision(precision)
     if precision in _ELEMENT_TYPES:
         header, graph = import_model(borrow_model(model), Context({}))
-        if _prepare(graph, precision, {}):
+        if _prepare(graph, {}, _opset_for(precision)):
             dtype = _ELEMENT_TYPES[precision]
             if convert(graph, dtype, emulate=dtype == BFLOAT16):
                 for inner in list(graph.walk()):
@@ -254,12 +256,27 @@ def convert_precision(model: ModelSource, precision: str) -> onnx.ModelProto:
     return load_model(model)
 
 
-def _prepare(graph: Graph, precision: str, sizes: Mapping[str, Sequence[int]]) -> bool:
+def in_plain_float32(
+    model: onnx.ModelProto, keep_fp32: Sequence[str] = ()
+) -> tuple[onnx.ModelProto, set[str]]:
+    """The model as calibration takes it, and the results of the nodes that the patterns match.
+
+    Its functions are inlined, its constants folded, and its opset has a scale for each filter.
+    """
+    header, graph = import_model(model, Context({}, keep_fp32=tuple(keep_fp32)))
+    spread_keeping(graph)
+    if _prepare(graph, {}, _PER_AXIS_OPSET):
+        convert(graph, FLOAT)
+    kept = {tensor.name for node in graph.nodes if node.keep_fp32 for tensor in node.outputs}
+    return export_model(header, graph, frozen=False), kept
+
+
+def _prepare(graph: Graph, sizes: Mapping[str, Sequence[int]], opset: int) -> bool:
     """Infer shapes and fold constants. Return False if the model's opset rules out any change."""
     declare_inputs(graph, sizes)
     if "" not in graph.context.opsets:
         return False
-    for needed in (_OLDEST_OPSET, _BFLOAT16_OPSET) if precision == "bf16" else (_OLDEST_OPSET,):
+    for needed in dict.fromkeys((_OLDEST_OPSET, opset)):
         if graph.version < needed:
             refusal = obstacle(graph, needed)
             if refusal is not None:
@@ -270,6 +287,37 @@ def _prepare(graph: Graph, precision: str, sizes: Mapping[str, Sequence[int]]) -
             raise_opset(graph, needed)
         normalize(graph)
     return True
+
+
+def _opset_for(precision: str) -> int:
+    return _BFLOAT16_OPSET if precision == "bf16" else _OLDEST_OPSET
+
+
+def _read_quantized(graph: Graph, precision: str) -> None:
+    """At `keep` and `int8` a quantized model runs on bytes. At any other it is dequantized."""
+    is_old = graph.version < _QUANTIZED_OPSET
+    if has_quantized_convs(graph) and not (is_old and obstacle(graph, _QUANTIZED_OPSET)):
+        if is_old:
+            raise_opset(graph, _QUANTIZED_OPSET)
+        for inner in list(graph.walk()):
+            replace_pairs(inner)
+        normalize(graph)
+        for inner in list(graph.walk()):
+            simplify_clamps(inner)
+    context = graph.context
+    has_pairs = any(node.grid for inner in graph.walk() for node in inner.nodes)
+    if has_pairs and precision in ("keep", "int8"):
+        context.target_type, context.runs_bytes = FLOAT16, True
+        context.keeps_unquantized = precision == "keep"
+    elif precision == "int8":
+        raise InputError(
+            "the model has no quantized convolution, so int8 needs samples of its inputs: "
+            "give --calibrate DATA, or calibration= in Python"
+        )
+    elif has_pairs:
+        context.report.notes.append(f"the model was quantized, and now runs in {precision}")
+        for inner in list(graph.walk()):
+            drop_idle_clamps(inner)
 
 
 def _run_phases(graph: Graph, precision: str, block_fusion: bool) -> bool:
@@ -288,6 +336,8 @@ def _record(graph: Graph, precision: str) -> None:
             report.keeps_float32 |= precision == "keep" and node.inputs[1].dtype == FLOAT
             if precision == "fp32":
                 node.attrs["math"] = "fp32"
+        elif node.kind == schema.QUANTIZED_CONV:
+            report.fusions["+".join(node.pattern)] += 1
         elif node.kind == "Transpose":
             report.transposes.append(Leftover(node.label, node.reason or "it is the model's own"))
 
@@ -295,13 +345,13 @@ def _record(graph: Graph, precision: str) -> None:
 def _finish(model: onnx.ModelProto, report: Report, function_bodies: bool) -> OptimizeResult:
     if not function_bodies:
         replace_bodies(model, [])
-    report.ops = _count_ops(model)
-    report.standard_ops = _count_ops(model, but=schema.DOMAIN)
+    report.ops = count_ops(model)
+    report.standard_ops = count_ops(model, but=schema.DOMAIN)
     report.nodes_after = report.ops.total()
     return OptimizeResult(model, report)
 
 
-def _count_ops(model: onnx.ModelProto, but: str | None = None) -> Counter[str]:
+def count_ops(model: onnx.ModelProto, but: str | None = None) -> Counter[str]:
     nodes = (node for node in all_nodes(model, functions=False) if node.domain != but)
     return Counter(node.op_type for node in nodes if node.op_type != "Constant")
 
@@ -338,6 +388,8 @@ def _check_already_optimized(
     types = {t.name: t.data_type for graph in all_graphs(model) for t in graph.initializer}
     found = {"keep"}
     for node in all_nodes(model, functions=False):
+        if node.domain == schema.DOMAIN and node.op_type == schema.QUANTIZED_CONV:
+            found.add("int8")
         if node.domain == schema.DOMAIN and node.op_type in schema.TUNABLE_OPS:
             exact = any(a.name == "math" and a.s == b"fp32" for a in node.attribute)
             dtype = types.get("".join(node.input[1:2]), FLOAT)

@@ -64,6 +64,13 @@ class Report:
     standard_ops: Counter[str] = field(default_factory=Counter)
     #: Whether fused convolutions are float32 because the original's are.
     keeps_float32: bool = False
+    #: The convolutions that run on bytes, and those of an int8 model that run on floats.
+    quantized_convs: int = 0
+    float_convs: list[Leftover] = field(default_factory=list)
+    #: After calibration: the relative error against the float model, and a classifier's share of
+    #: equal answers.
+    quantization_error: float | None = None
+    top1_agreement: float | None = None
 
     @property
     def fused_convs(self) -> int:
@@ -87,6 +94,10 @@ class Report:
             "stores": [asdict(item) for item in self.stores],
             "ops": dict(self.ops.most_common()),
             "unfused_convs": [asdict(item) for item in self.unfused_convs],
+            "quantized_convs": self.quantized_convs,
+            "float_convs": [asdict(item) for item in self.float_convs],
+            "quantization_error": self.quantization_error,
+            "top1_agreement": self.top1_agreement,
             "unfused_norms": [asdict(item) for item in self.unfused_norms],
             "unfused_attention": [asdict(item) for item in self.unfused_attention],
             "shortened_chains": [asdict(item) for item in self.shortened_chains],
@@ -109,6 +120,7 @@ class Report:
             lines.append(f"Ops: {_listing(self.ops, None)}")
         for title, items in (
             ("Convolutions left unfused", self.unfused_convs),
+            ("Convolutions on float kernels", self.float_convs),
             ("Norms left unfused", self.unfused_norms),
             ("Attention left unfused", self.unfused_attention),
             ("Chains cut short", self.shortened_chains),
@@ -134,6 +146,12 @@ class Report:
                 percent = percent if percent in (0, 100) else min(max(round(percent), 1), 99)
                 share = f", with {percent:.0f}% of their arithmetic"
             yield f"Convolutions fused: {self.fused_convs} of {self.convs}{share}"
+        if self.quantized_convs or self.float_convs:
+            yield f"Convolutions in int8: {self.quantized_convs} of {self.convs}"
+        if self.quantization_error is not None:
+            same = self.top1_agreement
+            top1 = "" if same is None else f", top-1 agreement {same:.1%}"
+            yield f"Against the float model: relative error {self.quantization_error:.1%}{top1}"
         yield ", ".join(
             f"{op}s: {self.ops_before[op]} -> {self.ops[op]}" for op in ("Transpose", "Cast")
         )

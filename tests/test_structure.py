@@ -11,7 +11,7 @@ from tests.support.sources import NATIVE, RELEASED_PATHS, ROOT
 # From the bottom up. A layer may import itself and the layers before it.
 PYTHON_LAYERS = [
     *("errors", "report", "files", "ops", "ir", "analysis", "passes", "pipeline"),
-    *("runtime", "harness", "parity", "adoption", "measure", "cli", "__main__"),
+    *("runtime", "harness", "calibration", "parity", "adoption", "measure", "cli", "__main__"),
 ]
 # A folder may include its own headers, and those of a lower rank.
 NATIVE_RANKS = {"core": 0, "ops": 1, "cpu": 2, "plan": 2, "kernels": 3}

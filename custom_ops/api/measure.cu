@@ -3,7 +3,7 @@
 
 #include "api/measure.hpp"
 #include "api/runner.hpp"
-#include "ops/conv_reference.hpp"
+#include "ops/bytes/reference.hpp"
 
 namespace onnxfuse {
 namespace {
@@ -12,11 +12,13 @@ constexpr int kThreads = 256, kBlocks = 1024;
 constexpr int64_t kSamples = 1 << 16;  // outputs compared with the reference
 
 // Multiples of `scale` / 8 in [-scale, scale]. With few bits, products are exact in every type.
+// Integers are whole ones from -8 to 8, or to 16 from 0.
 template <class T> __global__ void fill(T* values, int64_t count, uint64_t seed, float scale) {
   for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += kBlocks * kThreads) {
     uint64_t bits = (i + (seed << 40)) * 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 31) * 0xd6e8feb86659fd93;
-    values[i] = T((int((bits >> 40) % 17) - 8) * scale / 8);
+    const int steps = int((bits >> 40) % 17) - (std::is_unsigned_v<T> ? 0 : 8);
+    values[i] = std::is_integral_v<T> ? T(steps) : T(steps * scale / 8);
   }
 }
 
@@ -28,8 +30,11 @@ __device__ int64_t sampled(int64_t sample, int64_t count) {
 template <class T>
 __global__ void expect(ConvProblem problem, ConvBuffers buffers, float* expected) {
   const int64_t count = problem.output_pixels() * problem.filters;
-  if (const int64_t i = blockIdx.x * kThreads + threadIdx.x; i < min(count, kSamples))
-    expected[i] = output_element<T>(problem, buffers, sampled(i, count));
+  if (const int64_t i = blockIdx.x * kThreads + threadIdx.x; i < min(count, kSamples)) {
+    const float value = output_element<T>(problem, buffers, sampled(i, count));
+    const bool as_byte = problem.types.output == DataType::kUInt8;
+    expected[i] = as_byte ? problem.quantization.output.byte_for(value) : value;
+  }
 }
 
 // One of a problem's outputs, and what its samples must be.
@@ -60,8 +65,8 @@ template <class T> __global__ void compare(Result result, float tolerance, int* 
     if (i >= kSamples) continue;
     const float expected = result.expected[i],
                 actual = result.at<T>(sampled(i, result.count), expected);
-    if (!(actual == expected || fabsf(actual - expected) <= tolerance * (1 + fabsf(expected))))
-      *wrong = 1;
+    const float allowed = sizeof(T) == 1 ? 1 : tolerance * (1 + fabsf(expected));
+    if (!(actual == expected || fabsf(actual - expected) <= allowed)) *wrong = 1;
   }
 }
 
@@ -85,11 +90,11 @@ class Trial {
     if (block_.size() > 1) {
       runner_.run_separately(block_);
       for (const Result& result : results_)
-        with_type(result.type, [&](auto value) {
+        with_type_or<uint8_t>(result.type, [&](auto value) {
           adopt<decltype(value)><<<kSamples / kThreads, kThreads, 0, stream>>>(result);
         });
     } else {
-      with_type(block_.layer().types.weights, [&](auto value) {
+      with_type_or<int8_t>(block_.layer().types.weights, [&](auto value) {
         expect<decltype(value)><<<kSamples / kThreads, kThreads, 0, stream>>>(
             block_.layer(), block_.main().buffers, results_[0].expected);
       });
@@ -108,7 +113,7 @@ class Trial {
         (block_.layer().types.weights == DataType::kBFloat16 ? 0x1p-6f : 0x1p-9f) *
         (block_.size() > 1 || block_.layer().epilogue.has_snake() ? 4 : 1);
     for (const Result& result : results_)
-      with_type(result.type, [&](auto value) {
+      with_type_or<uint8_t>(result.type, [&](auto value) {
         compare<decltype(value)><<<kBlocks, kThreads, 0, stream>>>(result, tolerance, wrong_);
       });
     int wrong = 0;
@@ -154,7 +159,7 @@ class Trial {
 
   void* random(DataType type, int64_t count, float scale) {
     void* values = memory_.allocate(count * size_of(type));
-    with_type(type, [&](auto value) {
+    with_any_type(type, [&](auto value) {
       fill<<<kBlocks, kThreads, 0, stream_.get()>>>(static_cast<decltype(value)*>(values), count,
                                                     ++seed_, scale);
     });
@@ -181,7 +186,10 @@ class Trial {
       const bool made = operand == kY || (operand == kX && step.wiring.input) ||
                         (operand == kZ && step.wiring.residual);
       if (elements && !made)
-        step.buffers[operand] = random(type, elements, operand == kW ? weight_scale : 1);
+        step.buffers[operand] = random(type, elements,
+                                       operand == kW        ? weight_scale
+                                       : operand == kWScale ? weight_scale / 64
+                                                            : 1);
     }
   }
 

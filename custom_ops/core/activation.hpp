@@ -54,19 +54,6 @@ struct Activation {
   ONNXFUSE_PORTABLE bool has_slope() const { return kind == ActivationKind::kPRelu || is_snake(); }
 };
 
-// The bounds of an activation that is_clamp().
-struct Clamp {
-  float low = -INFINITY, high = INFINITY;
-
-  Clamp() = default;
-  explicit Clamp(const Activation& activation) {
-    if (activation.kind == ActivationKind::kRelu) low = 0;
-    if (activation.kind == ActivationKind::kClip) low = activation.alpha, high = activation.beta;
-  }
-
-  ONNXFUSE_PORTABLE bool is_relu() const { return low == 0 && high == INFINITY; }
-};
-
 // Unlike fmaxf and fminf, these return NaN when either operand is NaN.
 ONNXFUSE_PORTABLE float max_keeping_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
@@ -85,6 +72,26 @@ ONNXFUSE_PORTABLE float min_keeping_nan(float a, float b) {
   return a < b || a != a ? a : b;
 #endif
 }
+
+// The bounds of an activation that is_clamp().
+struct Clamp {
+  float low = -INFINITY, high = INFINITY;
+
+  Clamp() = default;
+  Clamp(float lowest, float highest) : low(lowest), high(highest) {}
+  explicit Clamp(const Activation& activation) {
+    if (activation.kind == ActivationKind::kRelu) low = 0;
+    if (activation.kind == ActivationKind::kClip) low = activation.alpha, high = activation.beta;
+  }
+
+  bool operator==(const Clamp&) const = default;
+  ONNXFUSE_PORTABLE float operator()(float x) const {
+    return min_keeping_nan(max_keeping_nan(x, low), high);
+  }
+  // This one and then the other, as one.
+  Clamp then(const Clamp& other) const { return {other(low), other(high)}; }
+  ONNXFUSE_PORTABLE bool is_relu() const { return low == 0 && high == INFINITY; }
+};
 
 namespace detail {
 

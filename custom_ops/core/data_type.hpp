@@ -5,16 +5,18 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cstdint>
+#include <cstdlib>
 #include <type_traits>
 
 #include "core/portable.hpp"
 
 namespace onnxfuse {
 
-enum class DataType { kFloat32, kFloat16, kBFloat16 };
+enum class DataType { kFloat32, kFloat16, kBFloat16, kUInt8, kInt8, kInt32 };
 
-inline constexpr DataType kDataTypes[] = {DataType::kFloat32, DataType::kFloat16,
-                                          DataType::kBFloat16};
+inline constexpr DataType kFloatTypes[] = {DataType::kFloat32, DataType::kFloat16,
+                                           DataType::kBFloat16};
+inline constexpr int kDataTypeCount = int(DataType::kInt32) + 1;
 
 // `Sum` is what products are added up in, and `kLowestWord` is 32 bits of minus infinity. A type
 // that comes two to a register also has `Pair`, and that pair's name in PTX.
@@ -46,37 +48,65 @@ template <> struct Traits<__nv_bfloat16> {
   using Pair = __nv_bfloat162;
 };
 
+// An 8-bit convolution has unsigned activations and signed weights, and goes by its weights' type.
+// Its sums are unsigned only so that they may wrap on the way.
+template <> struct Traits<int8_t> {
+  static constexpr DataType kType = DataType::kInt8;
+  static constexpr char kName[] = "i8", kTensorCoreName[] = "i8";
+  static constexpr int kOnnxType = 3;
+  using Sum = uint32_t;
+};
+
+template <> struct Traits<uint8_t> {
+  static constexpr DataType kType = DataType::kUInt8;
+  static constexpr char kName[] = "u8", kTensorCoreName[] = "u8";
+  static constexpr int kOnnxType = 2;
+};
+
+template <> struct Traits<int32_t> {
+  static constexpr DataType kType = DataType::kInt32;
+  static constexpr char kName[] = "i32", kTensorCoreName[] = "i32";
+  static constexpr int kOnnxType = 6;
+};
+
 template <class T> constexpr DataType kDataTypeOf = Traits<T>::kType;
 template <class T> using SumOf = typename Traits<T>::Sum;
 
-// Calls `function` with a value of the C++ type that `type` names.
+// Calls `function` with a value of the C++ type that one of the kFloatTypes names.
 template <class Function> decltype(auto) with_type(DataType type, Function&& function) {
-  switch (type) {
-    case DataType::kFloat32:
-      return function(float{});
-    case DataType::kFloat16:
-      return function(__half{});
-    case DataType::kBFloat16:
-      return function(__nv_bfloat16{});
-  }
-  __builtin_unreachable();
+  if (type == DataType::kFloat32) return function(float{});
+  if (type == DataType::kFloat16) return function(__half{});
+  if (type == DataType::kBFloat16) return function(__nv_bfloat16{});
+  std::abort();
+}
+
+// The same for those or `Other`.
+template <class Other, class Function>
+decltype(auto) with_type_or(DataType type, Function&& function) {
+  return type == kDataTypeOf<Other> ? function(Other{}) : with_type(type, function);
+}
+
+template <class Function> decltype(auto) with_any_type(DataType type, Function&& function) {
+  if (type == DataType::kInt8) return function(int8_t{});
+  if (type == DataType::kInt32) return function(int32_t{});
+  return with_type_or<uint8_t>(type, function);
 }
 
 inline int size_of(DataType type) {
-  return with_type(type, [](auto value) { return int(sizeof value); });
+  return with_any_type(type, [](auto value) { return int(sizeof value); });
 }
 
 inline const char* name_of(DataType type) {
-  return with_type(type, []<class T>(T) { return Traits<T>::kName; });
+  return with_any_type(type, []<class T>(T) { return Traits<T>::kName; });
 }
 
 // What tensor cores make of the type.
 inline const char* tensor_core_name_of(DataType type) {
-  return with_type(type, []<class T>(T) { return Traits<T>::kTensorCoreName; });
+  return with_any_type(type, []<class T>(T) { return Traits<T>::kTensorCoreName; });
 }
 
 inline int onnx_type_of(DataType type) {
-  return with_type(type, []<class T>(T) { return Traits<T>::kOnnxType; });
+  return with_any_type(type, []<class T>(T) { return Traits<T>::kOnnxType; });
 }
 
 }  // namespace onnxfuse

@@ -20,7 +20,7 @@ enum class Ability {
   kTma,
   kWgmma,
   kRegisterTrading,  // between warpgroups
-  kHalfMma,          // mma.sync in fp16
+  kHalfMma,          // mma.sync in fp16 and int8
 };
 using Abilities = Flags<Ability>;
 

@@ -6,7 +6,7 @@
 namespace onnxfuse {
 
 Ability mma_for(DataType type) {
-  return type == DataType::kFloat16 ? Ability::kHalfMma : Ability::kMma;
+  return type == DataType::kFloat16 || type == DataType::kInt8 ? Ability::kHalfMma : Ability::kMma;
 }
 
 void require_type_on(const Device& device, DataType type) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "ops/conv_reference.hpp"
+#include "ops/bytes/reference.hpp"
 
 namespace onnxfuse {
 namespace {
@@ -40,24 +40,6 @@ void add_tap(const ConvProblem& problem, const float* pixel, const float* weight
     }
 }
 
-void add_window(const ConvProblem& problem, const float* sample, const float* weights,
-                const int64_t (&at)[3], float* sums) {
-  const auto& [depth, height, width] = problem.axes;
-  const int64_t tap_size = problem.group_channels() * problem.filters;
-  for (int64_t t = 0; t < depth.kernel; ++t) {
-    const int64_t d = source_position(depth, problem.transposed, at[0], t, problem.pad_mode);
-    for (int64_t r = 0; r < height.kernel; ++r) {
-      const int64_t h = source_position(height, problem.transposed, at[1], r, problem.pad_mode);
-      for (int64_t s = 0; s < width.kernel; ++s, weights += tap_size) {
-        const int64_t w = source_position(width, problem.transposed, at[2], s, problem.pad_mode);
-        if (d < 0 || h < 0 || w < 0) continue;
-        const int64_t source = (d * height.input + h) * width.input + w;
-        add_tap(problem, sample + source * problem.channels, weights, sums);
-      }
-    }
-  }
-}
-
 template <class T>
 void store(const ConvProblem& problem, const ConvBuffers& buffers, int64_t index, float value) {
   const bool in_order = problem.store == Store{} && !problem.output_gap;
@@ -76,7 +58,10 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
       const int64_t at[3] = {pixel / (width.output * height.output),
                              pixel / width.output % height.output, pixel % width.output};
       std::ranges::fill(sums, 0.f);
-      add_window(problem, prepared.data(), weights.data(), at, sums.data());
+      each_tap(problem, at, [&](int64_t tap, int64_t source) {
+        add_tap(problem, prepared.data() + source * problem.channels,
+                weights.data() + tap * problem.group_channels() * problem.filters, sums.data());
+      });
       for (int64_t filter = 0; filter < problem.filters; ++filter)
         store<T>(problem, buffers, index++,
                  finish_element<T>(problem, buffers, sample, at, filter, sums[filter]));
@@ -84,10 +69,15 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
   }
 }
 
+template <> void convolve<int8_t>(const ConvProblem& problem, const ConvBuffers& buffers) {
+  for (int64_t index = 0; index < problem.output_pixels() * problem.filters; ++index)
+    store<int8_t>(problem, buffers, index, output_element<int8_t>(problem, buffers, index));
+}
+
 }  // namespace
 
 const char* run_on_cpu(const ConvProblem& problem, const ConvBuffers& buffers) {
-  with_type(problem.types.weights, [&]<class T>(T) { convolve<T>(problem, buffers); });
+  with_type_or<int8_t>(problem.types.weights, [&]<class T>(T) { convolve<T>(problem, buffers); });
   return "cpu_conv";
 }
 

@@ -22,7 +22,7 @@ template <class T> class PixelPool {
   // Writes one pixel, starts afresh, and returns the next pixel's address.
   T* store(T* pixel, double count) {
     for (double& pooled : pooled_) {
-      if (mode_ == PoolMode::kMax && is_empty_) pooled = kEmptyMaximum;
+      if (mode_ == PoolMode::kMax && is_empty_) pooled = sizeof(T) == 1 ? 0 : kEmptyMaximum;
       *pixel++ = T(float(mode_ == PoolMode::kMax ? pooled : pooled / std::max(count, 1.0)));
       pooled = pool_start(mode_);
     }
@@ -80,7 +80,7 @@ template <class T> void run(const GlobalPool& pool) {
 }  // namespace
 
 const char* run_on_cpu(const Pool& pool) {
-  with_type(pool.type, [&]<class T>(T) { run<T>(pool); });
+  with_type_or<uint8_t>(pool.type, [&]<class T>(T) { run<T>(pool); });
   return "cpu_pool";
 }
 

@@ -48,7 +48,7 @@ template <class T> void run(const Resize& resize) {
 }  // namespace
 
 const char* run_on_cpu(const Resize& resize) {
-  with_type(resize.type, [&]<class T>(T) { run<T>(resize); });
+  with_type_or<uint8_t>(resize.type, [&]<class T>(T) { run<T>(resize); });
   return "cpu_resize";
 }
 

@@ -10,6 +10,8 @@ namespace {
 void add_pool(Block& block, const char* name, StepKind kind, const Axis (&axes)[3]) {
   ConvProblem layer = dense_like(block.layer(), block.layer().filters, block.layer().filters);
   layer.groups = layer.channels, layer.biased = false;
+  if (const DataType type = block.layer().types.output; type == DataType::kUInt8)
+    layer.types = {type, type, type};
   std::ranges::copy(axes, layer.axes);
   block.steps.push_back({name, {kind, block.size() - block.main_index()}, layer});
 }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "ops/bytes/borders.hpp"
 
 namespace onnxfuse {
 namespace {
@@ -71,6 +72,11 @@ template <class Problem, class Visit> void for_each_field(Problem& problem, Visi
   visit("norm_epsilon", problem.norm.epsilon);
   visit("norm_shared_scale", problem.norm.shared_scale);
   visit("norm_shared_shift", problem.norm.shared_shift);
+  visit("borders", problem.quantization.borders);
+  visit("sum_bounds", problem.quantization.before);
+  visit("activation_bounds", problem.quantization.after);
+  visit("residual_grid", problem.quantization.residual);
+  visit("output_grid", problem.quantization.output);
 }
 
 constexpr std::string_view kResiduals[] = {"None", "Add", "Mul"};
@@ -85,6 +91,9 @@ std::string written(DataType type) { return name_of(type); }
 std::string written(std::optional<DataType> type) { return type ? name_of(*type) : ""; }
 std::string written(Residual residual) { return std::string(kResiduals[int(residual)]); }
 std::string written(PadMode mode) { return std::string(kPadModes[int(mode)]); }
+
+std::string written(const Grid& grid) { return written(grid.scale) + ':' + written(grid.zero); }
+std::string written(const Clamp& clamp) { return written(clamp.low) + ':' + written(clamp.high); }
 
 std::string written(const int64_t (&factors)[3]) {
   return written(factors[0]) + ':' + written(factors[1]) + ':' + written(factors[2]);
@@ -130,7 +139,7 @@ void read_enum(std::string_view& text, Enum& value, size_t count, Name name) {
 }
 
 void read(std::string_view& text, DataType& type) {
-  read_enum(text, type, std::size(kDataTypes), [](DataType t) { return name_of(t); });
+  read_enum(text, type, kDataTypeCount, [](DataType t) { return name_of(t); });
 }
 
 void read(std::string_view& text, std::optional<DataType>& type) { read(text, type.emplace()); }
@@ -142,6 +151,9 @@ void read(std::string_view& text, Residual& residual) {
 void read(std::string_view& text, PadMode& mode) {
   read_enum(text, mode, std::size(kPadModes), [](PadMode m) { return written(m); });
 }
+
+void read(std::string_view& text, Grid& grid) { read(text, grid.scale), read(text, grid.zero); }
+void read(std::string_view& text, Clamp& clamp) { read(text, clamp.low), read(text, clamp.high); }
 
 void read(std::string_view& text, int64_t (&factors)[3]) {
   for (int64_t& factor : factors) read(text, factor);
@@ -165,9 +177,9 @@ void check_sizes(const ConvProblem& problem) {
   require(std::min({problem.batch, problem.channels, problem.filters, problem.groups}) > 0 &&
               problem.channels % problem.groups == 0 && problem.filters % problem.groups == 0,
           "the batch, channels and filters must be positive, the last two multiples of the groups");
-  for (const DataType type : {problem.types.input, problem.types.output})
-    require(type == problem.types.weights || type == DataType::kFloat32,
-            "the input and the output must have the weights' type or float32");
+  require(problem.types.is_valid(),
+          "the input and the output must have the weights' type or float32, but u8 may go with "
+          "f16, and i8 takes u8 and gives u8 or f16");
   double inputs = double(problem.batch) * problem.channels;
   double outputs = double(problem.batch) * problem.filters;
   double weights = double(problem.filters) * problem.group_channels();
@@ -243,6 +255,24 @@ void check_output(const Fields& problem) {
     require(!activation.is_snake(), "only the main step's activations can be Snake");
 }
 
+void check_quantization(const Fields& problem) {
+  const auto& [residual, output, before, after, borders] = problem.quantization;
+  require(residual.is_valid() && output.is_valid() && before.low <= before.high &&
+              after.low <= after.high,
+          "a grid or a pair of bounds is out of range");
+  const bool has_bytes = problem.types.output == DataType::kUInt8;
+  require(
+      !has_bytes || (problem.store == Store{} && !problem.squeeze && !problem.norm_group_channels),
+      "an output of bytes takes no store, gate or norm");
+  if (!problem.types.is_quantized())
+    return require(problem.quantization == Quantization{.output = has_bytes ? output : Grid{}},
+                   "only i8 has borders, bounds and a residual_grid, and only u8 an output_grid");
+  require(!borders || has_border_rows(problem), "with borders, no pad may exceed half the window");
+  require(!problem.expand && !problem.shortcut && !problem.squeeze &&
+              !problem.norm_group_channels && std::ranges::count(problem.pool, Axis{}) == 3,
+          "i8 takes no other steps");
+}
+
 // What a step takes from an earlier one must be that one's result as it is.
 void check_links(const Block& block) {
   for (const Step& step : block.steps) {
@@ -295,6 +325,7 @@ Block read_fields(std::string_view text) {
   check_steps(fields);
   check_input(fields);
   check_output(fields);
+  check_quantization(fields);
   const NormSettings settings = std::exchange(fields.norm, {});
   Block block(fields);
   if (fields.shortcut) add_shortcut(block, fields.shortcut, fields.shortcut_axes);

@@ -5,6 +5,7 @@
 
 #include "core/data_type.hpp"
 #include "core/epilogue.hpp"
+#include "core/grid.hpp"
 
 namespace onnxfuse {
 
@@ -42,13 +43,33 @@ struct Prologue {
   }
 };
 
-// Products are added up in SumOf the weights' type.
+// Products are added up in SumOf the weights' type. int8 weights have an input and a residual of
+// uint8, and an output of that or float16. Any other weights' ends are of their own type or
+// float32, and those of float16 weights may be uint8.
 struct ConvTypes {
   DataType input = DataType::kFloat32;
   DataType weights =
       DataType::kFloat32;  // also the gate's, the residual's and the prepared input's
   DataType output = DataType::kFloat32;
   bool operator==(const ConvTypes&) const = default;
+
+  bool is_quantized() const { return weights == DataType::kInt8; }
+  bool is_valid() const {
+    using enum DataType;
+    if (is_quantized()) return input == kUInt8 && (output == kUInt8 || output == kFloat16);
+    const auto fits = [&](DataType end) {
+      return end == weights || end == kFloat32 || (end == kUInt8 && weights == kFloat16);
+    };
+    return weights != kUInt8 && weights != kInt32 && fits(input) && fits(output);
+  }
+};
+
+// With int8 weights, y = second(after(first(before(sum * W_scale))) + z).
+struct Quantization {
+  Grid residual, output;  // the latter serves any output of bytes
+  Clamp before, after;
+  bool borders = false;  // the bias has a row for each kind of border; see bytes/borders.hpp
+  bool operator==(const Quantization&) const = default;
 };
 
 // What becomes of the result after its epilogue, in this order.
@@ -88,6 +109,7 @@ struct ConvProblem {
   PadMode pad_mode = PadMode::kZeros;
   Store store;
   NormSettings norm;
+  Quantization quantization;
 
   bool operator==(const ConvProblem&) const = default;
   // Elements from one pixel to the next.
@@ -128,7 +150,9 @@ struct ConvProblem {
     return false;
   }
   // The output is the result as it is computed: channels-last, whole, and of the weights' type.
-  bool stores_plainly() const { return store == Store{} && types.output == types.weights; }
+  bool stores_plainly() const {
+    return store == Store{} && (types.output == types.weights || types.is_quantized());
+  }
 
   // Each output pixel reads the input pixel at its own position, and no other.
   bool is_pointwise() const {

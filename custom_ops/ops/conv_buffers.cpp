@@ -1,5 +1,7 @@
 #include "ops/conv_buffers.hpp"
 
+#include "ops/bytes/borders.hpp"
+
 namespace onnxfuse {
 
 Extent extent_of(const ConvProblem& p, Operand operand) {
@@ -13,7 +15,10 @@ Extent extent_of(const ConvProblem& p, Operand operand) {
     case kW:
       return {p.types.weights, p.filters * p.taps() * p.group_channels()};
     case kB:
+      if (p.types.is_quantized()) return {DataType::kInt32, border_rows(p) * p.filters};
       return floats(p.biased, p.filters);
+    case kWScale:
+      return floats(p.types.is_quantized(), p.filters);
     case kZ:
       return {p.types.weights,
               (p.epilogue.residual != Residual::kNone) * p.output_pixels() * p.residual_pitch()};
@@ -56,6 +61,7 @@ bool all_aligned(const ConvProblem& problem, const ConvBuffers& buffers) {
 }
 
 ConvProblem with_prepared_input(ConvProblem problem) {
+  if (problem.types.is_quantized()) return problem;
   problem.types.input = problem.types.weights;
   problem.channels_first_input = false;
   problem.prologue = {};
@@ -68,6 +74,17 @@ ConvProblem with_prepared_input(ConvProblem problem) {
   }
   problem.pad_mode = PadMode::kZeros;
   return problem;
+}
+
+Requantize ResultStore::as_requantize() const {
+  return {.input_type = problem.types.weights,
+          .output_type = problem.types.output,
+          .output_grid = problem.quantization.output,
+          .pixels = problem.output_pixels(),
+          .channels = problem.filters,
+          .input = result,
+          .output = output,
+          .output_gap = problem.output_gap};
 }
 
 double ResultStore::bytes() const {

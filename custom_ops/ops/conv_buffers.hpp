@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/device.hpp"
+#include "ops/bytes/requantize.hpp"
 #include "ops/conv.hpp"
 
 namespace onnxfuse {
@@ -28,6 +29,7 @@ enum class Operand {
   kInputFrequency,
   kSampleScale,  // these two only in a step that makes a norm
   kSampleShift,
+  kWScale,
   kY
 };
 
@@ -50,6 +52,7 @@ inline constexpr std::string_view kOperandNames[] = {"X",
                                                      "input_frequency",
                                                      "sample_scale",
                                                      "sample_shift",
+                                                     "W_scale",
                                                      "Y"};
 inline constexpr int kOperands = int(Operand::kY) + 1;
 static_assert(std::size(kOperandNames) == kOperands);
@@ -92,6 +95,8 @@ struct ResultStore {
   void* output = nullptr;
 
   double bytes() const;
+  // The same step, for an output of bytes.
+  Requantize as_requantize() const;
 };
 
 const char* run_on_cpu(const ResultStore& step);

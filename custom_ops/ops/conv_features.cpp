@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "core/error.hpp"
 #include "ops/conv_features.hpp"
 
 namespace onnxfuse {
@@ -27,6 +26,10 @@ Feature in_full(DataType type) {
       return Feature::kFloat16;
     case DataType::kBFloat16:
       return Feature::kBFloat16;
+    case DataType::kUInt8:  // of a pool
+    case DataType::kInt8:
+    case DataType::kInt32:
+      return Feature::kInt8;
   }
   __builtin_unreachable();
 }
@@ -40,15 +43,15 @@ Features features_of(const ConvProblem& problem) {
   using enum Feature;
   const auto& [types, channels_first, transposed, allow_tf32, constant_weights, aligned, batch,
                channels, filters, groups, axes, prologue, biased, epilogue, broadcast, input_gap,
-               residual_gap, output_gap, pad_mode, store, norm] = problem;
+               residual_gap, output_gap, pad_mode, store, norm, quantization] = problem;
 
   const auto& [input_type, weight_type, output_type] = types;
-  for (const DataType type : {input_type, output_type})
-    require(type == weight_type || type == DataType::kFloat32,
-            "the input and the output must have the weights' type or float32");
   Features used = allow_tf32 ? on_tensor_cores(weight_type) : in_full(weight_type);
-  used.add(kFloatInput, input_type != weight_type);
-  used.add(kFloatOutput, output_type != weight_type);
+  const auto note_end = [&](DataType type, Feature wide, Feature bytes) {
+    if (type != types.weights && !types.is_quantized())
+      used.add(type == DataType::kUInt8 ? bytes : wide);
+  };
+  note_end(input_type, kFloatInput, kByteInput), note_end(output_type, kFloatOutput, kByteOutput);
 
   const auto& [input_affine, input_gate, input_activation, input_norm] = prologue;
   used.add(kChannelsFirst, channels_first);

@@ -11,12 +11,15 @@
 namespace onnxfuse {
 
 enum class Feature {
-  kFloat16,  // the weights' type: exactly one of these four
+  kFloat16,  // the weights' type: exactly one of these five
   kBFloat16,
   kTf32,
   kFloat32,     // with every bit of the products
+  kInt8,        // with all of Quantization
   kFloatInput,  // float32, beside narrower weights
   kFloatOutput,
+  kByteInput,  // uint8, beside float16 weights
+  kByteOutput,
   kChannelsFirst,
   kInputRange,
   kInputAffine,
@@ -56,8 +59,11 @@ inline constexpr std::string_view kFeatureNames[] = {"f16",
                                                      "bf16",
                                                      "tf32",
                                                      "f32",
+                                                     "i8",
                                                      "float_input",
                                                      "float_output",
+                                                     "byte_input",
+                                                     "byte_output",
                                                      "channels_first",
                                                      "input_range",
                                                      "input_affine",
@@ -107,6 +113,7 @@ inline constexpr Features kEveryPadding = {Feature::kZeroPadding, Feature::kRefl
                                            Feature::kEdgePadding};
 inline constexpr Features kEveryStore = {Feature::kFloatOutput, Feature::kDroppedFilters,
                                          Feature::kShuffle, Feature::kChannelsFirstOutput};
+inline constexpr Features kByteEnds = {Feature::kByteInput, Feature::kByteOutput};
 inline constexpr Features kPrologue = {Feature::kInputAffine, Feature::kInputActivation,
                                        Feature::kInputGate};
 

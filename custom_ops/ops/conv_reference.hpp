@@ -17,9 +17,10 @@ ONNXFUSE_PORTABLE int64_t source_position(const Axis& axis, bool transposed, int
   return padded_position(mode, position, axis.input);
 }
 
-// An element of a tensor whose `type` is float32, or else the weights' type T.
+// An element of a tensor whose `type` is float32 or uint8, or else the weights' type T.
 template <class T>
 ONNXFUSE_PORTABLE float element_at(const void* data, DataType type, int64_t index) {
+  if (type == DataType::kUInt8) return static_cast<const uint8_t*>(data)[index];
   return type == DataType::kFloat32 ? static_cast<const float*>(data)[index]
                                     : float(static_cast<const T*>(data)[index]);
 }
@@ -60,15 +61,12 @@ ONNXFUSE_PORTABLE int64_t residual_index(const ConvProblem& problem, int64_t sam
   return broadcast & kChannelAxis ? index : index * problem.residual_pitch() + filter;
 }
 
-// The convolution alone, without bias, at one output position.
-template <class T>
-ONNXFUSE_PORTABLE float convolve_sum(const ConvProblem& problem, const ConvBuffers& buffers,
-                                     int64_t sample, const int64_t (&at)[3], int64_t filter) {
+// Calls visit(tap, pixel within the sample) for each tap that reads the input at an output
+// position.
+template <class Visit>
+ONNXFUSE_PORTABLE void each_tap(const ConvProblem& problem, const int64_t (&at)[3], Visit visit) {
   const auto& [depth, height, width] = problem.axes;
-  const int64_t channels = problem.group_channels();
-  const int64_t first_channel = filter / problem.group_filters() * channels;
-  const T* weights = buffers.get<T>(Operand::kW) + filter * problem.taps() * channels;
-  float sum = 0;
+  int64_t tap = 0;
   ONNXFUSE_ROLLED
   for (int64_t t = 0; t < depth.kernel; ++t) {
     const int64_t d = source_position(depth, problem.transposed, at[0], t, problem.pad_mode);
@@ -76,17 +74,28 @@ ONNXFUSE_PORTABLE float convolve_sum(const ConvProblem& problem, const ConvBuffe
     for (int64_t r = 0; r < height.kernel; ++r) {
       const int64_t h = source_position(height, problem.transposed, at[1], r, problem.pad_mode);
       ONNXFUSE_ROLLED
-      for (int64_t s = 0; s < width.kernel; ++s, weights += channels) {
+      for (int64_t s = 0; s < width.kernel; ++s, ++tap) {
         const int64_t w = source_position(width, problem.transposed, at[2], s, problem.pad_mode);
-        if (d < 0 || h < 0 || w < 0) continue;
-        const int64_t source = (d * height.input + h) * width.input + w;
-        ONNXFUSE_ROLLED
-        for (int64_t c = 0; c < channels; ++c)
-          sum += prepared_input<T>(problem, buffers, sample, source, first_channel + c) *
-                 float(weights[c]);
+        if (d >= 0 && h >= 0 && w >= 0) visit(tap, (d * height.input + h) * width.input + w);
       }
     }
   }
+}
+
+// The convolution alone, without bias, at one output position.
+template <class T>
+ONNXFUSE_PORTABLE float convolve_sum(const ConvProblem& problem, const ConvBuffers& buffers,
+                                     int64_t sample, const int64_t (&at)[3], int64_t filter) {
+  const int64_t channels = problem.group_channels();
+  const int64_t first_channel = filter / problem.group_filters() * channels;
+  const T* weights = buffers.get<T>(Operand::kW) + filter * problem.taps() * channels;
+  float sum = 0;
+  each_tap(problem, at, [&](int64_t tap, int64_t source) {
+    ONNXFUSE_ROLLED
+    for (int64_t c = 0; c < channels; ++c)
+      sum += prepared_input<T>(problem, buffers, sample, source, first_channel + c) *
+             float(weights[tap * channels + c]);
+  });
   return sum;
 }
 
@@ -149,6 +158,8 @@ ONNXFUSE_PORTABLE void store_element(const ConvProblem& problem, const ConvBuffe
                                      int64_t at, float value) {
   if (problem.types.output == DataType::kFloat32)
     buffers.output<float>()[at] = value;
+  else if (problem.types.output == DataType::kUInt8)
+    buffers.output<uint8_t>()[at] = problem.quantization.output.byte_for(float(T(value)));
   else
     buffers.output<T>()[at] = T(value);
 }

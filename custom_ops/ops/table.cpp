@@ -34,7 +34,7 @@ Names prefixed(const std::string& prefix, Names names) {
                        floats("shift"), floats("slope"), floats("slope2")};
   const Inputs norm_and_snake = {floats("input_norm"), floats("frequency"), floats("frequency2")};
   const Inputs conv_inputs =
-      Inputs{{"X", Holds::kTOrFloat}, tensor("W")} + tail +
+      Inputs{{"X", Holds::kInput}, tensor("W")} + tail +
       Inputs{floats("input_scale"), floats("input_shift"), optional("input_gate"),
              destination,           optional("shortcut"),  optional("shortcut_W")} +
       norm_and_snake +
@@ -60,11 +60,49 @@ Names prefixed(const std::string& prefix, Names names) {
       window + epilogue + planning + activation("input_activation") + output_range +
       prefixed("pool_", pool_window) +
       Names{"group", "input_layout", "input_start", "residual_start", "shortcut_strides"} +
-      prefixed("norm_", norm) + Names{"pad_mode", "kept_filters", "shuffle", "output_layout"};
+      prefixed("norm_", norm) +
+      Names{"pad_mode", "kept_filters", "shuffle", "output_layout", "output_grid"};
+
+  using enum DataType;
+  using Signatures = std::vector<Signature>;
+  const Signatures or_bytes = float_signatures() + Signatures{{kUInt8, kUInt8, kUInt8}};
+  Signatures gemm_types = float_signatures(), float_inputs;
+  for (const DataType type : {kFloat16, kBFloat16}) {
+    gemm_types.push_back({type, type, kFloat32});
+    float_inputs = float_inputs + Signatures{{type, kFloat32, type}, {type, kFloat32, kFloat32}};
+  }
+  const Signatures conv_types = gemm_types + float_inputs +
+                                Signatures{{kFloat16, kUInt8, kFloat16},
+                                           {kFloat16, kUInt8, kFloat32},
+                                           {kFloat16, kUInt8, kUInt8},
+                                           {kFloat16, kFloat16, kUInt8},
+                                           {kFloat16, kFloat32, kUInt8}};
+  const Signatures from_bytes = {{kUInt8, kUInt8, kUInt8}, {kUInt8, kUInt8, kFloat16}};
+  const Parameter output_like = conv_inputs.back();
+  const Inputs quantized_inputs = {x,
+                                   {"W", Holds::kInt8},
+                                   {"B", Holds::kInt32},
+                                   optional("Z"),
+                                   {"W_scale", Holds::kFloat},
+                                   {"border_B", Holds::kInt32, Arity::kOptional},
+                                   destination,
+                                   output_like};
   return {
-      {"FusedConv", conv_inputs, conv_outputs, conv + Names{"auto_pad"}},
-      {"FusedConvTranspose", conv_inputs, conv_outputs, conv + Names{"output_padding"}},
-      {"FusedGemm", gemm_inputs, {conv_outputs.front()}, epilogue + planning},
+      {"FusedConv", conv_inputs, conv_outputs, conv + Names{"auto_pad"}, conv_types},
+      {"FusedConvTranspose", conv_inputs, conv_outputs, conv + Names{"output_padding"}, conv_types},
+      {"FusedGemm", gemm_inputs, {conv_outputs.front()}, epilogue + planning, gemm_types},
+      {"QuantizedConv",
+       quantized_inputs,
+       {conv_outputs.front()},
+       window + activation("activation") + activation("activation2") + output_range +
+           Names{"group", "pad_value", "sum_bounds", "activation_bounds", "residual_grid",
+                 "output_grid", "input_start", "residual_start", "tuning"},
+       from_bytes},
+      {"Requantize",
+       {{"X", Holds::kInput}, destination, output_like},
+       {conv_outputs.front()},
+       activation("activation") + ranges + Names{"input_grid", "output_grid"},
+       from_bytes + Signatures{{kUInt8, kFloat16, kUInt8}, {kUInt8, kFloat32, kUInt8}}},
       {"MobileConv",
        {x, tensor("W"), floats("B"), optional("expand_W"), floats("expand_B"),
         optional("squeeze_W"), floats("squeeze_B"), optional("excite_W"), floats("excite_B")},
@@ -101,20 +139,28 @@ Names prefixed(const std::string& prefix, Names names) {
       {"Pool",
        {x, destination},
        {y},
-       pool_window + ranges + Names{"mode", "count_include_pad", "count_overhang"}},
+       pool_window + ranges + Names{"mode", "count_include_pad", "count_overhang"},
+       or_bytes},
       {"GlobalPool", {x}, {y}, {"mode"}},
-      {"ChannelConcat", {tensor("X", Arity::kSeveral)}, {y}, {}},
+      {"ChannelConcat", {tensor("X", Arity::kSeveral)}, {y}, {}, or_bytes},
       {"ChannelGather", {x, {"indices", Holds::kInt32}}, {y}, {}},
-      {"ChannelInsert", {x, destination}, {y}, ranges},
-      {"ChannelSplit", {x}, {tensor("Y", Arity::kSeveral)}, {"starts", "ends"}},
+      {"ChannelInsert", {x, destination}, {y}, ranges, or_bytes},
+      {"ChannelSplit", {x}, {tensor("Y", Arity::kSeveral)}, {"starts", "ends"}, or_bytes},
       {"SpatialResize",
        {x, {"sizes", Holds::kInt64, Arity::kOptional, true}},
        {y},
-       {"scales", "mode", "coordinate_transformation_mode", "nearest_mode", "layout"}},
+       {"scales", "mode", "coordinate_transformation_mode", "nearest_mode", "layout"},
+       or_bytes},
   };
 }
 
 }  // namespace
+
+std::vector<Signature> float_signatures() {
+  std::vector<Signature> signatures;
+  for (const DataType type : kFloatTypes) signatures.push_back({type, type, type});
+  return signatures;
+}
 
 // Never freed: a session may outlive the library's static objects while the process exits.
 const std::vector<OpSpec>& op_table() {

@@ -7,14 +7,20 @@
 #include <string_view>
 #include <vector>
 
+#include "core/data_type.hpp"
+
 namespace onnxfuse {
 
 // The latest revision that the library runs.
-inline constexpr int64_t kRevision = 4;
+inline constexpr int64_t kRevision = 5;
 
-// A parameter's element type, given the node's type T. The input and the output may each be float32
-// instead.
-enum class Holds { kT, kTOrFloat, kOutput, kFloat, kInt32, kInt64 };
+// One choice of types for a node.
+struct Signature {
+  DataType type, input, output;  // the first is T of docs/ops.md
+};
+
+// A parameter's element type, given the node's signature.
+enum class Holds { kT, kInput, kOutput, kFloat, kInt8, kInt32, kInt64 };
 enum class Arity { kOne, kOptional, kSeveral };
 
 struct Parameter {
@@ -25,10 +31,15 @@ struct Parameter {
   bool refused = false;  // it only keeps a position that other ops use
 };
 
+// Each float type throughout.
+std::vector<Signature> float_signatures();
+
 struct OpSpec {
   const char* name;
   std::vector<Parameter> inputs, outputs;
   std::vector<std::string> attributes;  // besides `revision`
+  // ONNX Runtime infers a node's output type from the first of these that its inputs match.
+  std::vector<Signature> signatures = float_signatures();
 
   // The position of an input, or -1 if none of the op's first `count` has this name.
   int position_of(std::string_view input, size_t count = SIZE_MAX) const {

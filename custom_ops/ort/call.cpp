@@ -30,8 +30,7 @@ void warn_once_about_cpu(const OrtKernelContext* context) {
 }
 
 int64_t element_bytes(const Tensor& tensor) {
-  if (tensor.element_type == kInt64) return 8;
-  return tensor.element_type == kInt32 ? 4 : size_of(tensor.type());
+  return tensor.element_type == kInt64 ? 8 : size_of(tensor.type());
 }
 
 }  // namespace
@@ -51,10 +50,10 @@ Placement::Placement(const OrtKernelInfo* info, const OpSpec& op, bool on_gpu)
 }
 
 DataType Tensor::type() const {
-  for (const DataType type : kDataTypes)
-    if (element_type == onnx_type_of(type)) return type;
-  throw InvalidArgument(join_text(name, " has ONNX element type ", element_type,
-                                  ", but must be float32, float16 or bfloat16"));
+  for (int i = 0; i < kDataTypeCount; ++i)
+    if (element_type == onnx_type_of(DataType(i))) return DataType(i);
+  throw InvalidArgument(
+      join_text(name, " has ONNX element type ", element_type, ", which no op of onnxfuse takes"));
 }
 
 void Tensor::require_type(DataType expected) const {

@@ -46,6 +46,24 @@ Activation read_activation(const Node& node, const std::string& name) {
   return {ActivationKind(info - kActivations), parameters[0], parameters[1]};
 }
 
+std::optional<Grid> read_grid(const Node& node, const char* name) {
+  const std::vector<float> values = node.floats(name);
+  if (values.empty()) return {};
+  const float zero = values.back();
+  const Grid grid{values[0], zero >= 0 && zero <= 255 ? int(zero) : 0};
+  require(values.size() == 2 && grid.is_valid() && grid.zero == zero, "attribute ", name,
+          " must be a positive scale, and a whole zero point from 0 to 255");
+  return grid;
+}
+
+Clamp read_bounds(const Node& node, const char* name) {
+  const std::vector<float> values = node.floats(name);
+  if (values.empty()) return {};
+  require(values.size() == 2 && values[0] <= values[1], "attribute ", name,
+          " must be a lower and an upper bound");
+  return {values[0], values[1]};
+}
+
 Activation read_plain_activation(const Node& node, const std::string& name) {
   const Activation activation = read_activation(node, name);
   require(!activation.has_slope(), name, " cannot be ", kActivations[int(activation.kind)].name);

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "core/grid.hpp"
 #include "ops/pointwise.hpp"
 #include "ort/call.hpp"
 #include "ort/node.hpp"
@@ -14,6 +15,10 @@ Activation read_activation(const Node& node, const std::string& name);
 
 // `residual` is Add or Mul here, whether or not the node has a Z.
 Epilogue read_epilogue(const Node& node);
+
+// Attributes of two floats: a scale and a zero point; the lowest and the highest value.
+std::optional<Grid> read_grid(const Node& node, const char* name);
+Clamp read_bounds(const Node& node, const char* name);
 
 // One that has no vectors of its own.
 Activation read_plain_activation(const Node& node, const std::string& name);

@@ -19,6 +19,8 @@ class Operator {
 std::unique_ptr<Operator> make_fused_conv(const Node& node);
 std::unique_ptr<Operator> make_fused_conv_transpose(const Node& node);
 std::unique_ptr<Operator> make_fused_gemm(const Node& node);
+std::unique_ptr<Operator> make_quantized_conv(const Node& node);
+std::unique_ptr<Operator> make_requantize(const Node& node);
 std::unique_ptr<Operator> make_mobile_conv(const Node& node);
 std::unique_ptr<Operator> make_pointwise(const Node& node);
 std::unique_ptr<Operator> make_fused_attention(const Node& node);

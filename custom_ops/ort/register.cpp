@@ -23,6 +23,8 @@ std::unique_ptr<Operator> make_adapter(const Node& node) {
       {"FusedConv", make_fused_conv},
       {"FusedConvTranspose", make_fused_conv_transpose},
       {"FusedGemm", make_fused_gemm},
+      {"QuantizedConv", make_quantized_conv},
+      {"Requantize", make_requantize},
       {"MobileConv", make_mobile_conv},
       {"Pointwise", make_pointwise},
       {"FusedAttention", make_fused_attention},
@@ -46,16 +48,18 @@ Presence presence_of(const Parameter& parameter) {
 // One op with one choice of types, on one provider. ONNX Runtime sees only the CustomOp at its
 // start.
 struct Registration : CustomOp {
-  Registration(const OpSpec& spec, DataType type, bool float_input, bool float_output, bool on_gpu);
+  Registration(const OpSpec& spec, Signature signature, bool on_gpu);
 
   int element_type(const Parameter& parameter) const {
     switch (parameter.holds) {
       case Holds::kT:
-        return onnx_type_of(type);
-      case Holds::kTOrFloat:
-        return float_input ? kFloat : onnx_type_of(type);
+        return onnx_type_of(signature.type);
+      case Holds::kInput:
+        return onnx_type_of(signature.input);
       case Holds::kOutput:
-        return float_output ? kFloat : onnx_type_of(type);
+        return onnx_type_of(signature.output);
+      case Holds::kInt8:
+        return onnx_type_of(DataType::kInt8);
       case Holds::kFloat:
         return kFloat;
       case Holds::kInt32:
@@ -71,8 +75,8 @@ struct Registration : CustomOp {
   }
 
   const OpSpec& spec;
-  DataType type;
-  bool float_input, float_output, on_gpu;
+  Signature signature;
+  bool on_gpu;
 };
 
 const Registration& registration(const OrtCustomOp* op) {
@@ -115,7 +119,7 @@ OrtStatus* create_kernel(const OrtCustomOp* op, const OrtApi*, const OrtKernelIn
     auto adapter = make_adapter(node);
     node.check_all_were_read();
     Placement placement(info, spec, registration(op).on_gpu);
-    if (placement.device) require_type_on(*placement.device, registration(op).type);
+    if (placement.device) require_type_on(*placement.device, registration(op).signature.type);
     *kernel =
         new Kernel{std::move(placement), std::move(adapter), Memo(node, registration(op).on_gpu)};
     return nullptr;
@@ -153,14 +157,8 @@ auto alias_for(int position, std::integer_sequence<int, kPositions...>) {
   return std::array{alias_output<kPositions>...}.at(position);
 }
 
-Registration::Registration(const OpSpec& op_spec, DataType own_type, bool wide_input,
-                           bool wide_output, bool gpu)
-    : CustomOp{},
-      spec(op_spec),
-      type(own_type),
-      float_input(wide_input),
-      float_output(wide_output),
-      on_gpu(gpu) {
+Registration::Registration(const OpSpec& op_spec, Signature types, bool gpu)
+    : CustomOp{}, spec(op_spec), signature(types), on_gpu(gpu) {
   using Op = const OrtCustomOp*;
   version = kApiVersion;
   GetName = [](Op op) { return spec_of(op).name; };
@@ -196,26 +194,16 @@ Registration::Registration(const OpSpec& op_spec, DataType own_type, bool wide_i
   KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
 }
 
-// Whether a convolution's input and its output are float32, beside narrower weights.
-constexpr std::pair<bool, bool> kFloatEnds[] = {
-    {false, false}, {true, false}, {false, true}, {true, true}};
-
 // Never freed: a session may outlive the library's static objects while the process exits.
 OrtCustomOpDomain* make_domain() {
   static auto* const registrations = new std::deque<Registration>;
   OrtCustomOpDomain* domain = nullptr;
   check(CreateCustomOpDomain(kDomain, &domain));
   for (const bool on_gpu : {true, false})
-    for (const DataType type : kDataTypes)
-      // ONNX Runtime infers a node's output type from the first registration that its inputs match.
-      for (const auto& [float_input, float_output] : kFloatEnds)
-        for (const OpSpec& spec : op_table())
-          if ((!float_input || spec.inputs[0].holds == Holds::kTOrFloat) &&
-              (!float_output || spec.outputs[0].holds == Holds::kOutput) &&
-              (!(float_input || float_output) || type != DataType::kFloat32))
-            check(CustomOpDomain_Add(
-                domain, registrations->emplace_back(spec, type, float_input, float_output, on_gpu)
-                            .handle()));
+    for (const OpSpec& spec : op_table())
+      for (const Signature signature : spec.signatures)
+        check(CustomOpDomain_Add(domain,
+                                 registrations->emplace_back(spec, signature, on_gpu).handle()));
   return domain;
 }
 

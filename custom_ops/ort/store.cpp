@@ -2,31 +2,37 @@
 
 #include "core/error.hpp"
 #include "ops/conv_buffers.hpp"
+#include "ort/epilogue.hpp"
 #include "ort/window.hpp"
 
 namespace onnxfuse::ort {
 
 void Stored::apply_to(ConvProblem& problem) const {
   problem.store = store, problem.types.output = type, problem.output_gap = range.gap;
+  problem.quantization.output = grid;
 }
 
 ConvOutput::ConvOutput(const Node& node)
     : destination_(node),
       kept_(read_channel(node, "kept_filters")),
       shuffle_(node.integers("shuffle", 1, kMaxWindowValue)),
-      channels_first_(node.choice("output_layout", {"channels_last", "channels_first"}) == 1) {
+      channels_first_(node.choice("output_layout", {"channels_last", "channels_first"}) == 1),
+      grid_(read_grid(node, "output_grid")) {
+  require(!grid_ || !rearranges(),
+          "attribute output_grid takes no kept_filters, shuffle or output_layout");
   require(kept_ != 0, "attribute kept_filters is 0, but must be at least 1");
   require(!channels_first_ || !is_range(), "attribute output_start needs a channels-last output");
 }
 
 Stored ConvOutput::open(Call& call, const Shape& result, DataType type) const {
-  Stored stored{.type = type, .shape = result};
+  Stored stored{.type = type, .shape = result, .grid = grid_.value_or(Grid{})};
   if (const Tensor like = call.optional_input("output_like")) {
     stored.type = like.type();
-    if (stored.type != DataType::kFloat32) like.require_type(type);
     require(stored.type == type || !is_range(),
             "attribute output_start needs an output of the weights' type");
   }
+  require((stored.type == DataType::kUInt8) == grid_.has_value(),
+          "attribute output_grid must be given when, and only when, output_like is uint8");
 
   Store& store = stored.store;
   int64_t channels = kept_.value_or(result.channels());

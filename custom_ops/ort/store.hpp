@@ -16,6 +16,7 @@ struct Stored {
   Shape shape;        // of what is stored, with the channels last whatever the layout
   Range<void> range;  // null when there is nothing to write
   bool is_plain;      // the result keeps its shape and its type
+  Grid grid;          // of an output of bytes
 
   void apply_to(ConvProblem& problem) const;
 };
@@ -35,6 +36,7 @@ class ConvOutput {
   std::optional<int64_t> kept_;
   std::vector<int64_t> shuffle_;
   bool channels_first_;
+  std::optional<Grid> grid_;
 };
 
 // Stores a dense result that is not yet in the output, as a kernel of its own.

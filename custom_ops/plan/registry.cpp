@@ -5,6 +5,7 @@ namespace onnxfuse {
 // Each is defined beside its kernel, in kernels/.
 // clang-format off
 namespace sm90 { void add_f16(KernelTable&), add_bf16(KernelTable&), add_tf32(KernelTable&); }
+namespace sm90 { void add_int8(KernelTable&); }
 namespace sm90::patch { void add_kernels(KernelTable&); }
 namespace sm90_image { void add_kernels(KernelTable&); }
 namespace sm90_stem { void add_kernels(KernelTable&); }
@@ -27,9 +28,9 @@ const KernelTable& conv_kernels() {
   static const KernelTable kernels = [] {
     KernelTable table;
 #ifdef ONNXFUSE_HOPPER_KERNELS
-    for (auto add : {sm90::add_f16, sm90::add_bf16, sm90::add_tf32, sm90::patch::add_kernels,
-                     sm90_image::add_kernels, sm90_stem::add_kernels, sm90_depthwise::add_f16,
-                     sm90_depthwise::add_bf16, sm90_band::add_kernels,
+    for (auto add : {sm90::add_f16, sm90::add_bf16, sm90::add_tf32, sm90::add_int8,
+                     sm90::patch::add_kernels, sm90_image::add_kernels, sm90_stem::add_kernels,
+                     sm90_depthwise::add_f16, sm90_depthwise::add_bf16, sm90_band::add_kernels,
                      sm90_depthwise::add_expand_f16, sm90_depthwise::add_expand_bf16})
       add(table);
 #endif

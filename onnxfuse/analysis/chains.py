@@ -83,7 +83,7 @@ def match_chain(
     while True:
         x = chain.output
         readers = [head] if head else x.readers[:MAX_READERS]
-        steps = ((node, _match_step(x, node)) for node in readers if node not in claimed)
+        steps = ((node, match_step(x, node)) for node in readers if node not in claimed)
         node, step = next(((n, s) for n, s in steps if s is not None), (None, None))
         if node is None or step is None:
             return chain
@@ -92,10 +92,10 @@ def match_chain(
         if any(taken in claimed for taken in step.nodes):
             return chain
         longer = (
-            _extend(chain, step, can_scale) if takes_snake or _describe(step) != "Snake" else None
+            _extend(chain, step, can_scale) if takes_snake or describe(step) != "Snake" else None
         )
         if longer is None:
-            full = Refusal(f"the epilogue has no place left for {_describe(step)}")
+            full = Refusal(f"the epilogue has no place left for {describe(step)}")
             return replace(chain, blocked=(node, full)) if x.sole_reader else chain
         if head is None and not x.may_disappear_into(step.nodes):
             if isinstance(step, Residual) and step.op == "Mul" and is_gate(step.z, x):
@@ -105,7 +105,7 @@ def match_chain(
             longer,
             output=step.nodes[-1].outputs[0],
             nodes=(*chain.nodes, *step.nodes),
-            pattern=(*chain.pattern, _describe(step)),
+            pattern=(*chain.pattern, describe(step)),
         )
         head = None
 
@@ -146,7 +146,7 @@ def is_smaller(shape: Shape, other: Shape) -> bool:
     return any(a == 1 and b != 1 for a, b in zip(shape, other, strict=True))
 
 
-def _match_step(x: Tensor, node: Node) -> Step | Refusal | None:
+def match_step(x: Tensor, node: Node) -> Step | Refusal | None:
     if x.shape is None:
         return None
     if activation := match_activation(x, node):
@@ -231,7 +231,7 @@ def _commutes(after: Affine, step: Step) -> bool:
     return is_homogeneous and bool((after.scale > 0).all() and not after.shift.any())
 
 
-def _describe(step: Step) -> str:
+def describe(step: Step) -> str:
     if isinstance(step, Activation):
         return step.name
     if isinstance(step, Residual):

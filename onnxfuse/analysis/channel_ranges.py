@@ -10,9 +10,12 @@ from onnxfuse.ops.schema import Input
 VECTOR_BYTES = 16
 _MAX_SEARCHED_NODES = 256
 # Ops with no weights to show how wide their range is.
-_UNWEIGHTED = (schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT, schema.NORM_STATISTICS)
-_READERS = (*schema.CONV_OPS, schema.MOBILE_CONV, *_UNWEIGHTED)
-_WRITERS = (*schema.CONV_OPS, schema.POINTWISE, schema.POOL)
+_UNWEIGHTED = (
+    *(schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT, schema.NORM_STATISTICS),
+    schema.REQUANTIZE,
+)
+_READERS = (*schema.CONV_OPS, schema.MOBILE_CONV, schema.QUANTIZED_CONV, *_UNWEIGHTED)
+_WRITERS = (*schema.CONV_OPS, schema.POINTWISE, schema.POOL, *schema.BYTE_OPS)
 _WHOLE_OUTPUT = {"output_start", "pool_kernel_shape", "output_layout", "output_float"}
 _START_OF = {Input.X: "input_start", Input.Z: "residual_start"}
 # ONNX Runtime may cut these ops off from an input, as when the caller fixes a size. The same goes
@@ -49,7 +52,7 @@ def can_read_range(node: Node, tensor: Tensor) -> bool:
     if node.kind == schema.NORM_STATISTICS:
         return places == {Input.X}
     typed = node.inputs[Input.W] if node.kind in schema.CONV_OPS else node.outputs[0]
-    if tensor.dtype != typed.dtype:
+    if tensor.dtype != typed.dtype and node.kind not in schema.BYTE_OPS:
         return False
     if Input.X in places and "input_layout" in node.attrs:
         return False
@@ -83,6 +86,7 @@ def can_write_range(part: Tensor, concats: set[Node] | None) -> bool:
         node is not None
         and node.kind in _WRITERS
         and not node.attrs.keys() & _WHOLE_OUTPUT
+        and (node.kind not in schema.BYTE_OPS or "output_grid" in node.attrs)
         and _stored_width(node) == width(part)
         and may_be_range(part, concats)
     )

@@ -12,7 +12,7 @@ from onnxfuse.report import Refusal
 
 FUSED_OP = {"Conv": schema.FUSED_CONV, "ConvTranspose": schema.FUSED_CONV_TRANSPOSE}
 QUANTIZED_CONVS = ("ConvInteger", "QLinearConv")
-_STEM_CHANNELS = 4
+STEM_CHANNELS = 4
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def match_conv(node: Node) -> ConvForm | Refusal:
         return Refusal(node.reason or "it is not a standard op")
     x, weight, bias = node.inputs[0], node.inputs[1], node.input(2)
     if any(t.producer and t.producer.op == "DequantizeLinear" for t in node.inputs):
-        return Refusal("it is quantized (QDQ)")
+        return Refusal("it is quantized in a way that has no float form here")
     if weight.dtype not in FLOAT_TYPES:
         return Refusal(f"its type is {onnx.TensorProto.DataType.Name(weight.dtype).lower()}")
     if not isinstance(weight, Constant):
@@ -63,12 +63,15 @@ def match_conv(node: Node) -> ConvForm | Refusal:
     return ConvForm(weight, bias, attrs)
 
 
-def regroups_input(fused: Node) -> bool:
-    """Whether a fused conv copies its input into another arrangement before it multiplies."""
+def is_stem(fused: Node) -> bool:
     weight = fused.inputs[schema.Input.W].shape
     assert weight is not None
-    is_stem = int(weight[-1]) * fused.attrs["group"] <= _STEM_CHANNELS
-    return is_stem or "input_layout" in fused.attrs
+    return bool(int(weight[-1]) * fused.attrs["group"] <= STEM_CHANNELS)
+
+
+def regroups_input(fused: Node) -> bool:
+    """Whether a fused conv copies its input into another arrangement before it multiplies."""
+    return is_stem(fused) or "input_layout" in fused.attrs
 
 
 def channels_last_weight(op: str, weight: Array, group: int) -> Array:

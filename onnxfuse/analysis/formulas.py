@@ -54,6 +54,7 @@ _UNARY: dict[str, tuple[Step, ...]] = {
         ("Attention Cos DequantizeLinear GRU HardSigmoid Hardmax LSTM RNN Sign", (("Forget",),)),
         ("GroupNormalization InstanceNormalization LayerNormalization", (("Forget",),)),
         (f"LpNormalization RMSNormalization {schema.LAYER_NORM}", (("Forget",),)),
+        (" ".join(schema.BYTE_OPS), (("Forget",),)),
     )
     for name in names.split()
 }

@@ -102,6 +102,13 @@ def _verify_with_bar(*models: Any, **options: Any) -> "Verification":
         return onnxfuse.verify(*models, **options, progress=progress)
 
 
+def _optimize_with_bar(model: Path, **options: Any) -> Any:
+    from onnxfuse.cli import terminal
+
+    with terminal.progress_bar() as progress:
+        return onnxfuse.optimize(model, **options, progress=progress)
+
+
 def _quick_timing(original: Path, optimized: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """The model is written by now, so a failure is only reported."""
     from onnxfuse.measure.benchmark import quick_timing
@@ -135,7 +142,8 @@ def optimize(
         Path | None, Option("-o", "--output", help="Where to write.  [default: MODEL.fused.onnx]")
     ] = None,
     precision: Annotated[
-        str, Option(metavar="keep|fp32|tf32|fp16|bf16", help="The arithmetic of the new model.")
+        str,
+        Option(metavar="keep|fp32|tf32|fp16|bf16|int8", help="The arithmetic of the new model."),
     ] = "keep",
     shapes: Annotated[
         list[str] | None,
@@ -144,6 +152,10 @@ def optimize(
     keep_fp32: Annotated[
         list[str] | None,
         Option("--keep-fp32", metavar="PATTERN", help="Keep matching nodes float32. Repeatable."),
+    ] = None,
+    calibrate: Annotated[
+        list[Path] | None,
+        Option(metavar="DATA", help="Samples for int8: an .npz, an .npy or a folder. Repeatable."),
     ] = None,
     no_block_fusion: Annotated[
         bool, Option("--no-block-fusion", help="Keep each convolution a node of its own.")
@@ -203,10 +215,11 @@ def optimize(
         raise InputError("--mean, --std and --image need --uint8-input")
     pixels = _numbers("--mean", [mean or "0"], float), _numbers("--std", [std or "1"], float)
     output = output or files.fused_name(model)
-    files.check_model_output(output, sources=[model, *(inputs or ())])
+    files.check_model_output(output, sources=[model, *(inputs or ()), *(calibrate or ())])
     fuse = functools.partial(
-        onnxfuse.optimize,
+        _optimize_with_bar if calibrate else onnxfuse.optimize,
         model,
+        calibration=calibrate or None,
         precision=precision.lower(),
         shapes=(frozen := parse_shapes(shapes or (), model)),
         block_fusion=not no_block_fusion,

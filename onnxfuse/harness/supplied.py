@@ -54,14 +54,27 @@ def load_samples(source: InputSource, specs: Sequence[InputSpec]) -> Samples:
     Files are never unpickled.
     """
     samples = Samples()
-    for one in _sources(source):
-        with _arrays_of(one) as arrays:
-            for chosen in _by_input(arrays, specs, samples):
-                typed = {spec.name: _typed(chosen[spec.name], spec, samples) for spec in specs}
-                samples.feeds += _unstacked(typed, specs)
+    samples.feeds += each_sample(source, specs, samples)
     if not samples.feeds:
         raise InputError("the supplied inputs hold no sample")
     return samples
+
+
+def each_sample(
+    source: InputSource, specs: Sequence[InputSpec], notes: Samples, unbatched: bool = False
+) -> Iterator[Feeds]:
+    """As `load_samples`, with one file in memory at a time.
+
+    With `unbatched`, an image may also lack its batch axis.
+    """
+    for one in _sources(source):
+        with _arrays_of(one) as arrays:
+            for chosen in _by_input(arrays, specs, notes):
+                typed = {spec.name: _typed(chosen[spec.name], spec, notes) for spec in specs}
+                for spec in specs if unbatched else ():
+                    if spec.dims and len(spec.dims) > 2 and spec.fits((1, *typed[spec.name].shape)):
+                        typed[spec.name] = typed[spec.name][None]
+                yield from _unstacked(typed, specs)
 
 
 def timing_inputs(

@@ -121,6 +121,8 @@ def _write_node(node: Node, proto: onnx.NodeProto, functions: Functions) -> None
         call = Call(node.op, types, node.outputs[0].dtype, rank, node.attrs, operand.shape or ())
         proto.domain, proto.overload = schema.DOMAIN, functions.overload_for(call)
         revision = schema.revision_needed(node.op, node.attrs, len(node.inputs))
+        if onnx.TensorProto.UINT8 in types:
+            revision = max(revision, schema.BYTES_REVISION)
         proto.attribute.append(onnx.helper.make_attribute("revision", revision))
     origins = {
         tensor.name: tensor.origin or schema.TensorOrigin(tensor.name)

@@ -17,6 +17,7 @@ import onnx_graphsurgeon as gs
 from numpy.typing import NDArray
 
 from onnxfuse.ops import schema
+from onnxfuse.ops.grid import Grid
 from onnxfuse.report import Report
 
 Array = NDArray[Any]
@@ -61,6 +62,10 @@ class Context:
     target_type: int = 0
     #: Whether several convs may become one node.
     block_fusion: bool = True
+    #: Whether quantized convs run on bytes, and not dequantized.
+    runs_bytes: bool = False
+    #: Whether the other convs and products keep their type, whatever `target_type` is.
+    keeps_unquantized: bool = False
     tensor_names: Names = field(default_factory=Names)
     node_names: Names = field(default_factory=Names)
     folded_bytes: int = 0
@@ -198,6 +203,11 @@ class Node(gs.Node):  # type: ignore[misc]
     pattern: tuple[str, ...] = ()
     #: Why the node is still there, for the report.
     reason = ""
+    #: Of a Clip that stands for a Q and its DQ, and whether its input is always within the bounds.
+    grid: Grid | None = None
+    is_idle = False
+    #: Of a product whose weights were quantized: each filter's step, or none if they are not int8.
+    weight_steps: Array | None = None
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -320,6 +330,7 @@ class Graph(gs.Graph):  # type: ignore[misc]
         node = Node(op, name, dict(attrs or {}), given, outputs, schema.DOMAIN if ours else "")
         node.keep_fp32 = any(old.keep_fp32 for old in replaces)
         node.pattern = replaces[0].pattern if replaces else ()
+        node.weight_steps = replaces[0].weight_steps if replaces else None
         self.nodes.append(node)
         return node
 

@@ -70,7 +70,7 @@ def tune(
     nodes = [
         node
         for node in all_nodes(model)
-        if node.domain == schema.DOMAIN and node.op_type in schema.TUNABLE_OPS
+        if node.domain == schema.DOMAIN and node.op_type in schema.PLANNED_OPS
     ]
     if not nodes:
         raise InputError("the model has no fused nodes to tune; run `onnxfuse optimize` first")

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 
 from onnxfuse.ops import schema
+from onnxfuse.ops.grid import HIGHEST_BYTE
 from onnxfuse.ops.schema import Input
 
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
@@ -59,7 +60,7 @@ class Call:
             return self.operand_shape[-1], 0  # Its indices give the channels written.
         if not self.attrs.keys() & _NEED_WIDTHS:
             return None
-        if self.op not in schema.TUNABLE_OPS:
+        if self.op not in schema.PLANNED_OPS:
             channels = self.attrs.get("input_channels", self.operand_shape[-1])
             return channels, channels
         if operand_position(self.op, self.input_types) == EXPAND_W:
@@ -71,7 +72,7 @@ def operand_position(op: str, input_types: Sequence[int]) -> int:
     """The input that shows how many channels a node reads: its first weights, or else X."""
     if op == schema.MOBILE_CONV and any(input_types[EXPAND_W : EXPAND_W + 1]):
         return EXPAND_W
-    return Input.W if op in schema.TUNABLE_OPS else Input.X
+    return Input.W if op in schema.PLANNED_OPS else Input.X
 
 
 class Body:
@@ -185,6 +186,21 @@ class Body:
         if self.call.type == self.type:
             return x
         return self.op("Cast", self.op("Cast", x, to=self.call.type), to=FLOAT)
+
+    def dequantize(self, x: str, attribute: str) -> str:
+        """The values of bytes on the grid in this attribute, if the node has it."""
+        if attribute not in self.attrs:
+            return x
+        scale, zero = self.attrs[attribute]
+        return self.op("Mul", self.op("Sub", x, self.floats(zero)), self.floats(scale))
+
+    def quantize(self, x: str) -> str:
+        """The bytes on the node's `output_grid`, if it has one, but not yet cast."""
+        if "output_grid" not in self.attrs:
+            return x
+        scale, zero = self.attrs["output_grid"]
+        steps = self.op("Round", self.op("Div", x, self.floats(scale)))
+        return clip(self, self.op("Add", steps, self.floats(zero)), min=0, max=HIGHEST_BYTE)
 
     def apply(self, op: str, x: str, index: int) -> str:
         """Combine x with an input, if the node has it."""

@@ -49,7 +49,7 @@ def _outputs(body: Body, y: str) -> list[str]:
         y = body.channels_first(y)
     if body.call.output_type != body.call.type:  # A kernel may round here, and so overflow.
         y = body.round(y)
-    outputs = [body.place(y, channels)]
+    outputs = [body.place(body.quantize(y), channels)]
     if "norm_group_channels" in body.attrs:
         outputs.append(make_norm(body, body.round(y), channels, "norm_", Input.NORM_SCALE))
     return outputs

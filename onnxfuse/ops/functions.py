@@ -11,7 +11,7 @@ from collections.abc import Callable
 import onnx
 from onnx import helper
 
-from onnxfuse.ops import attention_body, conv_bodies, norm_bodies, schema
+from onnxfuse.ops import attention_body, conv_bodies, norm_bodies, quantized_bodies, schema
 from onnxfuse.ops.body import (
     FLOAT16,
     GEOMETRY,
@@ -38,6 +38,7 @@ _HALF_ACTIVATIONS = {
     *("Identity", "Relu", "Clip", "LeakyRelu", "Sigmoid", "Tanh", "Silu"),
     *("HardSigmoid", "HardSwish", "GatedHardSigmoid"),
 }
+_WIDE_ATTRIBUTES = {"norm_group_channels", "output_grid"}
 # A scale and shift may cancel a large mean, which float16 cannot.
 _WIDE_INPUTS = (Input.SCALE, Input.SHIFT, Input.INPUT_SCALE, Input.INPUT_SHIFT, Input.INPUT_NORM)
 
@@ -74,7 +75,7 @@ class Functions:
 
 
 def _suits_half(call: Call) -> bool:
-    if call.op not in _HALF_OPS or call.type != FLOAT16 or "norm_group_channels" in call.attrs:
+    if call.op not in _HALF_OPS or call.type != FLOAT16 or call.attrs.keys() & _WIDE_ATTRIBUTES:
         return False
     if call.op in schema.EPILOGUE_OPS:
         wide = (*_WIDE_INPUTS, *[Input.W] * (call.op == schema.POINTWISE))
@@ -88,7 +89,8 @@ def _is_built_in(call: Call, attribute: str) -> bool:
     """Whether the body holds the value of this part of the geometry."""
     if attribute == "group":
         return call.op == schema.FUSED_CONV_TRANSPOSE
-    return _extends_edges(call) or (attribute == "pads" and call.pad_mode != "zeros")
+    pads_itself = call.pad_mode != "zeros" or bool(call.attrs.get("pad_value"))
+    return _extends_edges(call) or (attribute == "pads" and pads_itself)
 
 
 def _extends_edges(call: Call) -> bool:
@@ -170,6 +172,8 @@ _BODIES: dict[str, Callable[[Body], list[str]]] = {
     schema.FUSED_CONV_TRANSPOSE: conv_bodies.fused_conv_transpose,
     schema.FUSED_GEMM: conv_bodies.fused_gemm,
     schema.MOBILE_CONV: conv_bodies.mobile_conv,
+    schema.QUANTIZED_CONV: quantized_bodies.quantized_conv,
+    schema.REQUANTIZE: quantized_bodies.requantize,
     schema.POINTWISE: conv_bodies.pointwise,
     schema.LAYER_NORM: norm_bodies.layer_norm,
     schema.NORM_STATISTICS: norm_bodies.norm_statistics,

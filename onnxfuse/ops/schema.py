@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 DOMAIN = "ai.onnxfuse"
 DOMAIN_VERSION = 1
 
-PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16")
+PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16", "int8")
 
 FUSED_CONV = "FusedConv"
 FUSED_CONV_TRANSPOSE = "FusedConvTranspose"
 FUSED_GEMM = "FusedGemm"
 FUSED_ATTENTION = "FusedAttention"
 MOBILE_CONV = "MobileConv"
+QUANTIZED_CONV = "QuantizedConv"
+REQUANTIZE = "Requantize"
 POINTWISE = "Pointwise"
 LAYER_NORM = "LayerNorm"
 NORM_STATISTICS = "NormStatistics"
@@ -36,8 +38,11 @@ SPATIAL_RESIZE = "SpatialResize"
 CONV_OPS = (FUSED_CONV, FUSED_CONV_TRANSPOSE)
 WEIGHTED_OPS = (*CONV_OPS, FUSED_GEMM)
 EPILOGUE_OPS = (*WEIGHTED_OPS, POINTWISE)
-# The ops that run convolution kernels, and so take `math` and `tuning`.
+# The ops that run convolution kernels on floats, and so take `math` and `tuning`.
 TUNABLE_OPS = (*WEIGHTED_OPS, MOBILE_CONV)
+# Those, and the one on bytes, which takes `tuning`.
+PLANNED_OPS = (*TUNABLE_OPS, QUANTIZED_CONV)
+BYTE_OPS = (QUANTIZED_CONV, REQUANTIZE)
 
 
 class Input(IntEnum):
@@ -71,6 +76,19 @@ class Input(IntEnum):
     NORM_SAMPLE_SCALE = 21
     NORM_SAMPLE_SHIFT = 22
     OUTPUT_LIKE = 23
+
+
+class QuantizedInput(IntEnum):
+    """Input positions of QuantizedConv."""
+
+    X = 0
+    W = 1
+    B = 2
+    Z = 3
+    W_SCALE = 4
+    BORDER_B = 5
+    DESTINATION = 6
+    OUTPUT_LIKE = 7
 
 
 # MobileConv's dense layers, with the position of each one's weights. Its bias comes next.
@@ -158,7 +176,7 @@ _OUTPUT_RANGE = ("output_start", "output_channels")
 _INPUT_RANGE = ("input_start", "input_channels")
 _RANGES = (*_INPUT_RANGE, *_OUTPUT_RANGE)
 _CONV_4 = ("pad_mode", *STORE_ATTRIBUTES, *(f"norm_{name}" for name in NORM_ATTRIBUTES))
-_CONV_ADDED = dict.fromkeys((*_CONV_INPUTS_4, *_CONV_4), 4)
+_CONV_ADDED = dict.fromkeys((*_CONV_INPUTS_4, *_CONV_4), 4) | {"output_grid": 5}
 _RESIDUAL_ACTIVATION = ("residual_activation", "residual_activation_params")
 _CONV = (
     *_WINDOW,
@@ -167,6 +185,7 @@ _CONV = (
     *(f"pool_{name}" for name in POOL_WINDOW),
     *_GEMM,
     *_CONV_4,
+    "output_grid",
 )
 _MOBILE_ACTIVATIONS = (
     f"{layer}activation{suffix}"
@@ -189,6 +208,20 @@ SPECS = {
         (*_WINDOW, "auto_pad", "group", "input_start", *_MOBILE_ACTIVATIONS, "math", "tuning"),
         outputs=("Y", "gate"),
         added={"input_start": 2},
+    ),
+    QUANTIZED_CONV: OpSpec(
+        ("X", "W", "B", "Z", "W_scale", "border_B", "destination", "output_like"),
+        (
+            *(*_WINDOW, "group", "pad_value", "sum_bounds", "activation_bounds", *_EPILOGUE[:4]),
+            *("residual_grid", "output_grid", "input_start", "residual_start", *_OUTPUT_RANGE),
+            "tuning",
+        ),
+        since=5,
+    ),
+    REQUANTIZE: OpSpec(
+        ("X", "destination", "output_like"),
+        ("input_grid", "output_grid", *_EPILOGUE[:2], *_RANGES),
+        since=5,
     ),
     POINTWISE: OpSpec(
         (*_GEMM_INPUTS, "", "", "input_gate", "destination", "", "", *_POINTWISE_INPUTS_4),
@@ -242,6 +275,9 @@ ATTRIBUTES = {op: spec.attributes for op, spec in SPECS.items()}
 # The latest. A node carries the first one that has all that it uses.
 REVISION = max(spec.revision(spec.added) for spec in SPECS.values())
 
+# The first in which any op takes uint8.
+BYTES_REVISION = 5
+
 ORIGINS_KEY = "onnxfuse.origins"
 
 
@@ -255,7 +291,7 @@ def revision_needed(op: str, attributes: Container[str], input_count: int) -> in
 
 
 def destination_position(op: str) -> int:
-    return Input.DESTINATION if op in EPILOGUE_OPS else 1
+    return SPECS[op].inputs.index("destination") if "destination" in SPECS[op].inputs else 1
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,8 @@ ARITHMETIC = {
     "fp16": Arithmetic(11, rounds_results=True, smallest_step=2.0**-24),
     "bf16": Arithmetic(8, rounds_results=True),
 }
+# What lies between the quantizers, whose own steps the noisy model adds.
+ARITHMETIC["int8"] = ARITHMETIC["fp16"]
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from dataclasses import replace
 import onnx
 import onnxruntime
 
+from onnxfuse.calibration.scheme import is_calibrated, with_scheme_of
 from onnxfuse.errors import InputError
-from onnxfuse.files.model_io import ModelSource
+from onnxfuse.files.model_io import ModelSource, borrow_model
 from onnxfuse.files.protos import all_nodes
 from onnxfuse.harness.arrays import Feeds
 from onnxfuse.harness.inputs import (
@@ -75,8 +76,11 @@ def verify(
     """
     tolerance = checked_tolerance(rtol, atol)
     with open_sandbox() as sandbox:
-        original, optimized = sandbox.hold(original), sandbox.hold(optimized)
-        original = with_interface_of(original, optimized)
+        optimized = sandbox.hold(optimized)
+        if is_calibrated(optimized):
+            adapted = with_interface_of(borrow_model(original), optimized)
+            original = with_scheme_of(adapted, optimized)
+        original = with_interface_of(sandbox.hold(original), optimized)
         for model in (original, optimized):
             probes.open_zero_sizes(model)
         environment.require_current_runtime(onnxruntime.__version__)
@@ -146,7 +150,7 @@ class _Check:
 
     def diagnosed(self, result: Verification, layers: bool) -> Verification:
         """Adds the overflow that explains a failure, and the layers if they are wanted."""
-        pair, may_overflow = self._pair, result.precision == "fp16"
+        pair, may_overflow = self._pair, result.precision in ("fp16", "int8")
         if not self._samples or not (layers or (may_overflow and result.status == "failed")):
             return result
         self._step("finding the largest values")
@@ -245,6 +249,8 @@ def checked_tolerance(rtol: float | None, atol: float | None) -> Tolerance | Non
 
 def precision_of(optimized: onnx.ModelProto, device: str) -> str:
     """The coarsest arithmetic that running the model on `device` involves."""
+    if any(node.op_type == schema.QUANTIZED_CONV for node in all_nodes(optimized)):
+        return "int8"
     types = probes.element_types(optimized)
     if onnx.TensorProto.BFLOAT16 in types:
         return "bf16"

@@ -73,7 +73,7 @@ class _Jury:
         trial, pair, sandbox = self._trial, self._pair, self._pair.sandbox
         with runtime_errors():
             reference = pair.probed_reference(trial.watched, trial.pins[0])
-            noisy = NoisyModel(reference, pair.flow, self._arithmetic)
+            noisy = NoisyModel(reference, pair.flow, self._arithmetic, pair.kept_quantizers)
         program, feeds = (
             sandbox.prepare(noisy.model),
             pair.reference_feeds(trial.samples, trial.pins),

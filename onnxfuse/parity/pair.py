@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 import onnx
 from onnx import TensorProto
 
-from onnxfuse.files.protos import subgraphs
+from onnxfuse.files.protos import all_nodes, subgraphs
 from onnxfuse.harness.arrays import Array, Feeds, Results
 from onnxfuse.harness.programs import AS_WRITTEN, Setting
 from onnxfuse.harness.runner import LoadError, runtime_errors
 from onnxfuse.harness.sandbox import Sandbox
+from onnxfuse.ir.operator_form import in_pairs
 from onnxfuse.ops.exact_bodies import restore_bodies
 from onnxfuse.parity import probes, rounding
 from onnxfuse.parity.counterparts import Counterparts, Twin
@@ -35,13 +36,17 @@ class Pair:
         self.counterparts = Counterparts(optimized)
         with runtime_errors():
             #: The original in true float32.
-            self.reference = probes.as_reference(original)
+            self.reference = probes.as_reference(in_pairs(original))
             self.flow = Flow(self.reference)
             self.optimized_types = probes.tensor_types(optimized)
         self.twins = self.counterparts.twins(self.flow.choices, self.reference.graph)
         #: Choices that the original cannot be made to follow, and that rounding can change.
         self.unsettled = frozenset(i for i, t in enumerate(self.twins) if self._is_unsettled(t))
         self.outputs = [value.name for value in original.graph.output]
+        #: The results of the QuantizeLinear nodes that the optimized model still has.
+        self.kept_quantizers = {
+            node.output[0] for node in all_nodes(optimized) if node.op_type == "QuantizeLinear"
+        }
         #: As users run the optimized model.
         self.served = Setting(device, tf32=precision != "fp32", rewrites=True)
 

@@ -6,7 +6,7 @@ shows neither their rounding nor their overflow.
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ _SIGMOID_ERROR = 2.0**-22
 # The gate of a SiLU or a GELU is likewise known only to an absolute error, in the kernels too.
 _GATED_OPS = ("Gelu", "Mish", "Swish")
 _GATE_ERROR = 2.0**-17
+_SHAKE_FREQUENCY, _LARGEST_PHASE = 618.034, 2.0**24
 
 
 def as_on_the_gpu(model: onnx.ModelProto, types: Mapping[str, int]) -> onnx.ModelProto:
@@ -60,7 +61,15 @@ def as_on_the_gpu(model: onnx.ModelProto, types: Mapping[str, int]) -> onnx.Mode
 class NoisyModel:
     """A reference that rounds as the unfused model would at a precision, but never overflows."""
 
-    def __init__(self, reference: onnx.ModelProto, flow: Flow, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self,
+        reference: onnx.ModelProto,
+        flow: Flow,
+        arithmetic: Arithmetic,
+        kept_quantizers: Container[str] = (),
+    ) -> None:
+        """A quantizer that is not among the kept ones may round elsewhere, or not at all."""
+        self._kept_quantizers = kept_quantizers
         self.model = copy_of(reference)
         self._flow, self._arithmetic = flow, arithmetic
         self._names = (f"onnxfuse/rounding/{number}" for number in itertools.count())
@@ -93,6 +102,8 @@ class NoisyModel:
             is_product = flow.is_product(node)
             for position in (0, 1) if is_product else ():
                 node.input[position] = self._operand(node.input[position], nodes)
+            if node.op_type == "QuantizeLinear" and node.output[0] not in self._kept_quantizers:
+                self._shake(node, nodes)
             is_fed = any(name.endswith(probes.FED_SUFFIX) for name in probes.reads(node))
             # Rounding inside a subgraph that was fed would upset the choices in it again.
             for inner in subgraphs(node) if not is_fed or flow.has_product(node) else ():
@@ -103,6 +114,18 @@ class NoisyModel:
                     is_gate = frozenset((name, *node.input)) in multiplied
                     self._result(node, position, is_gate, nodes)
         probes.set_nodes(graph, nodes)
+
+    def _shake(self, quantizer: onnx.NodeProto, nodes: list[onnx.NodeProto]) -> None:
+        """Moves a quantizer's input by up to half a step, which is what its rounding does."""
+        x, scale = quantizer.input[:2]
+        if x not in self._flow.data:
+            return
+        apply = functools.partial(self._apply, nodes)
+        # The low digits of each value are as good as random, and differ from draw to draw.
+        phase = apply("Mul", apply("Div", x, scale), apply("Mul", DITHER_INPUT, _SHAKE_FREQUENCY))
+        phase = apply("Clip", phase, -_LARGEST_PHASE, _LARGEST_PHASE)
+        offset = apply("Sub", apply("Sub", phase, apply("Floor", phase)), 0.5)
+        quantizer.input[0] = apply("Add", x, apply("Mul", apply("Mul", offset, 0.999), scale))
 
     def _operand(self, name: str, nodes: list[onnx.NodeProto]) -> str:
         if name in self._already_rounded:

@@ -1,5 +1,7 @@
 """What a phase promises, or a pass relies on. Each returns what is wrong with a node, or None."""
 
+import onnx
+
 from onnxfuse.analysis.convs import FUSED_OP, ConvForm, match_conv
 from onnxfuse.analysis.features import features
 from onnxfuse.ir.graph import FLOAT, Constant, Graph, Node
@@ -32,7 +34,11 @@ def types_are_final(graph: Graph, node: Node) -> str | None:
         weight = node.inputs[Input.W]
         assert isinstance(weight, Constant)
         stored, read = (node.input(Input.OUTPUT_LIKE) or weight).dtype, node.inputs[Input.X].dtype
-        if node.outputs[0].dtype != stored or read not in (FLOAT, weight.dtype):
+        if node.outputs[0].dtype != stored or read not in (
+            FLOAT,
+            weight.dtype,
+            onnx.TensorProto.UINT8,
+        ):
             return "mixes element types"
         if graph.context.target_type not in (0, weight.dtype) and not node.reason:
             return "has not been converted to the chosen precision"

@@ -59,7 +59,7 @@ class Transfer(ctypes.Structure):
 
 
 class Memory:
-    """On the current GPU. ONNX Runtime's allocator would grow by doubling, and give nothing back."""
+    """On the current GPU. ONNX Runtime's allocator would grow by doubling, and never shrink."""
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = size_bytes

@@ -7,14 +7,23 @@ a share, counted from 0.
 """
 
 import dataclasses
+import functools
+import itertools
 import math
 import sys
 from collections import defaultdict
 
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
+from tests.gpu.test_byte_kernels import STEMS, byte_results, stem_results
 from tests.gpu.test_kernels import outputs
-from tests.support import conv_shapes, conv_shapes_passes, conv_shapes_patch, conv_shapes_thin
+from tests.support import (
+    byte_cases,
+    conv_shapes,
+    conv_shapes_passes,
+    conv_shapes_patch,
+    conv_shapes_thin,
+)
 from tests.support.conv_cases import Case, make_operands
 
 MODULES = (conv_shapes, conv_shapes_passes, conv_shapes_patch, conv_shapes_thin)
@@ -51,11 +60,33 @@ def chosen():
             yield case, new
 
 
+def run_floats(case, names):
+    return [name for name, _, _ in outputs(case, make_operands(case), only=names)]
+
+
+def run_bytes(case):
+    return [name for name, _ in byte_results(case, byte_cases.make_operands(case)[0])]
+
+
+def run_stem(case, source):
+    return stem_results(case, source, writes_bytes=source != "f16")[0]
+
+
+def work():
+    """Each problem's text, and what runs it."""
+    for case, names in chosen():
+        yield case.text, functools.partial(run_floats, case, names)
+    for case in byte_cases.CASES:
+        if case.layer.batch < 10:
+            yield case.text, functools.partial(run_bytes, case)
+    for case, source in itertools.product(STEMS, ("u8", "f16", "f32")):
+        yield f"{case.text}, from {source}", functools.partial(run_stem, case, source)
+
+
 def main(share=0, shares=1):
-    work = list(chosen())[share::shares]
-    for done, (case, names) in enumerate(work, 1):
-        ran = [name for name, _, _ in outputs(case, make_operands(case), only=names)]
-        print(f"{done} of {len(work)}: {len(ran)} kernels on {case.text}", flush=True)
+    own = list(work())[share::shares]
+    for done, (text, run) in enumerate(own, 1):
+        print(f"{done} of {len(own)}: {len(run())} kernels on {text}", flush=True)
 
 
 if __name__ == "__main__":

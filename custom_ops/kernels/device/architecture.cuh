@@ -16,7 +16,8 @@ inline constexpr bool kTuring = false;
 
 // Whether tensors may have the type, and whether tensor cores multiply it, float as TF32.
 template <class T> constexpr bool kHasType = !kTuring || !std::is_same_v<T, __nv_bfloat16>;
-template <class T> constexpr bool kMultiplies = !kTuring || std::is_same_v<T, __half>;
+template <class T>
+constexpr bool kMultiplies = !kTuring || std::is_same_v<T, __half> || sizeof(T) == 1;
 
 // The whole of a kernel that the host never launches on this architecture.
 __device__ __forceinline__ void absent() { __trap(); }

@@ -32,12 +32,32 @@ __device__ __forceinline__ void mma(SumOf<T>* sums, const uint32_t (&a)[2], uint
     absent();
 }
 
-// The same with rows of 32 bytes, in any type.
+// With rows of 32 bytes, unsigned in a and signed in b. Turing takes a quarter at a time.
+__device__ __forceinline__ void mma_of_bytes(uint32_t* sums, const uint32_t (&a)[4], uint32_t b0,
+                                             uint32_t b1) {
+  if constexpr (kTuring) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                   : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+                   : "r"(a[i]), "r"(i < 2 ? b0 : b1));
+  } else {
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
+}
+
+// With rows of 32 bytes, in any type.
 template <class T>
 __device__ __forceinline__ void mma(SumOf<T>* sums, const uint32_t (&a)[4], uint32_t b0,
                                     uint32_t b1) {
   if constexpr (!kMultiplies<T>)
     absent();
+  else if constexpr (sizeof(T) == 1)
+    mma_of_bytes(sums, a, b0, b1);
   else if constexpr (kTuring)
     mma<T>(sums, {a[0], a[1]}, b0), mma<T>(sums, {a[2], a[3]}, b1);
   else

@@ -15,8 +15,9 @@ namespace onnxfuse {
 // The tile is kTilesM blocks of 16 rows in each warp, by kColumns. With kShuffles, an aligned store
 // follows the stage's Shuffle.
 template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Accumulator {
-  static constexpr int kRun = 16 / sizeof(T);  // neighbouring filters held by one thread
-  static constexpr int kChunk = 4 * kRun;      // and by a quad
+  static constexpr int kRun =
+      run_length(sizeof(T), kColumns);     // neighbouring filters held by one thread
+  static constexpr int kChunk = 4 * kRun;  // and by a quad
   static constexpr int kChunks = kColumns / kChunk;
   static constexpr int kRows = 2 * kTilesM;  // row i is lane / 4 + 8 * (i % 2) of block i / 2
   using Run = Vector<T, kRun>;
@@ -42,27 +43,29 @@ template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Acc
     return row / 2 * (kColumns / 2) + (i / 2 * kChunks + chunk) * 4 + row % 2 * 2 + i % 2;
   }
 
-  __device__ __forceinline__ float& at(int row, int chunk, int i) {
+  __device__ __forceinline__ SumOf<T>& at(int row, int chunk, int i) {
     return sums[row / 2][index_of(row % 2, chunk, i)];
   }
 
-  // Starts a tile of the filters from `begin` up to `end`, from `bias` if that is not null.
-  __device__ __forceinline__ void start(int begin, int end, const float* bias,
+  // Starts a tile of the filters from `begin` up to `end`, from `biases` if that is not null.
+  __device__ __forceinline__ void start(int begin, int end, const void* biases,
                                         bool aligned = true) {
+    using Biases = Vector<SumOf<T>, kRun>;
+    const auto* const bias = static_cast<const SumOf<T>*>(biases);
     first_filter = begin + threadIdx.x % 4 * kRun, end_filter = end;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int filter = first_filter + chunk * kChunk;
-      Vector<float, kRun> values{};
+      Biases values{};
       if (aligned) {
-        if (bias && filter < end) values = Vector<float, kRun>::load(bias + filter);
+        if (bias && filter < end) values = Biases::load(bias + filter);
       } else {
 #pragma unroll
         for (int i = 0; i < kRun; ++i)
           if (bias && filter + i < end) values.words[i] = bias[filter + i];
       }
 #pragma unroll
-      for (int i = 0; i < kRows * kRun; ++i) at(i / kRun, chunk, i % kRun) = values[i % kRun];
+      for (int i = 0; i < kRows * kRun; ++i) at(i / kRun, chunk, i % kRun) = values.words[i % kRun];
     }
   }
 
@@ -87,6 +90,7 @@ template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Acc
   // With kRepeats, the residual may be broadcast along any axis but the channels.
   template <bool kRepeats = false>
   __device__ __forceinline__ void prefetch_residual(const OutputStage& stage, Run* slots) const {
+    if constexpr (sizeof(Run) < 16) return;
     CopyBatch<kChunks * kRows> batch;
     each_residual<kRepeats>(stage, [&](int row, int chunk, const T* from) {
       batch.start(chunk * kRows + row, {slots + (chunk * kRows + row) * 32, from});

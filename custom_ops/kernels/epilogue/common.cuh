@@ -31,20 +31,29 @@ template <class T> __device__ __forceinline__ float gelu(float x) {
   return gate<T>(x, kGateScale<T> * (x * (0.797828138f + s * (3.64687927e-2f + s * high))));
 }
 
-template <class T, int N>
-__device__ __forceinline__ void activate(const CommonEpilogue& e, float (&values)[N]) {
+// Applies a common activation that is no clamp, or else calls `otherwise`.
+template <class T, int N, class Otherwise>
+__device__ __forceinline__ void bend(ActivationKind kind, float alpha, float (&values)[N],
+                                     Otherwise otherwise) {
   using enum ActivationKind;
-  if (e.kind == kIdentity) return;
-  if (e.kind == kSilu)
+  if (kind == kSilu)
     detail::map(values, [](float x) { return silu<T>(x); });
-  else if (e.kind == kLeakyRelu)
-    detail::map(values, [&](float x) { return x < 0 ? e.alpha * x : x; });
-  else if (e.kind == kHardSwish)
+  else if (kind == kLeakyRelu)
+    detail::map(values, [&](float x) { return x < 0 ? alpha * x : x; });
+  else if (kind == kHardSwish)
     detail::map(values, [](float x) { return detail::hard_swish(x); });
-  else if (e.kind == kGelu)
+  else if (kind == kGelu)
     detail::map(values, [](float x) { return gelu<T>(x); });
   else
+    otherwise();
+}
+
+template <class T, int N>
+__device__ __forceinline__ void activate(const CommonEpilogue& e, float (&values)[N]) {
+  if (e.kind == ActivationKind::kIdentity) return;
+  bend<T>(e.kind, e.alpha, values, [&] {
     detail::map(values, [&](float x) { return detail::clip(x, e.early.low, e.early.high); });
+  });
 }
 
 template <int N>

@@ -12,5 +12,11 @@ inline constexpr Features kCommonEpilogue = {Feature::kBias, Feature::kActivatio
 inline constexpr Features kGeneralEpilogue =
     kCommonEpilogue | Features{Feature::kResidual, Feature::kBroadcast, Feature::kResidualRange,
                                Feature::kUncommonEpilogue};
+// quantized.cuh, and the same with any window.
+inline constexpr Features kQuantizedEpilogue =
+    kCommonEpilogue | Features{Feature::kInt8, Feature::kVariableWeights, Feature::kInputRange,
+                               Feature::kResidual, Feature::kResidualRange};
+inline constexpr Features kQuantizedLayer =
+    kQuantizedEpilogue | kPlanarWindow | Features{Feature::kDepth, Feature::kGroups};
 
 }  // namespace onnxfuse

@@ -9,6 +9,11 @@ namespace onnxfuse {
 struct ConvBuffers;
 struct ConvProblem;
 
+// The neighbouring filters that a thread holds of a tile: 16 bytes, or all that it has.
+constexpr int run_length(int element_bytes, int columns) {
+  return 16 / element_bytes < columns / 4 ? 16 / element_bytes : columns / 4;
+}
+
 // y = last(activation(sum) + z), where the epilogue is_common().
 struct CommonEpilogue {
   int applies = false, adds = false;

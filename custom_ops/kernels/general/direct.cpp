@@ -24,10 +24,13 @@ void run(const Variant&, Schedule& plan, const Block& block, const Queue& queue)
 void add_kernels(KernelTable& table) {
   using enum Feature;
   const Features features =
-      kEveryType | kUserInput | kPrologue | kPlanarWindow | kEveryPadding | kGeneralEpilogue |
-      kEveryStore | Features{kInputRange, kInputNorm, kInputSnake,      kSnake,     kTransposed,
-                             kGroups,     kDepth,     kVariableWeights, kUnaligned, kHuge};
-  table.add({"direct", {}, {{{features}}}}, Variant{}, KernelFunctions{schedule, estimate, run});
+      kEveryType | kUserInput | kByteEnds | kPrologue | kPlanarWindow | kEveryPadding |
+      kGeneralEpilogue | kEveryStore |
+      Features{kInputRange, kInputNorm, kInputSnake,      kSnake,     kTransposed,
+               kGroups,     kDepth,     kVariableWeights, kUnaligned, kHuge};
+  const Features quantized = kQuantizedLayer | Features{kUnaligned, kHuge};
+  table.add({"direct", {}, {{{features}}, {{quantized}}}}, Variant{},
+            KernelFunctions{schedule, estimate, run});
 }
 
 }  // namespace onnxfuse::direct

@@ -1,7 +1,7 @@
 #include "kernels/device/architecture.cuh"
 #include "kernels/device/launch.cuh"
 #include "kernels/general/direct.hpp"
-#include "ops/conv_reference.hpp"
+#include "ops/bytes/reference.hpp"
 
 namespace onnxfuse::direct {
 namespace {
@@ -22,7 +22,7 @@ __global__ void conv(const __grid_constant__ ConvProblem problem,
 }  // namespace
 
 Function function_for(DataType weights) {
-  return with_type(weights, []<class T>(T) -> Function { return conv<T>; });
+  return with_type_or<int8_t>(weights, []<class T>(T) -> Function { return conv<T>; });
 }
 
 }  // namespace onnxfuse::direct

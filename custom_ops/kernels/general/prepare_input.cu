@@ -242,7 +242,7 @@ template <class T, class Input> __global__ void prepare_runs(const __grid_consta
           operands[i] = float(vector[samples[i] * pitch + channels[i]]);
         return Vector<V, kRun>::from_floats(operands);
       },
-      [&](int i) { return float(T(x[i])); });
+      [&](int i) { return float(T(float(x[i]))); });
   Vector<T, kRun>::from_floats(values).store(p.y + first);
 }
 
@@ -284,8 +284,11 @@ void launch_runs(const ConvProblem& problem, const ConvBuffers& buffers, int64_t
                          Divisor(slabs)};
   const int blocks =
       slabs > 1 ? ceil_div(pixels, kSide) * slabs : ceil_div(gather.count, kThreads * kRun);
-  launch(problem.types.input == DataType::kFloat32 ? prepare_runs<T, float> : prepare_runs<T, T>,
-         {dim3(blocks), dim3(kThreads)}, queue.device, queue.stream, gather);
+  auto kernel =
+      problem.types.input == DataType::kFloat32 ? prepare_runs<T, float> : prepare_runs<T, T>;
+  if constexpr (std::is_same_v<T, __half>)
+    if (problem.types.input == DataType::kUInt8) kernel = prepare_runs<T, uint8_t>;
+  launch(kernel, {dim3(blocks), dim3(kThreads)}, queue.device, queue.stream, gather);
 }
 
 }  // namespace

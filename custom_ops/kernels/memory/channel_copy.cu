@@ -103,7 +103,8 @@ const char* run_on_gpu(const ChannelCopy& copy, const Device& device, cudaStream
   const auto run = bytes == 16  ? copy_words<uint4>
                    : bytes == 8 ? copy_words<uint2>
                    : bytes == 4 ? copy_words<uint32_t>
-                                : copy_words<uint16_t>;
+                   : bytes == 2 ? copy_words<uint16_t>
+                                : copy_words<uint8_t>;
   run(copy, device, stream);
   return "channel_copy";
 }

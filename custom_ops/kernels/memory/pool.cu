@@ -1,5 +1,6 @@
 // Pool. A thread computes one vector of channels of one output pixel.
 #include "kernels/device/divisor.hpp"
+#include "kernels/memory/bytes.hpp"
 #include "kernels/memory/elementwise.cuh"
 #include "kernels/memory/pool_accumulator.cuh"
 
@@ -140,6 +141,7 @@ const char* run_on_gpu(const Pool& pool, const Device& device, cudaStream_t stre
   for (const PoolAxis& axis : pool.axes) inputs *= axis.input, outputs *= axis.output;
   require_countable(inputs);
   require_countable(outputs);
+  if (pool.type == DataType::kUInt8) return bytes::max_pool(pool, device, stream);
   const int64_t pitches = pool.channels | pool.input_gap | pool.output_gap;
   const int bytes = access_bytes(pitches * size_of(pool.type), {pool.input, pool.output});
   return with_vector(pool.type, bytes, [&](auto value, auto width) {

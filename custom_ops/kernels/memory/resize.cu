@@ -6,6 +6,7 @@
 
 #include "kernels/device/divisor.hpp"
 #include "kernels/device/vector.cuh"
+#include "kernels/memory/bytes.hpp"
 #include "kernels/memory/elementwise.cuh"
 #include "ops/resize.hpp"
 
@@ -242,6 +243,7 @@ const char* run_on_gpu(const Resize& resize, const Device& device, cudaStream_t 
     launch_doubling(resize, device, stream);
     return "resize_double";
   }
+  if (resize.type == DataType::kUInt8) return bytes::resize_nearest(resize, device, stream);
   return with_type(resize.type, [&]<class T>(T) {
     return vectors ? launch_strips<T, false>(resize, device, stream)
                    : launch_strips<T, true>(resize, device, stream);

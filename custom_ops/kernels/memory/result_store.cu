@@ -301,6 +301,7 @@ void launch_tiles(const ResultStore& step, const Device& device, cudaStream_t st
 const char* run_on_gpu(const ResultStore& step, const Device& device, cudaStream_t stream) {
   using namespace storing;
   const ConvProblem& p = step.problem;
+  if (p.types.output == DataType::kUInt8) return run_on_gpu(step.as_requantize(), device, stream);
   require_countable(p.output_pixels() * p.filters);
   require_countable(extent_of(p, Operand::kY).elements);
   const int64_t pitches =

@@ -20,7 +20,10 @@ bool pool_fits(const ConvProblem& problem, const ConvProblem& pool) {
 
 bool accepts(const Variant& variant, const ConvProblem& problem) {
   const auto& [depth, height, width] = problem.axes;
-  return problem.input_pixels() * problem.input_pitch() <= UINT32_MAX &&
+  const bool converts = problem.prologue.any() || problem.types.input == DataType::kUInt8 ||
+                        problem.types.output == DataType::kUInt8;
+  return converts == variant.converts && problem.prologue.activation.is_clamp() &&
+         problem.input_pixels() * problem.input_pitch() <= UINT32_MAX &&
          height.kernel == variant.height && height.stride == variant.stride &&
          height.dilation == 1 && width.stride <= 1 << 16 &&
          width.kernel * problem.channels <= 4 * variant.slots &&
@@ -75,6 +78,12 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   p.out = OutputStage(problem, buffers);
   if (variant.pools) p.out.output = block.steps.back().buffers.output();
   p.input = buffers.get(Operand::kX), p.weights = buffers.get(Operand::kW);
+  p.byte_input = problem.types.input == DataType::kUInt8;
+  p.byte_output = problem.types.output == DataType::kUInt8;
+  p.input_scale = buffers.get<float>(Operand::kInputScale);
+  p.input_shift = buffers.get<float>(Operand::kInputShift);
+  p.input_clamp = Clamp(problem.prologue.activation);
+  p.output_grid = ByteGrid(problem.quantization.output);
   if (plan.parts) p.partials = static_cast<PartialSums*>(queue.workspace);
   launch(variant.function, {plan.grid, dim3(kThreads)}, queue.device, queue.stream, p);
   if (plan.parts)
@@ -90,15 +99,19 @@ void add_variant(KernelTable& table, const Variant& variant) {
   Pattern pattern = {{operands | kUserInput | kInputRange | kPlanarWindow | kCommonEpilogue,
                       {.stored = !variant.pools}}};
   if (takes_pad_modes(variant.stride)) pattern[0].features = pattern[0].features | kEveryPadding;
-  if (variant.pools)
-    pattern.push_back(
-        {operands | Features{kGroups, kWindow, kStride, kZeroPadding}, {StepKind::kMaxPool, 1}});
+  if (variant.converts)
+    pattern[0].features =
+        pattern[0].features | kByteEnds | Features{kInputAffine, kInputActivation};
+  Features pool = operands | Features{kGroups, kWindow, kStride, kZeroPadding};
+  pool.add(kInt8, variant.converts);
+  if (variant.pools) pattern.push_back({pool, {StepKind::kMaxPool, 1}});
   std::vector<Pattern> patterns = {pattern};
-  if (makes_norms(size_of(variant.type), variant.height, variant.stride))
+  if (!variant.converts && makes_norms(size_of(variant.type), variant.height, variant.stride))
     patterns.push_back({pattern[0], kNormStep});
   table.add({join_text(name_of(variant.family), "_image_", tensor_core_name_of(variant.type), "_",
                        variant.height, "s", variant.stride, "_", variant.columns,
-                       variant.pools ? "_pool" : "", "_blocks", variant.blocks_per_sm),
+                       variant.pools ? "_pool" : "", variant.converts ? "_converting" : "",
+                       "_blocks", variant.blocks_per_sm),
              variant.family == Family::kSm90 ? Abilities{Ability::kWgmma} : mma_for(variant.type),
              patterns},
             variant, KernelFunctions{schedule, estimate, run});

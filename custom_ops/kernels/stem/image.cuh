@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/device/bytes.cuh"
 #include "kernels/device/launch.cuh"
 #include "kernels/device/sm90/shared_layout.hpp"
 #include "kernels/epilogue/moments.cuh"
@@ -49,15 +50,26 @@ __device__ __forceinline__ void arrange_weights(const Params& p, char* tiles) {
   }
 }
 
+// Quantizes a run that would have gone to `place` in an output of its own type.
+template <class T>
+__device__ __forceinline__ void store_bytes(const Params& p, const T* place, const uint4& run) {
+  const Vector<T, 8> rounded{{run.x, run.y, run.z, run.w}};
+  float values[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = rounded[i];
+  char* const to = static_cast<char*>(p.out.output) + (place - static_cast<T*>(p.out.output));
+  *reinterpret_cast<uint2*>(to) = quantize(p.output_grid, values);
+}
+
 template <class T, int kHeight, int kStride, int kSlots, int kColumns, bool kPools, class Products,
-          int kBlocks>
+          bool kConverts, int kBlocks>
 __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant__ Params p) {
   if constexpr (!kMultiplies<T>) return absent();
-  using Rows = Window<T, kHeight, kStride, kSlots>;
+  using Rows = Window<T, kHeight, kStride, kSlots, kConverts>;
   using Sums = Accumulator<T, 1, kColumns>;
   using Pool = Pooler<T, kColumns>;
   constexpr int kKept = kHeight - kStride;
-  constexpr bool kMakesNorms = makes_norms(sizeof(T), kHeight, kStride);
+  constexpr bool kMakesNorms = !kConverts && makes_norms(sizeof(T), kHeight, kStride);
   __shared__ __align__(1024) char tiles[Rows::kProducts * kColumns * 32];
   __shared__ __align__(16) float bias[kColumns];
   release_next_kernel();
@@ -66,6 +78,7 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
       threadIdx.x < kColumns ? bias_of(p.out, blockIdx.y * kColumns + threadIdx.x) : 0;
   arrange_weights<T, Rows, kHeight, kColumns>(p, tiles);
   if (threadIdx.x < kColumns) bias[threadIdx.x] = own_bias;
+  if (kConverts && threadIdx.x < 32) Rows::keep_affine(p);
   Products::publish_weights();
   __syncthreads();
   wait_for_inputs();
@@ -122,9 +135,11 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
     T* to = output_at<T>(p.out, (sample * p.stored_height + first_row) * p.stored_width + stored_x,
                          first_filter);
     const auto store = [&](int index, int side, int chunk, const uint4& run) {
-      if (index < rows && chunk * Sums::kChunk < filters[side])
-        *reinterpret_cast<uint4*>(to + side * 8 * int64_t{p.out.output_pitch} +
-                                  chunk * Sums::kChunk) = run;
+      if (index >= rows || chunk * Sums::kChunk >= filters[side]) return;
+      T* const place = to + side * 8 * int64_t{p.out.output_pitch} + chunk * Sums::kChunk;
+      if constexpr (kConverts)
+        if (p.byte_output) return store_bytes(p, place, run);
+      *reinterpret_cast<uint4*>(place) = run;
     };
     const auto next_row_exists = [&] { return unsigned(y++) < p.out.extents[1].value(); };
     std::conditional_t<kMakesNorms, RunningMoments<T, Sums>, std::nullptr_t> moments;
@@ -178,13 +193,13 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
 
 // Adds one kernel, once for each count of resident blocks.
 template <class T, int kHeight, int kStride, int kSlots, int kColumns, bool kPools, class Products,
-          int... kBlocks>
+          bool kConverts, int... kBlocks>
 void add_kernel(KernelTable& table) {
   for (const int blocks : {kBlocks...})
-    add_variant(
-        table,
-        {Products::kFamily, kDataTypeOf<T>, kHeight, kStride, kSlots, kColumns, kPools, blocks,
-         conv<T, kHeight, kStride, kSlots, kColumns, kPools, Products, std::max({kBlocks...})>});
+    add_variant(table, {Products::kFamily, kDataTypeOf<T>, kHeight, kStride, kSlots, kColumns,
+                        kPools, kConverts, blocks,
+                        conv<T, kHeight, kStride, kSlots, kColumns, kPools, Products, kConverts,
+                             std::max({kBlocks...})>});
 }
 
 }  // namespace onnxfuse::image

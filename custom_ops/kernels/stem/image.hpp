@@ -21,6 +21,7 @@ struct Variant {
   DataType type;
   int height, stride, slots, columns;
   bool pools;
+  bool converts;  // it takes a scale, shift and clamp on the input, and bytes at either end
   int blocks_per_sm;
   void (*function)(Params);
 };

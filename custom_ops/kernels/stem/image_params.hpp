@@ -1,6 +1,7 @@
 // The parameters of a kernel for an image network's first layer.
 #pragma once
 
+#include "kernels/device/byte_grid.hpp"
 #include "kernels/epilogue/stage.hpp"
 #include "kernels/memory/moments.hpp"
 #include "kernels/stem/source.hpp"
@@ -30,6 +31,12 @@ struct Params {
   int items;
   PartialSums* partials;  // if a norm is made; each item is a part of its statistics
   int pool_top, pool_left, stored_height, stored_width;
+
+  // Of a kernel that converts.
+  int byte_input, byte_output;
+  const float *input_scale, *input_shift;
+  Clamp input_clamp;
+  ByteGrid output_grid;
 };
 
 }  // namespace onnxfuse::image

@@ -10,7 +10,7 @@ namespace onnxfuse::image {
 
 // A filter's row has up to 4 * kSlots elements, channel by channel. Lane q of a quad holds elements
 // q, q + 4 and so on, in kWords registers, for each of its two pixels.
-template <class T, int kHeight, int kStride, int kSlots> class Window {
+template <class T, int kHeight, int kStride, int kSlots, bool kConverts = false> class Window {
  public:
   static constexpr int kPerWord = 4 / sizeof(T), kWords = ceil_div(kSlots, kPerWord);
   static constexpr int kProducts = ceil_div(kHeight * kWords, 2);
@@ -35,6 +35,15 @@ template <class T, int kHeight, int kStride, int kSlots> class Window {
     }
   }
 
+  // The scales and shifts of each lane's pairs of elements, for which registers are short. The
+  // first warp writes them.
+  static __device__ __forceinline__ void keep_affine(const Params& p) {
+    int channel = threadIdx.x / 8 * 8 + threadIdx.x % 2 * 4 + threadIdx.x % 8 / 2;
+    p.kernel_width.peel(channel), channel = min(channel, p.channels - 1);
+    reinterpret_cast<float2*>(affine())[threadIdx.x] = {p.input_scale ? p.input_scale[channel] : 1,
+                                                        p.input_shift ? p.input_shift[channel] : 0};
+  }
+
   // Asks L2 for `count` rows of the strip from `top`.
   __device__ __forceinline__ void prefetch(int top, int count) const {
     const int lane = threadIdx.x % 32, side = lane / 4 % 2;
@@ -46,13 +55,17 @@ template <class T, int kHeight, int kStride, int kSlots> class Window {
     for (int y = max(top, 0) + lane / 8; y < min(top + count, p_.height); y += 4) {
       const uint64_t index = image_ + offset + y * p_.row_stride;
       asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(p_.input) +
-                                                    index * (p_.float_input ? 4 : 2)));
+                                                    index * (p_.float_input ? 4
+                                                             : has_bytes()  ? 1
+                                                                            : 2)));
     }
   }
 
   template <int kRows> __device__ __forceinline__ void load(int top, Raw<kRows>& raw) const {
     if (sizeof(T) == 4 || p_.float_input)
       load_as<uint32_t>(top, raw);
+    else if (has_bytes())
+      load_as<uint8_t>(top, raw);
     else
       load_as<uint16_t>(top, raw);
   }
@@ -62,13 +75,15 @@ template <class T, int kHeight, int kStride, int kSlots> class Window {
 #pragma unroll
     for (int i = 0; i < (kHeight - kRows) * kWords * 2; ++i) at(i) = at(i + kRows * kWords * 2);
     if constexpr (sizeof(T) == 4)
-      append(top, raw, [](uint32_t x, uint32_t) { return round_to_tf32(__uint_as_float(x)); });
+      append(top, raw, [](uint32_t x, uint32_t, int) { return round_to_tf32(__uint_as_float(x)); });
+    else if constexpr (kConverts)
+      convert(top, raw);
     else if (p_.float_input)
-      append(top, raw, [](uint32_t x, uint32_t y) {
+      append(top, raw, [](uint32_t x, uint32_t y, int) {
         return pack_pair<T>(__uint_as_float(x), __uint_as_float(y));
       });
     else
-      append(top, raw, [](uint32_t x, uint32_t y) { return __byte_perm(x, y, 0x5410); });
+      append(top, raw, [](uint32_t x, uint32_t y, int) { return __byte_perm(x, y, 0x5410); });
   }
 
  private:
@@ -76,6 +91,29 @@ template <class T, int kHeight, int kStride, int kSlots> class Window {
 
   __device__ __forceinline__ bool repeats_pixels() const {
     return takes_pad_modes(kStride) && p_.pad_mode != PadMode::kZeros;
+  }
+
+  static __device__ __forceinline__ float4* affine() {
+    __shared__ float4 pairs[16];
+    return pairs;
+  }
+
+  __device__ __forceinline__ bool has_bytes() const { return kConverts && p_.byte_input; }
+
+  template <int kRows> __device__ __forceinline__ void convert(int top, const Raw<kRows>& raw) {
+    const auto with = [&](auto value_of) {
+      append(top, raw, [&](uint32_t x, uint32_t y, int slot) {
+        const float4 both = affine()[slot / 2 * 4 + threadIdx.x % 4];
+        return pack_clamped_pair<T>(p_.input_clamp, fmaf(value_of(x), both.x, both.y),
+                                    fmaf(value_of(y), both.z, both.w));
+      });
+    };
+    if (p_.float_input)
+      with([](uint32_t x) { return __uint_as_float(x); });
+    else if (p_.byte_input)
+      with([](uint32_t x) { return float(int(x)); });
+    else
+      with([](uint32_t x) { return unpack_pair<T>(x).x; });
   }
 
   template <class Bits, int kRows>
@@ -100,7 +138,7 @@ template <class T, int kHeight, int kStride, int kSlots> class Window {
       for (int i = 0; i < 2 * kWords; ++i) {
         const int slot = i / 2 * kPerWord;
         at((kHeight - kRows + r) * kWords * 2 + i) =
-            pack(raw[r][slot][i % 2], raw[r][min(slot + 1, kSlots - 1)][i % 2]) &
+            pack(raw[r][slot][i % 2], raw[r][min(slot + 1, kSlots - 1)][i % 2], slot) &
             masks_[i / 2][i % 2] & inside;
       }
     }

@@ -117,7 +117,8 @@ class FusedConv final : public Operator {
     const Shape shape = pool_kernel_.empty() ? tail.output_shape : fit_pool(job, z);
     const DataType type = problem.types.weights;
     const Stored y = output_.open(call, shape, type);
-    require(y.type == type || (pool_kernel_.empty() && !norm_.is_set()),
+    const bool may_pool = y.type == DataType::kUInt8 || pool_kernel_.empty();
+    require(y.type == type || (may_pool && !norm_.is_set()),
             "a pool or a norm needs an output of the weights' type");
     std::optional<NormStatistics> norm = norm_.open(call, y.shape, type);
     if (!y.range.data) return;
@@ -153,7 +154,7 @@ class FusedConv final : public Operator {
     ConvProblem& problem = job.problem;
     const DataType type = w.type();
     problem.types = {x.type(), type, type};
-    if (form_ == Form::kGemm || x.type() != DataType::kFloat32) x.require_type(type);
+    if (form_ == Form::kGemm || !problem.types.is_valid()) x.require_type(type);
     problem.allow_tf32 = math_.allows_tf32(job.call, type);
     problem.constant_weights = constants_.hold(job.call);
     problem.channels_first_input = channels_first_;

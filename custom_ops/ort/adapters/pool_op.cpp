@@ -34,6 +34,7 @@ class PoolOperator final : public Operator {
   void compute(Call& call) const override {
     Tensor x = call.input("X");
     x.require_rank(3, kMaxRank);
+    require(x.type() != DataType::kUInt8 || mode_ == PoolMode::kMax, "uint8 takes only mode max");
     const int64_t gap = source_.narrow(x);
     Pool pool{.type = x.type(), .mode = mode_, .batch = x.shape[0], .channels = x.shape.channels()};
     const int rank = x.shape.rank() - 2;

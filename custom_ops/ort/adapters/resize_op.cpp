@@ -24,6 +24,7 @@ class SpatialResize final : public Operator {
   void compute(Call& call) const override {
     const Tensor x = call.input("X"), sizes = call.optional_input("sizes");
     x.require_rank(3, kMaxRank);
+    require(x.type() != DataType::kUInt8 || !linear_, "uint8 takes only mode nearest");
     const int rank = x.shape.rank() - 2;
     require(sizes.present == scales_.empty(),
             "exactly one of scales (floats) and sizes must be given");

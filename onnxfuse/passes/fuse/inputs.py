@@ -2,6 +2,7 @@
 
 from onnxfuse.analysis.chains import fits_input_gate
 from onnxfuse.analysis.convs import regroups_input
+from onnxfuse.analysis.features import features
 from onnxfuse.analysis.prologues import prologue_of, take_prologue
 from onnxfuse.analysis.views import channels_last
 from onnxfuse.ir.graph import FLOAT, Graph, Node
@@ -18,6 +19,8 @@ def fuse_inputs(graph: Graph) -> None:
     for conv in convs:
         _read_channels_first(conv)
         _read_float32(conv)
+        if _take_saturation(conv):
+            _read_float32(conv)
     graph.tidy()
 
 
@@ -47,6 +50,18 @@ def _read_channels_first(conv: Node) -> None:
     if not is_free and (regroups_input(conv) or x.sole_reader):
         conv.inputs[Input.X] = transpose.inputs[0]
         conv.attrs["input_layout"] = "channels_first"
+
+
+def _take_saturation(conv: Node) -> bool:
+    """A stem takes the Clip that is left of a quantized image's pair."""
+    clip = conv.inputs[Input.X].producer
+    if clip is None or clip.grid is None or not regroups_input(conv):
+        return False
+    if any(name.startswith("input_") for name in features(conv) - {"input_layout"}):
+        return False
+    conv.inputs[Input.X] = clip.inputs[0]
+    conv.attrs |= {"input_activation": "Clip", "input_activation_params": list(clip.grid.bounds)}
+    return True
 
 
 def _read_float32(conv: Node) -> None:

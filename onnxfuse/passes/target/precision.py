@@ -120,6 +120,12 @@ class _Converter:
         self.castable: set[Tensor] = set()
 
     def visit(self, node: Node) -> None:
+        if node.kind in schema.BYTE_OPS:  # They read any float type but bfloat16, and write one.
+            if node.inputs[0].dtype == BFLOAT16:
+                node.inputs[0] = self._cast(node.inputs[0], FLOAT)
+            if node.outputs[0].dtype in (FLOAT, BFLOAT16):
+                self._retype(node, 0, FLOAT16, emulated=False)
+            return
         if self._widens(node):
             self._widen(node)
             return
@@ -206,6 +212,9 @@ class _Converter:
         if node.op == schema.POINTWISE:
             variables = [tensor for tensor in variables if not _is_mask(tensor)]
         if node.op in _PRODUCTS:
+            if self.graph.context.keeps_unquantized and node.weight_steps is None:
+                node.reason = "it is not quantized"
+                return False
             if any(t.producer and t.producer.op == "DequantizeLinear" for t in variables):
                 node.reason = "it reads a quantized tensor"
                 return False

@@ -80,8 +80,12 @@ def _pad_filters(graph: Graph, conv: Node) -> None:
     is_free = conv.attrs["group"] == 1 and not features(conv) & {"Z", "shortcut"}
     if not added or filters <= _MAX_UNPADDED_FILTERS or not is_free:
         return
+    repeat_filters(graph, conv, filters + added)
+    conv.attrs["kept_filters"] = filters
+
+
+def repeat_filters(graph: Graph, conv: Node, count: int) -> None:
     for index in (Input.W, *schema.OUTPUT_VECTORS):
         if isinstance(constant := conv.input(index), Constant):
-            values = constant.array.take(range(filters + added), axis=0, mode="wrap")
+            values = constant.array.take(range(count), axis=0, mode="wrap")
             conv.inputs[index] = graph.constant(f"{constant.name}_padded", values, constant.dtype)
-    conv.attrs["kept_filters"] = filters

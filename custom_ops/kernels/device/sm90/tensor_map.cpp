@@ -27,6 +27,11 @@ CUtensorMapDataType element_type(DataType type) {
       return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
     case DataType::kBFloat16:
       return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    case DataType::kUInt8:
+    case DataType::kInt8:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case DataType::kInt32:
+      return CU_TENSOR_MAP_DATA_TYPE_INT32;
   }
   __builtin_unreachable();
 }

@@ -18,6 +18,9 @@ namespace gmma = cute::SM90::GMMA;
     using Shared = gmma::MMA_64x##N##x8_F32TF32TF32_SS_TN<>;                                \
     using Registers = gmma::MMA_64x##N##x8_F32TF32TF32_RS_TN<>;                             \
   };                                                                                        \
+  template <> struct WgmmaAtoms<int8_t, N> {                                                \
+    using Shared = gmma::MMA_64x##N##x32_S32U8S8_SS_TN;                                     \
+  };                                                                                        \
   template <> struct WgmmaAtoms<__half, N> {                                                \
     using Shared = gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>;      \
     using Registers = gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>;   \

@@ -39,7 +39,9 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
   auto* const residuals = reinterpret_cast<typename Sums::Run*>(shared_at(p.residuals_offset)) +
                           S::warp() * (S::kSums / Sums::kRun * 32) + S::lane();
   const int first_filter = place.first_filter + S::warp_column();
-  if (leads && p.residual_read == ResidualRead::kIntoSums)
+  if constexpr (sizeof(T) == 1)
+    quantized::start(accumulator, p.out, p.bytes, first_filter, place.end_filter, leads);
+  else if (leads && p.residual_read == ResidualRead::kIntoSums)
     start_from_residual(p, first_filter, place.end_filter, accumulator);
   else
     accumulator.start(first_filter, place.end_filter, leads ? p.out.bias : nullptr);
@@ -67,18 +69,22 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
   if (blockDim.y > 1) join_teams<S>(accumulator);
   if (!leads) return;
   const auto* prefetched = p.residual_read >= ResidualRead::kEarly ? residuals : nullptr;
-  const auto common = [&] {
-    typename Sums::Words words;
-    accumulator.finish_common(p.out, prefetched, words);
-    accumulator.store_words(p.out, words);
-    if constexpr (kImages)
-      if (p.partials) write_moments<S>(p, place_again(), accumulator, words);
-  };
-  if constexpr (has_general_epilogue(kFeed, S::kColumns))
-    choose_epilogue<true>(p.out, common,
-                          [&] { accumulator.template store<16, kImages>(p.out, prefetched); });
-  else
-    common();
+  if constexpr (sizeof(T) == 1) {
+    quantized::finish(accumulator, p.out, p.bytes, prefetched);
+  } else {
+    const auto common = [&] {
+      typename Sums::Words words;
+      accumulator.finish_common(p.out, prefetched, words);
+      accumulator.store_words(p.out, words);
+      if constexpr (kImages)
+        if (p.partials) write_moments<S>(p, place_again(), accumulator, words);
+    };
+    if constexpr (has_general_epilogue(kFeed, S::kColumns))
+      choose_epilogue<true>(p.out, common,
+                            [&] { accumulator.template store<16, kImages>(p.out, prefetched); });
+    else
+      common();
+  }
 }
 
 template <class T, Feed kFeed, int... kSizes> void add_tile(KernelTable& table) {

@@ -15,7 +15,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   const ConvBuffers& buffers = block.main().buffers;
   ConvProblem problem = whole_sum(block);
   if (p.residual_read == ResidualRead::kIntoSums) problem.epilogue.residual = Residual::kNone;
-  p.out = OutputStage(problem, buffers);
+  p.out = OutputStage(problem, buffers), p.bytes = ByteStage(problem, buffers);
   if (p.out.join == Residual::kNone && std::exchange(p.out.broadcast, 0))
     p.out.residual_pitch = int(p.out.residual_strides[0]);
   const auto connect = [](Source& source, const ConvBuffers& to) {
@@ -43,9 +43,22 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   if (norm) finish_norm(statistics_of(*norm), {p.partials, p.parts, 1}, queue.device, queue.stream);
 }
 
+Features window_of(const Variant& variant) {
+  using enum Feature;
+  const bool gathers = variant.feed == Feed::kGather;
+  Features window = {kWindow, kDilation, kZeroPadding, kDepth, kGroups};
+  window.add(kStride, gathers), window.add(kTransposed, gathers && variant.type != DataType::kInt8);
+  return window;
+}
+
 Declaration declare(const Variant& variant) {
   using enum Feature;
   const Abilities needs = mma_for(variant.type);
+  if (variant.type == DataType::kInt8) {
+    Features layer = kQuantizedEpilogue;
+    if (variant.feed != Feed::kPointwise) layer = layer | window_of(variant);
+    return {variant.name(), needs, {{{layer}}}};
+  }
   const bool general = has_general_epilogue(variant.feed, variant.columns);
   const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
   const Features common =
@@ -56,8 +69,7 @@ Declaration declare(const Variant& variant) {
     return {variant.name(), needs, {{{alone | kPrologue | kInputNorm}}}};
 
   const bool gathers = variant.feed == Feed::kGather, images = variant.serves_images();
-  Features window = {kWindow, kDilation, kZeroPadding, kDepth, kGroups};
-  window.add(kStride, gathers), window.add(kTransposed, gathers);
+  const Features window = window_of(variant);
   Features layer = alone | window;
   layer.add(kShuffle, images), layer.add(kSnake, images && general);
   std::vector<Pattern> patterns = {{{layer}}};
@@ -82,7 +94,7 @@ void add_variants(KernelTable& table, const Instance& instance) {
 }
 
 void add_kernels(KernelTable& table) {
-  for (auto add : {add_f16, add_pointwise_f16, add_bf16, add_tf32}) add(table);
+  for (auto add : {add_f16, add_pointwise_f16, add_bf16, add_tf32, add_int8}) add(table);
 }
 
 }  // namespace onnxfuse::sm80_gemm

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/data_type.hpp"
-#include "kernels/epilogue/stage.hpp"
+#include "kernels/epilogue/byte_stage.hpp"
 #include "kernels/gemm/walk.hpp"
 #include "kernels/memory/moments.hpp"
 #include "plan/forward.hpp"
@@ -100,6 +100,8 @@ struct Params {
 
   PartialSums* partials;  // null, or by [sample, filter, part]; a part is a tile of a phase
   int parts;
+
+  ByteStage bytes;
 };
 
 // What a compiled kernel fixes.
@@ -121,6 +123,6 @@ struct Instance {
 void add_variants(KernelTable& table, const Instance& instance);
 
 void add_f16(KernelTable&), add_bf16(KernelTable&), add_tf32(KernelTable&);
-void add_pointwise_f16(KernelTable&);
+void add_pointwise_f16(KernelTable&), add_int8(KernelTable&);
 
 }  // namespace onnxfuse::sm80_gemm

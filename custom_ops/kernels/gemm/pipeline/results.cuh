@@ -40,8 +40,9 @@ __device__ __forceinline__ void start_from_residual(const Params& p, int begin, 
 // The first team adds the others' sums to its own, in a fixed order. The stages must be free.
 template <class S, class Sums> __device__ __forceinline__ void join_teams(Sums& accumulator) {
   constexpr int kVectors = S::kSums / 4;
-  auto& sums = reinterpret_cast<float (&)[kVectors][4]>(accumulator.sums);
-  float4* const slots = reinterpret_cast<float4*>(shared_at(0)) + threadIdx.x;
+  using Sum = SumOf<typename S::Element>;
+  auto& sums = reinterpret_cast<Sum(&)[kVectors][4]>(accumulator.sums);
+  auto* const slots = reinterpret_cast<Vector<Sum, 4>*>(shared_at(0)) + threadIdx.x;
   if (threadIdx.y > 0) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i)
@@ -54,8 +55,9 @@ template <class S, class Sums> __device__ __forceinline__ void join_teams(Sums& 
   for (int other = 0; other < blockDim.y - 1; ++other) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const float4 part = slots[(other * kVectors + i) * S::kThreads];
-      sums[i][0] += part.x, sums[i][1] += part.y, sums[i][2] += part.z, sums[i][3] += part.w;
+      const Vector<Sum, 4> part = slots[(other * kVectors + i) * S::kThreads];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[i][j] += part.words[j];
     }
   }
 }

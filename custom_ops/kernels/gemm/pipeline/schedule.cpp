@@ -45,6 +45,7 @@ ResidualRead residual_read_of(const ConvProblem& problem) {
   if (has_sample_residual(problem)) return ResidualRead::kIntoSums;
   if (epilogue.residual == Residual::kNone || problem.residual_broadcast)
     return ResidualRead::kNever;
+  if (problem.types.is_quantized()) return ResidualRead::kEarly;
   return epilogue.residual == Residual::kAdd && epilogue.first.kind == ActivationKind::kIdentity
              ? ResidualRead::kIntoSums
              : ResidualRead::kEarly;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/device/mma.cuh"
-#include "kernels/epilogue/accumulator.cuh"
+#include "kernels/epilogue/quantized.cuh"
 #include "kernels/gemm/pipeline/params.hpp"
 
 namespace onnxfuse::sm80_gemm {

@@ -45,8 +45,9 @@ struct Consumer {
   //
   // The tensor cores queue only a product or two. So the work between one step and the next is done
   // in pieces, each in the shadow of one of this step's products, and the last piece is `advance`.
-  template <class Mma, int kProducts, int kTilesM, int kCount, class BlockOffset, class Advance>
-  __device__ __forceinline__ void multiply_step(float (&sums)[kTilesM][kCount], uint32_t layout,
+  template <class Mma, int kProducts, class Sum, int kTilesM, int kCount, class BlockOffset,
+            class Advance>
+  __device__ __forceinline__ void multiply_step(Sum (&sums)[kTilesM][kCount], uint32_t layout,
                                                 uint32_t a, uint32_t b, BlockOffset block_offset,
                                                 Advance advance) {
     const auto product = [&](int k) {

@@ -6,7 +6,9 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "kernels/epilogue/accumulator.cuh"
+#include <bit>
+
+#include "kernels/epilogue/quantized.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/producers.cuh"
 
@@ -33,13 +35,13 @@ __device__ __forceinline__ int pixel_at(const Params& p, int row) {
 
 // Warp w of every block in the cluster sends its sums to warp w of block w % split, which adds
 // them in a fixed order. Returns whether this warp holds the total.
-template <int kTilesM, int kCount>
+template <class Sum, int kTilesM, int kCount>
 __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& shared, int rank,
-                                              int warp, float (&sums)[kTilesM][kCount]) {
+                                              int warp, Sum (&sums)[kTilesM][kCount]) {
   constexpr int kVectors = kTilesM * kCount / 4;
   const int others = (1 << p.split_shift) - 1, owner = warp & others;
-  const float4* slots =
-      shared.exchange + (warp >> p.split_shift) * others * kVectors * 32 + threadIdx.x % 32;
+  const auto* slots = reinterpret_cast<const Vector<Sum, 4>*>(shared.exchange) +
+                      (warp >> p.split_shift) * others * kVectors * 32 + threadIdx.x % 32;
   if (rank != owner) {
     const auto remote = [&](const void* local) {
       return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), owner);
@@ -48,12 +50,14 @@ __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& sha
     const uint32_t barrier = remote(shared.exchanged);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const float* from = &sums[i * 4 / kCount][i * 4 % kCount];
+      const auto from = [&](int j) {
+        return std::bit_cast<uint32_t>(sums[i * 4 / kCount][i * 4 % kCount + j]);
+      };
       asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, "
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, "
           "%4}, "
           "[%5];" ::"r"(to + i * 512),
-          "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3]), "r"(barrier)
+          "r"(from(0)), "r"(from(1)), "r"(from(2)), "r"(from(3)), "r"(barrier)
           : "memory");
     }
     return false;
@@ -63,9 +67,9 @@ __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& sha
   for (int other = 0; other < others; ++other) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      const float4 part = slots[(other * kVectors + i) * 32];
-      float* to = &sums[i * 4 / kCount][i * 4 % kCount];
-      to[0] += part.x, to[1] += part.y, to[2] += part.z, to[3] += part.w;
+      const Vector<Sum, 4> part = slots[(other * kVectors + i) * 32];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[i * 4 / kCount][i * 4 % kCount + j] += part.words[j];
     }
   }
   return true;
@@ -113,13 +117,16 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
   for (int turn = 0; index < p.tiles; index += p.clusters << alternates, ++turn) {
     const Tile tile(p, index, kColumns);
     Sums accumulator;
-    accumulator.start(tile.first_filter, (tile.group + 1) * p.group_filters,
-                      share.rank == 0 ? p.out.bias : nullptr);
+    const int end_filter = (tile.group + 1) * p.group_filters;
+    if constexpr (sizeof(T) > 1)
+      accumulator.start(tile.first_filter, end_filter, share.rank == 0 ? p.out.bias : nullptr);
     const int row = tile.first_row + mainloop.row_offset + warp % 4 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
     for (int i = 0; i < 2 * kTilesM; ++i)
       accumulator.pixels[i] = pixel_at(p, row + i / 2 * 64 + i % 2 * 8);
-    if (!kPrologue && p.scatters) {
+    if constexpr (sizeof(T) == 1) {
+      quantized::start(accumulator, p.out, p.bytes, tile.first_filter, end_filter, share.rank == 0);
+    } else if (!kPrologue && p.scatters) {
 #pragma unroll
       for (int& pixel : accumulator.pixels) pixel = pixel < 0 ? -1 : scattered(p, pixel, tile.tap);
     }
@@ -139,7 +146,10 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
 
     if constexpr (kSums <= 64)
       if (p.split_shift && !exchange_sums(p, shared, share.rank, warp, accumulator.sums)) return;
-    accumulator.template store_aligned<kBatch, kHalf && !kPrologue>(p.out, slots);
+    if constexpr (sizeof(T) == 1)
+      quantized::finish(accumulator, p.out, p.bytes, slots);
+    else
+      accumulator.template store_aligned<kBatch, kHalf && !kPrologue>(p.out, slots);
   }
 }
 
@@ -173,7 +183,7 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
     if (warp == consumer_warps)
       produce_inputs<kPrologue>(p, shared, share);
     else
-      produce_weights(p, shared, share, kColumns, 16 / sizeof(T));
+      produce_weights(p, shared, share, kColumns, run_length(sizeof(T), kColumns));
   } else {
     if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_alloc<232>();
     consume<T, kTilesM, kColumns, kPrologue>(p, shared, share, warp);

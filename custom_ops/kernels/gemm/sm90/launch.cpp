@@ -48,7 +48,7 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
   const ConvBuffers& buffers = block.main().buffers;
   Params p{rings_of(variant, plan)};
   const int size = size_of(problem.types.weights);
-  p.out = OutputStage(problem, buffers);
+  p.out = OutputStage(problem, buffers), p.bytes = ByteStage(problem, buffers);
   p.halo = variant.halo, p.tile_rows = variant.tile_rows();
   p.split_shift = std::countr_zero(unsigned(variant.split));
   p.tiles = plan.tiles, p.clusters = plan.blocks / variant.split;
@@ -118,6 +118,7 @@ Declaration declare(const Variant& variant) {
   Abilities needs = {Ability::kAsyncCopy, Ability::kTma, Ability::kWgmma};
   needs.add(Ability::kClusters, variant.split > 1);
   needs.add(Ability::kRegisterTrading, variant.sums() > 64);
+  if (variant.type == DataType::kInt8) return {variant.name(), needs, {{{kQuantizedLayer}}}};
   const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
   const Features sum = operands | kPlanarWindow | Features{kInputRange, kDepth};
   if (variant.prologue) return {variant.name(), needs, {{{sum | kPrologue | kGeneralEpilogue}}}};
@@ -154,7 +155,7 @@ Rings rings_of(const Variant& variant, const Schedule& plan) {
 
 // The three middle axes put the filters in the order of Accumulator::column_of.
 CUtensorMap weight_map(const Variant& variant, const Schedule& plan, const Step& step) {
-  const int size = size_of(variant.type), run = 16 / size;
+  const int size = size_of(variant.type), run = run_length(size, variant.columns);
   const int64_t length = step.layer.group_channels(), taps = step.layer.taps();
   return tiled_map(variant.type, step.buffers.get(Operand::kW),
                    {{length, 1, plan.row_bytes / size},

@@ -8,7 +8,7 @@
 namespace onnxfuse::sm90 {
 
 template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
-  using Sums = float[kTilesM][kColumns / 2];
+  using Sums = SumOf<T>[kTilesM][kColumns / 2];
   using Mma = Wgmma<T, kColumns>;
 
   const Params& p;

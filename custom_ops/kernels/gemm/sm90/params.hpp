@@ -5,7 +5,7 @@
 
 #include "core/data_type.hpp"
 #include "kernels/device/ring.hpp"
-#include "kernels/epilogue/stage.hpp"
+#include "kernels/epilogue/byte_stage.hpp"
 #include "plan/forward.hpp"
 
 namespace onnxfuse::sm90 {
@@ -57,6 +57,8 @@ struct Params : Rings {
   Clamp input_clamp;
   int gated;
   Divisor area;
+
+  ByteStage bytes;
 };
 
 // What a compiled kernel fixes.

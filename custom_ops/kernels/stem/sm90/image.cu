@@ -9,11 +9,13 @@ constexpr int blocks_per_sm(int size, int height, int columns) {
   return height > 4 ? (size == 4 ? 2 : 3) : columns > 32 ? 4 : 6;
 }
 
-template <class T, int kHeight, int kStride, int kSlots, int kColumns, bool kPools = false>
+template <class T, int kHeight, int kStride, int kSlots, int kColumns, bool kPools = false,
+          bool kConverts = false>
 void add_filter(KernelTable& table) {
-  image::add_kernel<
-      T, kHeight, kStride, kSlots, kColumns, kPools, stem::WarpgroupProducts<T, kColumns>,
-      blocks_per_sm(sizeof(T), kHeight, kColumns), (sizeof(T) == 4 && kHeight > 3 ? 1 : 2)>(table);
+  image::add_kernel<T, kHeight, kStride, kSlots, kColumns, kPools,
+                    stem::WarpgroupProducts<T, kColumns>, kConverts,
+                    blocks_per_sm(sizeof(T), kHeight, kColumns),
+                    (sizeof(T) == 4 && kHeight > 3 ? 1 : 2)>(table);
 }
 
 template <class T> void add_filters(KernelTable& table) {
@@ -39,6 +41,11 @@ void add_kernels(KernelTable& table) {
   add_filters<__half>(table);
   add_filters<__nv_bfloat16>(table);
   add_filters<float>(table);
+  add_filter<__half, 3, 1, 3, 32, false, true>(table);
+  add_filter<__half, 3, 2, 3, 32, false, true>(table);
+  add_filter<__half, 6, 2, 6, 32, false, true>(table);
+  add_filter<__half, 7, 2, 6, 32, false, true>(table);
+  add_filter<__half, 7, 2, 6, 64, true, true>(table);
 }
 
 }  // namespace onnxfuse::sm90_image

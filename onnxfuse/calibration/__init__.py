@@ -1,0 +1,1 @@
+"""Quantizes a float model from samples of its inputs."""

@@ -1,0 +1,146 @@
+"""Which convs of a float model gain from int8, and where their pairs belong.
+
+Bytes pay where the layer before can write them from its epilogue. A pass of its own to make them
+costs more than a light layer saves.
+"""
+
+import math
+from collections.abc import Collection, Container, Mapping
+
+import numpy as np
+import onnx
+
+from onnxfuse.analysis.convs import STEM_CHANNELS
+from onnxfuse.calibration.scheme import Scheme
+from onnxfuse.ops.grid import HIGHEST_BYTE, Bounds
+
+# These pass bytes on as they are, so their tensors share one grid.
+MOVES = ("Concat", "MaxPool", "Resize", "Slice", "Split")
+_EPILOGUE = ("Clip", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid")
+# The multiply-adds for each input element from which a layer pays for that pass.
+_HEAVY = 1024
+_SMALLEST_SCALE = float(np.finfo(np.float16).tiny)
+
+
+class Placement:
+    """Of a model from `in_plain_float32`. Convs go by their results' names."""
+
+    def __init__(self, plain: onnx.ModelProto, kept: Container[str]) -> None:
+        self._nodes = list(plain.graph.node)
+        self._weights = {tensor.name: tuple(tensor.dims) for tensor in plain.graph.initializer}
+        self._makers = {name: node for node in self._nodes for name in node.output}
+        self._readers: dict[str, list[onnx.NodeProto]] = {}
+        for node in self._nodes:
+            for name in node.input:
+                self._readers.setdefault(name, []).append(node)
+        self._kept = kept
+
+    def choose(self, excluded: Container[str] = ()) -> tuple[list[str], dict[str, str]]:
+        """The convs that gain, and why each other one does not."""
+        chosen: list[str] = []
+        reasons: dict[str, str] = {}
+        in_epilogue: set[str] = set()
+        free: set[str] = set()
+        for node in self._nodes:
+            y = node.output[0]
+            if node.op_type == "Conv" and node.input[1] in self._weights:
+                reason = self._obstacle(node, node.input[0] in free)
+                chosen += [y] * (reason is None and y not in excluded)
+                reasons |= {y: reason} if reason else {}
+                if reason is None or self._is_stem(node):
+                    in_epilogue.add(y)
+            elif self._joins_epilogue(node, in_epilogue):
+                in_epilogue.add(y)
+            elif (sources := self._moved(node)) and free.issuperset(sources):
+                free.update(node.output)
+            free.update(in_epilogue.intersection(node.output))
+        return chosen, reasons
+
+    def scheme(self, convs: Collection[str], ranges: Mapping[str, Bounds]) -> Scheme:
+        tensors = [self._makers[name].input[0] for name in convs]
+        depth, made = {"": 0}, set(convs)
+        for node in self._nodes:
+            deepest = max(node.input, key=lambda name: depth.get(name, 0), default="")
+            step = node.op_type == "Conv"
+            depth |= dict.fromkeys(node.output, depth.get(deepest, 0) + step)
+            if node.op_type != "Conv" and self._joins_epilogue(node, made):
+                made.add(node.output[0])
+            if node.op_type == "Add" and deepest in made:
+                tensors += [x for x in node.input if x != deepest and x not in self._weights]
+        grids: dict[str, tuple[float, int]] = {}
+        for tensor in tensors:
+            family = self._family(tensor)
+            sources = [name for name in family if not self._moved(self._makers.get(name))]
+            if sources[0] not in grids and all(name in ranges for name in sources):
+                lows, highs = zip(*(ranges[name] for name in sources), strict=True)
+                grids |= dict.fromkeys(sources, _grid(min(*lows, 0), max(*highs, 0)))
+        return Scheme(list(convs), grids)
+
+    def _obstacle(self, conv: onnx.NodeProto, is_input_free: bool) -> str | None:
+        filters, _, *kernel = self._weights[conv.input[1]]
+        if conv.output[0] in self._kept:
+            return "it matches a keep-fp32 pattern"
+        if self._is_stem(conv):
+            return "it is a stem, which is faster in fp16"
+        if self._is_depthwise(conv) or self._feeds_depthwise(conv.output[0]):
+            return "a depthwise convolution and its expansion are faster in fp16"
+        if not is_input_free and math.prod(kernel) * filters // _group(conv) < _HEAVY:
+            return "quantizing its input would cost more than it saves"
+        return None
+
+    def _is_stem(self, conv: onnx.NodeProto) -> bool:
+        return bool(self._weights[conv.input[1]][1] * _group(conv) <= STEM_CHANNELS)
+
+    def _is_depthwise(self, node: onnx.NodeProto) -> bool:
+        weight = self._weights.get(node.input[1]) if node.op_type == "Conv" else None
+        return weight is not None and weight[1] == 1 < _group(node)
+
+    def _feeds_depthwise(self, tensor: str) -> bool:
+        return any(
+            self._is_depthwise(node)
+            or (
+                (node.op_type in (*_EPILOGUE, "BatchNormalization", "Mul"))
+                and self._feeds_depthwise(node.output[0])
+            )
+            for node in self._readers.get(tensor, ())
+        )
+
+    def _joins_epilogue(self, node: onnx.NodeProto, in_epilogue: Container[str]) -> bool:
+        inside = [name in in_epilogue for name in node.input if name and name not in self._weights]
+        if node.op_type == "BatchNormalization":
+            return inside == [True] and self._makers[node.input[0]].op_type == "Conv"
+        if node.op_type == "Add":
+            return any(inside)
+        return node.op_type in (*_EPILOGUE, "Mul") and bool(inside) and all(inside)
+
+    def _moved(self, node: onnx.NodeProto | None) -> list[str]:
+        """The inputs whose values the node only passes on."""
+        if node is None or node.op_type not in MOVES or node.domain:
+            return []
+        settings = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        if node.op_type in ("Concat", "Split") and settings.get("axis", 0) != 1:
+            return []
+        if settings.get("mode", b"nearest") != b"nearest" or (
+            node.op_type == "MaxPool" and len(node.output) > 1
+        ):
+            return []
+        return list(node.input if node.op_type == "Concat" else node.input[:1])
+
+    def _family(self, tensor: str) -> list[str]:
+        """The tensors that moves link with this one."""
+        family = [tensor]
+        for name in family:  # The list grows as it is read.
+            nodes = [self._makers.get(name), *self._readers.get(name, ())]
+            for node in (node for node in nodes if node is not None):
+                linked = [*self._moved(node), *node.output] if self._moved(node) else []
+                family += [x for x in dict.fromkeys(linked) if name in linked and x not in family]
+        return family
+
+
+def _group(conv: onnx.NodeProto) -> int:
+    return next((a.i for a in conv.attribute if a.name == "group"), 1)
+
+
+def _grid(low: float, high: float) -> tuple[float, int]:
+    scale = float(np.float32(max((high - low) / HIGHEST_BYTE, _SMALLEST_SCALE)))
+    return scale, round(-low / scale)

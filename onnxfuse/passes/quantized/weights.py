@@ -1,0 +1,108 @@
+"""The constants of a QuantizedConv.
+
+The kernels move 16 bytes at a time. So tensors are padded with channels that no weight reads, and
+small groups are merged into wider ones with zeros between them, which costs integers no accuracy.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxfuse.analysis.chains import Affine
+from onnxfuse.analysis.channel_ranges import VECTOR_BYTES
+from onnxfuse.analysis.features import weight_shape
+from onnxfuse.ir.graph import Array, Node
+from onnxfuse.ops.grid import Grid
+from onnxfuse.ops.schema import Input
+
+_PRODUCT_BYTES = 32
+_WIDEST_MERGED_GROUP = 96
+_LARGEST_BIAS = 2**29
+
+
+@dataclass(frozen=True)
+class Constants:
+    weight: Array
+    bias: Array
+    scale: Array
+    group: int
+    #: Only where padding stands for a zero point other than 0.
+    border_bias: Array | None
+
+
+def padded(channels: int) -> int:
+    return channels + -channels % VECTOR_BYTES
+
+
+def groups_to_merge(conv: Node) -> int | None:
+    """How many neighbouring groups become one, or None if no count gives whole vectors."""
+    groups, (filters, *_, channels) = conv.attrs["group"], weight_shape(conv)
+    if groups == 1:
+        return 1
+    filters //= groups
+    count = math.lcm(*(VECTOR_BYTES // math.gcd(VECTOR_BYTES, n) for n in (channels, filters)))
+    all_groups = groups + -groups % count
+    if (all_groups * channels, all_groups * filters) != (
+        padded(groups * channels),
+        padded(groups * filters),
+    ):
+        return None
+    if count * channels < _PRODUCT_BYTES and all_groups % (2 * count) == 0:
+        count *= 2
+    return count if count == 1 or count * channels <= _WIDEST_MERGED_GROUP else None
+
+
+def constants_of(conv: Node, affine: Affine, grid: Grid) -> Constants:
+    """For an input on `grid`, and with the scale and shift that follow the conv."""
+    values, given, steps = conv.constant(Input.W), conv.constant(Input.B), conv.weight_steps
+    assert values is not None
+    assert steps is not None
+    scale = steps * grid.scale * affine.scale
+    bias = (
+        (0 if given is None else given.astype(np.float64)) * affine.scale + affine.shift
+    ) / scale
+    # A dead filter's steps are so small that its bias would not fit. Its weights lose nothing.
+    coarser = np.maximum(np.abs(bias) / _LARGEST_BIAS, 1)
+    by_filter = (steps * coarser).reshape(-1, *[1] * (values.ndim - 1))
+    weight = np.rint(values / by_filter).astype(np.int8)
+    taps = weight.sum(-1, dtype=np.int64) * grid.zero
+    starts = np.rint(bias / coarser).astype(np.int64) - taps.reshape(len(taps), -1).sum(1)
+    has_borders = grid.zero and any(conv.attrs["pads"])
+    border_bias = _widened(starts + _in_padding(taps), np.int32) if has_borders else None
+    weight, group = _regrouped(conv, weight)
+    scales = _widened(scale * coarser, np.float32)
+    return Constants(weight, _widened(starts, np.int32), scales, group, border_bias)
+
+
+def _widened(vectors: Array, dtype: type) -> Array:
+    added = padded(vectors.shape[-1]) - vectors.shape[-1]
+    return np.pad(vectors, [*[(0, 0)] * (vectors.ndim - 1), (0, added)]).astype(dtype)
+
+
+def _in_padding(taps: Array) -> Array:
+    """For each row of `border_B`, the sum of the taps that lie in the padding."""
+    counts = [range(size // 2 + 1) for size in taps.shape[1:]]
+    rows = []
+    for cuts in itertools.product(*(itertools.product(each, each) for each in counts)):
+        sizes = zip(cuts, taps.shape[1:], strict=True)
+        inside = taps[(slice(None), *(slice(first, size - last) for (first, last), size in sizes))]
+        rows.append(taps.reshape(len(taps), -1).sum(1) - inside.sum(tuple(range(1, taps.ndim))))
+    return np.array(rows)
+
+
+def _regrouped(conv: Node, weight: Array) -> tuple[Array, int]:
+    count, groups, (filters, *kernel, channels) = (
+        groups_to_merge(conv),
+        conv.attrs["group"],
+        weight.shape,
+    )
+    assert count is not None
+    width = padded(channels) if groups == 1 else count * channels
+    result = np.zeros((padded(filters), *kernel, width), np.int8)
+    place = np.arange(filters) // (filters // groups) % count
+    for index in range(count):
+        chosen = np.flatnonzero(place == index)
+        result[chosen, ..., index * channels : (index + 1) * channels] = weight[chosen]
+    return result, padded(groups * channels) // width

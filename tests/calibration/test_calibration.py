@@ -1,0 +1,155 @@
+"""`precision="int8"` on a float model."""
+
+import json
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxfuse
+from onnxfuse.calibration import quantize
+from onnxfuse.pipeline import convert_precision
+from tests.support.graphs import build, run
+from tests.support.quantized_graphs import NETWORKS, quantized, samples
+
+
+def calibrated(model, data=None, **options):
+    data = samples(model) if data is None else data
+    return onnxfuse.optimize(model, precision="int8", calibration=data, **options)
+
+
+def reasons(result):
+    return [item.reason for item in result.report.float_convs]
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize(("network", "convs"), [("residual", 5), ("detector", 5)])
+def test_the_model_runs_on_bytes_and_stays_close(network, convs, half):
+    model = NETWORKS[network]()
+    model = convert_precision(model, "fp16") if half else model
+    result = calibrated(model)
+    report = result.report
+    assert (report.quantized_convs, report.ops["Requantize"]) == (convs, 0), str(report)
+    assert reasons(result) == ["it is a stem, which is faster in fp16"]
+    assert (report.top1_agreement is not None) == (network == "residual")
+    found, wanted = ([run(m, s)[0] for s in samples(model)] for m in (result.model, model))
+    error = np.linalg.norm(np.subtract(found, wanted)) / np.linalg.norm(wanted)
+    assert error == pytest.approx(report.quantization_error, rel=0.3)
+    assert 0 < error < 0.05
+    parity = onnxfuse.verify(model, result.model, device="cpu")
+    assert (parity.status, parity.precision) == ("passed", "int8")
+
+
+def test_a_network_that_gains_nothing_is_fp16():
+    model = NETWORKS["mobile"]()
+    result = calibrated(model)
+    assert result.model == onnxfuse.optimize(model, precision="fp16").model
+    assert "faster in fp16" in reasons(result)[1]
+    assert "the model is in fp16" in str(result.report)
+
+
+def test_a_layer_that_loses_too_much_stays_in_fp16():
+    """One channel is a thousand times the others, and the next layer does not read it."""
+    body = "a = Conv (x, stem) b = Conv (a, w) c = Mul (b, gain) d = Conv (c, v) y = Conv (d, w)"
+    gain, v = np.ones((16, 1, 1), np.float32), np.eye(16, dtype=np.float32)[..., None, None]
+    gain[0], v[:, 0] = 1000, 0
+    model = build(body, "float[2,3,8,8] x", stem=(16, 3, 1, 1), w=(16, 16, 1, 1), gain=gain, v=v)
+    result = calibrated(model)
+    [spared] = (item for item in result.report.float_convs if "alone" in item.reason)
+    assert (spared.node, result.report.quantized_convs) == ("d", 2)
+    assert result.report.quantization_error < 0.05
+
+
+def test_keep_fp32_holds():
+    model = NETWORKS["residual"]()
+    result = calibrated(model, keep_fp32="d")
+    assert "it matches a keep-fp32 pattern" in reasons(result)
+    weights = {
+        t.data_type for t in result.model.graph.initializer if list(t.dims) == [64, 3, 3, 64]
+    }
+    assert weights == {onnx.TensorProto.FLOAT}
+    assert onnxfuse.verify(model, result.model, device="cpu").passed
+
+
+def test_every_form_of_the_data_gives_one_model(tmp_path):
+    model = NETWORKS["residual"]()
+    stack = np.concatenate([sample["x"] for sample in samples(model)])
+    (folder := tmp_path / "folder").mkdir()
+    for index, image in enumerate(stack):
+        np.save(folder / f"{index}.npy", image)
+    np.savez(tmp_path / "all.npz", x=stack)
+    np.save(tmp_path / "all.npy", stack.astype(np.float64))
+    forms = (folder, tmp_path / "all.npz", str(tmp_path / "all.npy"), iter(samples(model)))
+    wanted = calibrated(model).model
+    assert all(calibrated(model, form).model == wanted for form in forms)
+
+
+def test_samples_are_let_go_and_progress_is_told(monkeypatch):
+    monkeypatch.setattr(quantize, "_JUDGED", 2)
+    model, alive, most, told = NETWORKS["residual"](), weakref.WeakValueDictionary(), [], []
+
+    def stream():
+        for index in range(20):
+            alive[index] = x = np.random.default_rng(index).random((1, 3, 32, 32), np.float32)
+            most.append(len(alive))
+            yield {"x": x}
+
+    calibrated(model, stream(), progress=lambda text, *_: told.append(text))
+    assert max(most) <= 3
+    assert "calibrating on sample 20" in told
+
+
+def test_with_an_image_of_bytes():
+    model, image = NETWORKS["residual"](), onnxfuse.Uint8Input(120, 60)
+    data = np.random.default_rng(0).integers(0, 256, (4, 32, 40, 3), np.uint8)
+    result = calibrated(model, data, uint8_input=image, fp16_outputs=True)
+    assert result.report.quantized_convs == 5
+    assert result.report.standard_ops.keys() <= {"Flatten", "Reshape"}
+    assert onnxfuse.verify(model, result.model, device="cpu", inputs=data).passed
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ([], "holds no sample"),
+        ("missing.npz", "missing.npz"),
+        ({"image": np.zeros((1, 3, 32, 32), np.float32)}, "'x'"),
+        (np.zeros((1, 4, 32, 32), np.float32), "1x4x32x32"),
+        (np.zeros((0, 3, 32, 32), np.float32), "no sample"),
+        (np.full((1, 3, 32, 32), np.nan, np.float32), "NaN"),
+        (np.zeros((1, 3, 32, 32), np.uint8), "uint8"),
+    ],
+)
+def test_bad_data_is_a_clear_error(data, message):
+    with pytest.raises(onnxfuse.InputError, match=message):
+        calibrated(NETWORKS["residual"](), data)
+
+
+def test_options_that_do_not_go_together():
+    model = NETWORKS["residual"]()
+    with pytest.raises(onnxfuse.InputError, match="needs samples"):
+        onnxfuse.optimize(model, precision="int8")
+    with pytest.raises(onnxfuse.InputError, match="for precision int8"):
+        onnxfuse.optimize(model, precision="fp16", calibration=samples(model))
+    with pytest.raises(onnxfuse.InputError, match="already quantized"):
+        calibrated(quantized("residual", "default"))
+    with pytest.raises(onnxfuse.InputError, match="already optimized"):
+        calibrated(calibrated(model).model)
+    with pytest.raises(onnxfuse.InputError, match="another original"):
+        onnxfuse.verify(NETWORKS["detector"](), calibrated(model).model, device="cpu")
+
+
+def test_the_command(tmp_path):
+    model = NETWORKS["residual"]()
+    onnx.save(model, tmp_path / "model.onnx")
+    np.save(tmp_path / "images.npy", samples(model)[0]["x"])
+    command = "optimize model.onnx --precision int8 --calibrate images.npy --device cpu --json"
+    output = subprocess.check_output(
+        [sys.executable, "-m", "onnxfuse", *command.split()], cwd=tmp_path
+    )
+    report = json.loads(output)
+    assert (report["quantized_convs"], report["parity"]["status"]) == (5, "passed")
+    assert 0 < report["quantization_error"] < 0.05

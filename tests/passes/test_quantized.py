@@ -1,0 +1,226 @@
+"""Quantized models as the quantizers write them."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxfuse
+from onnxfuse.ir.operator_form import in_pairs
+from tests.support import quantized_graphs as networks
+from tests.support.graphs import build, feeds, run
+from tests.support.quantized_graphs import FORMS, NETWORKS, SIZES, quantized
+
+LEFT_OUT = {"Conv", "QLinearConv", "QuantizeLinear", "DequantizeLinear"}
+EVERY_FORM = [(network, form) for network in NETWORKS for form in FORMS]
+
+
+def relative_error(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+def assert_passes(model, result):
+    inputs = networks.samples(model, 1)
+    parity = onnxfuse.verify(model, result.model, inputs=inputs, device="cpu")
+    assert parity.passed, str(parity)
+    return parity
+
+
+@pytest.mark.parametrize("name", networks.EXACT_LAYERS)
+@pytest.mark.parametrize("library", [False, True])
+def test_integers_are_exact(name, library):
+    model = networks.exact(name)
+    result = onnxfuse.optimize(model)
+    assert result.report.quantized_convs == 2
+    inputs = feeds(model)
+    [wanted] = run(model, inputs)
+    assert len(np.unique(wanted)) > 30
+    np.testing.assert_array_equal(run(result.model, inputs, library=library)[0], wanted)
+
+
+@pytest.mark.parametrize(("network", "form"), EVERY_FORM)
+def test_every_form_is_fused_whole(network, form):
+    model = quantized(network, form)
+    result = onnxfuse.optimize(model)
+    report = result.report
+    assert not report.ops.keys() & LEFT_OUT
+    assert report.quantized_convs + len(report.float_convs) == report.convs
+    assert (len(report.float_convs) == 1) != (form == "unsigned_weights"), str(report)
+    assert_passes(model, result)
+    inputs = feeds(model, SIZES)
+    bodies, kernels = (run(result.model, inputs, library=flag)[0] for flag in (False, True))
+    assert relative_error(kernels, bodies) < 0.02
+
+
+@pytest.mark.parametrize("form", ["default", "symmetric", "unsigned", "operators", "float_weights"])
+@pytest.mark.parametrize("network", ["residual", "mobile"])
+def test_tensors_stay_bytes_wherever_the_pairs_are(network, form):
+    report = onnxfuse.optimize(quantized(network, form)).report
+    assert report.ops["Requantize"] == 0
+    assert report.fusions["QuantizedConv+Add"] == (2 if network == "residual" else 1)
+
+
+@pytest.mark.parametrize("form", ["default", "symmetric"])
+def test_pools_resizes_and_concats_run_on_bytes(form):
+    result = onnxfuse.optimize(quantized("detector", form))
+    types = {v.name: v.type.tensor_type.elem_type for v in result.model.graph.value_info}
+    moves = [n for n in result.model.graph.node if n.op_type in ("Pool", "SpatialResize")]
+    assert [types[node.output[0]] for node in moves] == [onnx.TensorProto.UINT8] * 2
+    assert result.report.blocks["Concat written in place"] >= 2
+    assert result.report.fusions["QuantizedConv+Silu+Add"] == 1
+
+
+def test_bytes_that_are_never_negative_need_no_borders():
+    model = onnxfuse.optimize(quantized("residual", "symmetric")).model
+    assert not [a for node in model.graph.node for a in node.attribute if a.name == "pad_value"]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize(("network", "form"), [("residual", "operators"), ("detector", "default")])
+def test_another_precision_dequantizes_the_model_whole(network, form, precision):
+    model = quantized(network, form)
+    result = onnxfuse.optimize(model, precision=precision)
+    assert not result.report.ops.keys() & {*LEFT_OUT, "QuantizedConv", "Requantize"}
+    assert f"now runs in {precision}" in str(result.report)
+    assert_passes(model, result)
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_the_operator_form_means_its_pairs(network):
+    model = quantized(network, "operators")
+    spelled, inputs = in_pairs(model), feeds(model, SIZES)
+    assert not [
+        node for node in spelled.graph.node if node.op_type.startswith(("QLinear", "QGemm"))
+    ]
+    # Some CPUs' integer kernels saturate their sums, so this is no closer than a few steps.
+    assert relative_error(run(spelled, inputs)[0], run(model, inputs)[0]) < 0.1
+
+
+@pytest.mark.parametrize("precision", ["keep", "fp16"])
+@pytest.mark.parametrize("network", NETWORKS)
+def test_inputs_far_outside_the_calibrated_range_saturate_as_before(network, precision):
+    model = quantized(network, "default")
+    inputs = {"x": feeds(model, SIZES)["x"] * 8 + 3}
+    optimized = onnxfuse.optimize(model, precision=precision).model
+    assert relative_error(run(optimized, inputs)[0], run(model, inputs)[0]) < 0.05
+    assert relative_error(run(NETWORKS[network](), inputs)[0], run(model, inputs)[0]) > 0.5
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_without_blocks_and_with_frozen_shapes(network):
+    model = quantized(network, "default")
+    assert_passes(model, onnxfuse.optimize(model, block_fusion=False, shapes={"x": (2, 3, 32, 40)}))
+
+
+def test_a_kept_layer_runs_in_float32():
+    model = quantized("residual", "default")
+    result = onnxfuse.optimize(model, keep_fp32="d")
+    assert [item.reason for item in result.report.float_convs][1:] == [
+        "it matches a keep-fp32 pattern"
+    ]
+    assert_passes(model, result)
+
+
+_PAIR = "{0}q = QuantizeLinear ({0}, s, o) {0}d = DequantizeLinear ({0}q, s, o)\n"
+_CONSTANTS = {
+    "s": 0.03,
+    "o": np.array(-3, np.int8),
+    "q": np.random.default_rng(0).integers(-127, 128, (16, 16, 3, 3), np.int8),
+    "t": 0.001,
+}
+
+
+def layer(rest, outputs="float[?,?,?,?] y", opset=18, **weights):
+    body = _PAIR.format("x") + "w = DequantizeLinear (q, t)\n" + rest
+    return build(body, "float[2,16,6,7] x", outputs, opset, **_CONSTANTS | weights)
+
+
+@pytest.mark.parametrize(
+    ("rest", "reason"),
+    [
+        ("y = ConvTranspose (xd, w)", "it is transposed"),
+        ("y = Conv <pads = [2, 0, 0, 0]> (xd, w)", "its padding exceeds half its window"),
+        ("e = Erf (xd) y = Conv (e, w)", "its input is not quantized"),
+    ],
+)
+def test_a_layer_without_a_kernel_runs_on_floats_and_says_why(rest, reason):
+    model = layer(rest)
+    result = onnxfuse.optimize(model)
+    assert [item.reason for item in result.report.float_convs] == [reason]
+    assert_passes(model, result)
+
+
+def test_a_conv_that_is_not_quantized_keeps_its_type_unless_int8_is_asked_for():
+    model = layer("c = Conv (xd, w) y = Conv (c, v)", v=(4, 16, 1, 1))
+    for precision, dtype in (("keep", onnx.TensorProto.FLOAT), ("int8", onnx.TensorProto.FLOAT16)):
+        result = onnxfuse.optimize(model, precision=precision)
+        [conv] = (node for node in result.model.graph.node if node.op_type == "FusedConv")
+        types = {tensor.name: tensor.data_type for tensor in result.model.graph.initializer}
+        assert types[conv.input[1]] == dtype
+        assert_passes(model, result)
+
+
+def test_a_tensor_may_be_an_output_and_have_readers_on_two_grids():
+    rest = "c = Conv <pads = [1, 1, 1, 1]> (xd, w)\n" + _PAIR.format("c")
+    rest += """k = QuantizeLinear (c, fine, o) f = DequantizeLinear (k, fine, o)
+        a = Conv (cd, w) b = Conv (f, w) y = Sub (a, b)"""
+    model = layer(rest, "float[?,?,?,?] y, float[?,?,?,?] cd", fine=0.004)
+    result = onnxfuse.optimize(model)
+    assert result.report.quantized_convs == 3
+    assert_passes(model, result)
+
+
+def test_a_batch_norm_and_a_dead_filters_bias_fold_in():
+    steps = np.array([1e-30, *[0.001] * 15], np.float32)
+    rest = "v = DequantizeLinear <axis = 0> (q, steps) c = Conv (xd, v, b)"
+    rest += " n = BatchNormalization (c, g, b, b, var) y = Relu (n)"
+    model = layer(rest, steps=steps, b=[1.5, *[0.1] * 15], g=(16,), var=[0.7] * 16)
+    result = onnxfuse.optimize(model)
+    assert result.report.fusions == {"QuantizedConv+BatchNorm+Relu": 1}
+    inputs = feeds(model)
+    np.testing.assert_allclose(run(result.model, inputs)[0], run(model, inputs)[0], 1e-3, 1e-4)
+
+
+def test_opset_10_is_raised():
+    model = layer("y = Conv (xd, w)", opset=10)
+    result = onnxfuse.optimize(model)
+    assert result.report.quantized_convs == 1
+    assert_passes(model, result)
+
+
+@pytest.mark.parametrize("opset", [17, 19])
+def test_a_float16_model_with_pairs(opset):
+    """Before opset 19 the pairs are float32, between Casts."""
+    pair = "{0}w = Cast <to = 1> ({0}) {0}q = QuantizeLinear ({0}w, s, o)"
+    pair += " {0}f = DequantizeLinear ({0}q, s, o) {0}d = Cast <to = 10> ({0}f)\n"
+    pair = _PAIR if opset == 19 else pair
+    weights = "w = DequantizeLinear (q, t)" + (opset < 19) * " h = Cast <to = 10> (w)"
+    conv = f"Conv <pads = [1, 1, 1, 1]> ({{}}, {'w' if opset == 19 else 'h'})"
+    body = f"{pair.format('x')} {weights} c = {conv.format('xd')} r = Relu (c)"
+    body += f" {pair.format('r')} y = {conv.format('rd')}"
+    dtype = np.float16 if opset == 19 else np.float32
+    model = build(body, "float16[2,16,6,7] x", "float16[?,?,?,?] y", opset, "", dtype, **_CONSTANTS)
+    result = onnxfuse.optimize(model)
+    assert (result.report.quantized_convs, result.report.ops["Requantize"]) == (2, 1)
+    assert result.report.ops["Cast"] == 0
+    assert_passes(model, result)
+
+
+@pytest.mark.parametrize("attribute", ["output_grid", "residual_grid"])
+def test_parity_catches_a_wrong_grid(attribute):
+    model = quantized("detector", "default")
+    result = onnxfuse.optimize(model, function_bodies=True)
+    constants = [
+        a.t
+        for function in result.model.functions
+        if function.name == "QuantizedConv"
+        for node, following in zip(function.node, function.node[1:], strict=False)
+        for a in node.attribute
+        if node.op_type == "Constant"
+        and following.op_type == ("Div" if attribute == "output_grid" else "Mul")
+    ]
+    del result.model.metadata_props[:]
+    constants[0].CopyFrom(
+        onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(constants[0]) * 2)
+    )
+    inputs = networks.samples(model, 1)
+    assert onnxfuse.verify(model, result.model, inputs=inputs, device="cpu").status == "failed"

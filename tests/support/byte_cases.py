@@ -1,0 +1,140 @@
+"""8-bit convolution problems for the kernel tests, with their operands and exact answers.
+
+Scales have so few bits that float32 is exact, so ties are real ones, and must go to even.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tests.support.conv_cases import ACTIVATIONS, Case, convolve
+
+STEP = 1 / 32  # of the output, and twice that of the residual
+CURVED = ("Silu", "Gelu", "HardSwish")
+
+
+@dataclass(frozen=True)
+class ByteCase:
+    layer: Case
+    input_zero: int = 0
+    residual_zero: int = 0
+    output_zero: int = 0
+    halves: bool = False  # the output is float16
+    sum_bounds: tuple = (-math.inf, math.inf)
+    activation_bounds: tuple = (-math.inf, math.inf)
+
+    def but(self, **changes):
+        own = {name: changes.pop(name) for name in list(changes) if hasattr(self, name)}
+        return replace(self, layer=self.layer.but(**changes), **own)
+
+    @property
+    def text(self):
+        fields = {
+            "type": "i8",
+            "input_type": "u8",
+            "output_type": "f16" if self.halves else "u8",
+            "borders": int(self.input_zero != 0),
+            "sum_bounds": "{}:{}".format(*self.sum_bounds),
+            "activation_bounds": "{}:{}".format(*self.activation_bounds),
+            "residual_grid": f"{STEP / 2}:{self.residual_zero}",
+            "output_grid": f"{STEP}:{self.output_zero}",
+        }
+        return " ".join([self.layer.text, *(f"{name}={value}" for name, value in fields.items())])
+
+
+def make_operands(case, seed=0):
+    """By their names in a launch, 5-D and without gaps. `bias` is that of the meant sum."""
+    layer, rng = case.layer, np.random.default_rng(seed)
+    sizes, _, kernel = list(zip(*layer.axes, strict=True))[:3]
+    channels = layer.channels // layer.groups
+    spread = (
+        max(case.input_zero, 255 - case.input_zero) * 40 * math.sqrt(math.prod(kernel) * channels)
+    )
+    w = rng.integers(-128, 128, (layer.filters, *kernel, channels), np.int8)
+    bias = rng.integers(-spread, spread, layer.filters)
+    scale = rng.integers(1, 4, layer.filters) * 2.0 ** -round(math.log2(spread))
+    taps = w.sum(-1, dtype=np.int64) * case.input_zero
+    cuts = [itertools.product(range(k // 2 + 1), repeat=2) for k in kernel]
+    rows = [
+        bias
+        - taps[:, *(slice(a, k - b) for (a, b), k in zip(cut, kernel, strict=True))].sum((1, 2, 3))
+        for cut in itertools.product(*cuts)
+    ]
+    has_residual = layer.residual != "None"
+    return {
+        "X": rng.integers(0, 256, (layer.batch, *sizes, layer.channels), np.uint8),
+        "W": w,
+        "B": np.array(rows if case.input_zero else rows[0], np.int32),
+        "Z": rng.integers(0, 256, layer.output_shape, np.uint8) if has_residual else None,
+        "W_scale": scale.astype(np.float32),
+    }, bias
+
+
+def values(case, operands, bias):
+    """Before the output's rounding."""
+    layer = case.layer
+    x = operands["X"].astype(np.float64) - case.input_zero
+    y = (convolve(layer, x, operands["W"].astype(np.float64)) + bias) * operands["W_scale"]
+    y = ACTIVATIONS[layer.activation](np.clip(y, *case.sum_bounds))
+    y = np.clip(y, *case.activation_bounds)
+    if operands["Z"] is not None:
+        y += (operands["Z"].astype(np.float64) - case.residual_zero) * (STEP / 2)
+    return ACTIVATIONS[layer.activation2](y)
+
+
+def wrong_elements(case, actual, meant):
+    """Only behind a curved activation may a value near a tie fall either way."""
+    # The hardware's tanh is good to 2^-11 of the activation's input, which stays within 16.
+    margin = 2.0**-7 if case.layer.activation in CURVED else 0.0
+
+    def stored(y):
+        if case.halves:
+            return y.astype(np.float16)
+        return np.clip(np.rint(y / STEP) + case.output_zero, 0, 255)
+
+    return np.argwhere(~((stored(meant - margin) <= actual) & (actual <= stored(meant + margin))))
+
+
+_WINDOW = ByteCase(Case(2, (13, 11), 64, 80, 3, pad=1))
+_MATRIX = ByteCase(Case(3, (9, 7), 144, 272))
+_ADDS = {"residual": "Add", "residual_zero": 77}
+
+CASES = [
+    _MATRIX,
+    _MATRIX.but(channels=16, filters=16, output_zero=128),
+    _MATRIX.but(channels=48, filters=48, **_ADDS, output_zero=101),
+    _MATRIX.but(channels=1040, **_ADDS, activation2="Relu", activation_bounds=(-1, 1.25)),
+    _MATRIX.but(**_ADDS, input_gap=32, residual_gap=16, output_gap=48, output_zero=3),
+    _MATRIX.but(halves=True, activation="Relu"),
+    _MATRIX.but(halves=True, filters=16, **_ADDS),
+    _MATRIX.but(stride=2, constant=False, output_zero=255),
+    _MATRIX.but(batch=37, size=(28, 28), channels=64, filters=256, **_ADDS),
+    _WINDOW,
+    _WINDOW.but(input_zero=128, output_zero=128),
+    _WINDOW.but(input_zero=5, channels=32, filters=32, **_ADDS, output_zero=9),
+    _WINDOW.but(input_zero=200, channels=272, filters=144, output_zero=90, input_gap=16),
+    _WINDOW.but(input_zero=31, stride=2, output_zero=64, activation2="Clip:-0.5:1.5"),
+    _WINDOW.but(input_zero=31, stride=2, pad=0, end_pad=1, output_zero=64),
+    _WINDOW.but(input_zero=255, kernel=5, pad=4, dilation=2, output_zero=130),
+    _WINDOW.but(input_zero=17, size=(1, 2), batch=9, kernel=(3, 7), pad=(1, 3), output_zero=99),
+    _WINDOW.but(input_zero=17, size=(300,), kernel=4, pad=1, end_pad=2, output_zero=99),
+    _WINDOW.but(input_zero=90, size=(4, 6, 5), channels=32, output_zero=120, halves=True),
+    _WINDOW.but(input_zero=90, channels=96, filters=96, groups=3, output_zero=120),
+    _WINDOW.but(input_zero=90, channels=48, filters=48, groups=3, stride=2, output_zero=120),
+    _WINDOW.but(batch=1, size=(7, 7), channels=512, filters=128, input_zero=3, **_ADDS),
+    _WINDOW.but(batch=19, size=(28, 28), channels=128, filters=128, input_zero=60, output_zero=99),
+    _WINDOW.but(channels=5, filters=7, input_zero=9, output_zero=100, **_ADDS),
+    _WINDOW.but(aligned=False, output_zero=100),
+    *(
+        _WINDOW.but(
+            activation=name,
+            sum_bounds=(-2, 3),
+            activation_bounds=(-0.125, 2.5),
+            output_zero=40,
+            **_ADDS,
+        )
+        for name in ("LeakyRelu:0.5", "Clip:-0.5:1.5", *CURVED)
+    ),
+]

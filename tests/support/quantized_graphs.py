@@ -1,0 +1,174 @@
+"""Small networks, and what the quantizers make of them."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnxruntime import quantization
+
+from tests.support.graphs import build, feeds
+
+IMAGE = "float[n,3,h,w] x"
+SIZES = {"n": 2, "h": 32, "w": 40}
+
+
+def _silu(name, conv):
+    return f"{name}_c = {conv} {name}_s = Sigmoid ({name}_c) {name} = Mul ({name}_c, {name}_s)\n"
+
+
+def residual():
+    body = """
+        s = Conv <pads = [3, 3, 3, 3], strides = [2, 2]> (x, stem, b32) sr = Relu (s)
+        p = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (sr)
+        a = Conv (p, w1, b32) ar = Relu (a)
+        g = Conv <pads = [1, 1, 1, 1], strides = [2, 2], group = 8> (ar, grouped, b32) gr = Relu (g)
+        c = Conv (gr, widen, b64)
+        side = Conv <strides = [2, 2]> (p, project, b64)
+        sum = Add (c, side) t = Relu (sum)
+        d = Conv <pads = [1, 1, 1, 1]> (t, w3, b64) sum2 = Add (t, d) u = Relu (sum2)
+        mean = GlobalAveragePool (u) flat = Flatten (mean)
+        y = Gemm <transB = 1> (flat, head, b10)"""
+    weights = {"stem": (32, 3, 7, 7), "w1": (32, 32, 1, 1), "grouped": (32, 4, 3, 3)}
+    weights |= {"widen": (64, 32, 1, 1), "project": (64, 32, 1, 1), "w3": (64, 64, 3, 3)}
+    biases = {f"b{n}": (n,) for n in (10, 32, 64)}
+    return build(body, IMAGE, "float[n,10] y", 17, **weights, **biases, head=(10, 64))
+
+
+def mobile():
+    """Its 24 and 72 channels are no multiples of 16."""
+    body = """
+        s = Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, stem, b24)
+        e = Conv (s, expand, b72) ec = Clip (e, zero, six)
+        d = Conv <pads = [1, 1, 1, 1], group = 72> (ec, depthwise, b72) dc = Clip (d, zero, six)
+        p = Conv (dc, project, b24) sum = Add (s, p)
+        f = Conv <pads = [2, 2, 2, 2], strides = [2, 2], group = 24> (sum, wide, b24)
+        k = HardSwish (f)
+        y = Conv (k, head)"""
+    weights = {"stem": (24, 3, 3, 3), "expand": (72, 24, 1, 1), "depthwise": (72, 1, 3, 3)}
+    weights |= {"project": (24, 72, 1, 1), "wide": (24, 1, 5, 5), "head": (5, 24, 1, 1)}
+    return build(body, IMAGE, opset=17, **weights, b24=(24,), b72=(72,), zero=0.0, six=6.0)
+
+
+def detector():
+    body = (
+        _silu("s", "Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (x, stem, b16)")
+        + _silu("a", "Conv (s, widen, b32)")
+        + "left, right = Split <axis = 1> (a)\n"
+        + _silu("m", "Conv <pads = [1, 1, 1, 1]> (right, w3, b16)")
+        + "sum = Add (right, m) joined = Concat <axis = 1> (left, right, sum)\n"
+        + _silu("d", "Conv <pads = [1, 1, 1, 1], strides = [2, 2]> (joined, down, b16)")
+        + """p = MaxPool <kernel_shape = [5, 5], pads = [2, 2, 2, 2]> (d)
+        pyramid = Concat <axis = 1> (d, p)
+        r = Conv (pyramid, narrow, b16) leaky = LeakyRelu <alpha = 0.1> (r)
+        up = Resize (leaky, , twice) both = Concat <axis = 1> (up, sum)
+        y = Conv (both, narrow, b16)"""
+    )
+    weights = {"stem": (16, 3, 3, 3), "widen": (32, 16, 1, 1), "w3": (16, 16, 3, 3)}
+    weights |= {"down": (16, 48, 3, 3), "narrow": (16, 32, 1, 1), "b16": (16,), "b32": (32,)}
+    return build(body, IMAGE, opset=17, **weights, twice=[1.0, 1.0, 2.0, 2.0])
+
+
+NETWORKS = {"residual": residual, "mobile": mobile, "detector": detector}
+
+_UNSIGNED = quantization.QuantType.QUInt8
+FORMS = {
+    "default": {},
+    "symmetric": {"per_channel": True, "extra_options": {"ActivationSymmetric": True}},
+    "unsigned": {"activation_type": _UNSIGNED, "per_channel": True},
+    "operators": {"activation_type": _UNSIGNED, "quant_format": quantization.QuantFormat.QOperator},
+    "float_weights": {"extra_options": {"AddQDQPairToWeight": True, "QuantizeBias": False}},
+    "inputs_only": {
+        "per_channel": True,
+        "op_types_to_quantize": ["Conv"],
+        "extra_options": {
+            "ActivationSymmetric": True,
+            "DedicatedQDQPair": True,
+            "OpTypesToExcludeOutputQuantization": ["Conv"],
+        },
+    },
+    "unsigned_weights": {"activation_type": _UNSIGNED, "weight_type": _UNSIGNED},
+}
+
+
+def samples(model, count=4):
+    return [feeds(model, SIZES, seed) for seed in range(count)]
+
+
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, model):
+        self._left = iter(samples(model))
+
+    def get_next(self):
+        return next(self._left, None)
+
+
+@functools.cache
+def quantized(network, form):
+    """From ONNX Runtime's quantizer. Do not change the result."""
+    model = NETWORKS[network]()
+    # The quantizer gives a shared bias or weight one scale, whatever its readers need.
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        for index in range(1, len(node.input) * (node.op_type == "Conv")):
+            model.graph.initializer.append(stored[node.input[index]])
+            node.input[index] = model.graph.initializer[-1].name = f"{node.output[0]}_{index}"
+    with tempfile.TemporaryDirectory() as folder:
+        source, result = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
+        onnx.save(model, source)
+        quantization.quantize_static(source, result, _Reader(model), **FORMS[form])
+        return onnx.load(result)
+
+
+def exact_layer(size, channels, filters, kernel, zero, dtype=np.int8, **attributes):
+    """Two quantized convs whose float32 arithmetic is exact, so that ours must equal it."""
+    rng, group = np.random.default_rng(0), attributes.get("group", 1)
+    spelled = ", ".join(f"{name} = {value}" for name, value in attributes.items())
+    body = f"""
+        xq = QuantizeLinear (x, step, zero) xd = DequantizeLinear (xq, step, zero)
+        w = DequantizeLinear <axis = 0> (wq, w_steps)
+        c = Conv <{spelled or "group = 1"}> (xd, w, b)
+        cq = QuantizeLinear (c, wide_step, odd_zero) cd = DequantizeLinear (cq, wide_step, odd_zero)
+        v = DequantizeLinear (vq, step) y = Conv (cd, v)"""
+    unit = [1] * len(size)
+    return build(
+        body,
+        f"float[2,{channels},{','.join(map(str, size))}] x",
+        f"float[?,?,{','.join('?' * len(size))}] y",
+        wq=rng.integers(-128, 128, (filters, channels // group, *kernel), np.int8),
+        vq=np.eye(filters, dtype=np.int8).reshape(filters, filters, *unit),
+        w_steps=(2.0 ** rng.integers(-11, -8, filters)).astype(np.float32),
+        b=(rng.integers(-64, 64, filters) / 64).astype(np.float32),
+        step=1 / 32,
+        wide_step=1 / 16,
+        zero=np.array(zero, dtype),
+        odd_zero=np.array(101 if dtype == np.uint8 else -27, dtype),
+    )
+
+
+EXACT_LAYERS = {
+    "pointwise": ((5, 7), 32, 16, (1, 1), 3),
+    "odd channels": ((5, 7), 21, 10, (3, 3), -128),
+    "borders": ((5, 7), 16, 32, (3, 3), 0, np.int8, {"pads": [1, 1, 1, 1]}),
+    "uneven borders": (
+        (6, 7),
+        16,
+        16,
+        (3, 5),
+        77,
+        np.uint8,
+        {"pads": [0, 2, 1, 1], "strides": [2, 1]},
+    ),
+    "dilated": ((3, 9), 16, 16, (3, 3), 9, np.int8, {"pads": [2, 3, 2, 1], "dilations": [2, 3]}),
+    "one axis": ((19,), 16, 16, (4,), 200, np.uint8, {"pads": [1, 2]}),
+    "three axes": ((3, 4, 5), 16, 16, (3, 3, 3), -5, np.int8, {"pads": [1] * 6}),
+    "depthwise": ((5, 7), 40, 40, (3, 3), 5, np.int8, {"pads": [1] * 4, "group": 40}),
+    "multiplier": ((5, 7), 16, 32, (3, 3), 5, np.int8, {"pads": [1] * 4, "group": 16}),
+    "groups of 24": ((5, 7), 96, 96, (3, 3), 5, np.int8, {"pads": [1] * 4, "group": 4}),
+}
+
+
+def exact(name):
+    *given, last = EXACT_LAYERS[name]
+    return exact_layer(*given, **last) if isinstance(last, dict) else exact_layer(*given, last)
