@@ -357,8 +357,9 @@ def count_ops(model: onnx.ModelProto, but: str | None = None) -> Counter[str]:
 
 
 def checked_precision(precision: str) -> str:
-    if not isinstance(precision, str) or precision.lower() not in schema.PRECISIONS:
-        raise InputError(f"precision {precision!r} is not one of {', '.join(schema.PRECISIONS)}")
+    known = (*schema.PRECISIONS, "int8")
+    if not isinstance(precision, str) or precision.lower() not in known:
+        raise InputError(f"precision {precision!r} is not one of {', '.join(known)}")
     return precision.lower()
 
 

@@ -68,7 +68,7 @@ struct ConvTypes {
 struct Quantization {
   Grid residual, output;  // the latter serves any output of bytes
   Clamp before, after;
-  bool borders = false;  // the bias has a row for each kind of border; see bytes/borders.hpp
+  bool borders = false;  // it has a border_B; see bytes/borders.hpp
   bool operator==(const Quantization&) const = default;
 };
 

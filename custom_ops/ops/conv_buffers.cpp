@@ -15,8 +15,10 @@ Extent extent_of(const ConvProblem& p, Operand operand) {
     case kW:
       return {p.types.weights, p.filters * p.taps() * p.group_channels()};
     case kB:
-      if (p.types.is_quantized()) return {DataType::kInt32, border_rows(p) * p.filters};
+      if (p.types.is_quantized()) return {DataType::kInt32, p.filters};
       return floats(p.biased, p.filters);
+    case kBorderB:
+      return {DataType::kInt32, p.quantization.borders * border_rows(p) * p.filters};
     case kWScale:
       return floats(p.types.is_quantized(), p.filters);
     case kZ:

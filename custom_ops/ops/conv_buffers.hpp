@@ -30,6 +30,7 @@ enum class Operand {
   kSampleScale,  // these two only in a step that makes a norm
   kSampleShift,
   kWScale,
+  kBorderB,
   kY
 };
 
@@ -53,6 +54,7 @@ inline constexpr std::string_view kOperandNames[] = {"X",
                                                      "sample_scale",
                                                      "sample_shift",
                                                      "W_scale",
+                                                     "border_B",
                                                      "Y"};
 inline constexpr int kOperands = int(Operand::kY) + 1;
 static_assert(std::size(kOperandNames) == kOperands);

@@ -2,16 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from onnxfuse import pipeline
 from onnxfuse.errors import InputError
 from onnxfuse.files.model_io import ModelSource, borrow_model
+from onnxfuse.harness.supplied import InputSource
 from onnxfuse.ir.interface import Uint8Input
 from onnxfuse.pipeline import OptimizeResult
-
-if TYPE_CHECKING:
-    from onnxfuse.harness.supplied import InputSource
 
 
 def optimize(
@@ -24,7 +21,7 @@ def optimize(
     uint8_input: Uint8Input | None = None,
     fp16_outputs: bool = False,
     function_bodies: bool = True,
-    calibration: "InputSource | None" = None,
+    calibration: InputSource | None = None,
     progress: Callable[[str, int, int], None] = lambda *_: None,
 ) -> OptimizeResult:
     """Fuse a model's conv chains. The argument is never changed, and the result is not verified.

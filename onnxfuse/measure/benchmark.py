@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxfuse.calibration.scheme import is_calibrated
 from onnxfuse.errors import InputError
 from onnxfuse.files.atomic import scratch_folder
 from onnxfuse.files.model_io import ModelSource, borrow_model, save_model
@@ -127,6 +128,9 @@ def bench(
     if rivals and unfused is None:
         raise InputError("another provider runs the original model, so give that too")
     precision = precision_of(fused, device)
+    # ONNX Runtime has few bfloat16 kernels, and no int8 convolution on the GPU.
+    is_halved = precision == "bf16" or (precision == "int8" and is_calibrated(fused))
+    peers_precision = "fp16" if is_halved else precision
     # The inputs are read twice.
     inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
     models = [fused] if unfused is None else [with_interface_of(unfused, fused), fused]
@@ -139,7 +143,7 @@ def bench(
         before, after = folder / "original.onnx", folder / "fused.onnx"
         jobs = list(_jobs(Job(str(before), feeds, device, seconds), str(after), precision))
         plain = jobs[0][1]
-        jobs += [_rival_job(plain, provider, precision) for provider in rivals]
+        jobs += [_rival_job(plain, provider, peers_precision) for provider in rivals]
         jobs = [(name, job) for name, job in jobs if unfused or name.startswith("fused")]
         steps = len(jobs) + 2 + bool(swept)
         progress("checking parity", 0, steps)
@@ -155,7 +159,7 @@ def bench(
         if parity and parity.status == "failed":
             return result
         if unfused:
-            save_model(_equal_baseline(unfused, fused, precision), before)
+            save_model(_equal_baseline(unfused, fused, peers_precision), before)
         if not (gpu or fused.functions):
             restore_bodies(fused := copy_of(fused))
         save_model(fused, after)
@@ -174,8 +178,9 @@ def bench(
         progress("timing layers", steps - 1, steps)
         standard_nodes = profile_standard_nodes(served[FUSED_DEFAULT]) if gpu else []
 
-    if precision == "bf16" and unfused and not probes.is_narrow(unfused):
-        notes.append("The original was timed in fp16, since ONNX Runtime has few bfloat16 kernels.")
+    if is_halved and unfused and not probes.is_narrow(unfused):
+        kind = "bfloat16" if precision == "bf16" else precision
+        notes.append(f"The original was timed in fp16, since ONNX Runtime has few {kind} kernels.")
     if not gpu:
         notes.append("Timed on the CPU, through the function bodies: the fused kernels need a GPU.")
     standard = [node for node in fused.graph.node if node.domain != schema.DOMAIN]
@@ -184,7 +189,7 @@ def bench(
         contenders=tuple(contenders),
         layers=tuple(profile_layers(fused, feeds, precision, gpu)) if gpu else (),
         standard_ops=dict(Counter(node.op_type for node in standard).most_common()),
-        leftovers=_leftovers(unfused and models[0], standard, precision),
+        leftovers=_leftovers(unfused and models[0], standard, peers_precision),
         notes=tuple(notes),
         sweep=tuple(points),
         standard_nodes=tuple(standard_nodes),
@@ -238,8 +243,8 @@ def _provider(name: str) -> str:
 def _rival_job(plain: Job, provider: str, precision: str) -> tuple[str, Job]:
     name = provider[: -len(_SUFFIX)]
     # TensorRT computes a float16 model in float32 unless it is told otherwise.
-    is_half = name == "Tensorrt" and precision in ("fp16", "bf16")
-    options = {"trt_fp16_enable": True} if is_half else {}
+    allowed = {"fp16": ["fp16"], "int8": ["fp16", "int8"]}.get(precision, [])
+    options = {f"trt_{kind}_enable": True for kind in allowed if name == "Tensorrt"}
     return name, replace(plain, provider=provider, provider_options=options)
 
 
@@ -304,7 +309,6 @@ def _equal_baseline(
 ) -> onnx.ModelProto:
     """The unfused model, with the fused one's precision and frozen sizes."""
     if precision in ("fp16", "bf16") and not probes.is_narrow(original):
-        # ONNX Runtime has almost no bfloat16 kernels, and emulating them would flatter us.
         baseline = convert_precision(original, "fp16")
     else:
         baseline = copy_of(original)

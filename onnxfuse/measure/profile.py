@@ -7,6 +7,7 @@ import onnx
 
 from onnxfuse.harness.arrays import Feeds
 from onnxfuse.harness.runner import Runner
+from onnxfuse.ops import schema
 from onnxfuse.runtime import cuda, native
 
 _RUNS = 9
@@ -44,7 +45,8 @@ def profile_layers(
     layers = []
     for repeats in zip(*traces, strict=False):
         first = repeats[0]
-        compute, memory = first.flops / flops_per_second, first.bytes / bytes_per_second
+        rate = flops_per_second * (2 if first.op == schema.QUANTIZED_CONV else 1)
+        compute, memory = first.flops / rate, first.bytes / bytes_per_second
         layers.append(
             Layer(
                 first.node,

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 DOMAIN = "ai.onnxfuse"
 DOMAIN_VERSION = 1
 
-PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16", "int8")
+#: Those that any model can be given. int8 needs a quantized model, or samples.
+PRECISIONS = ("keep", "fp32", "tf32", "fp16", "bf16")
 
 FUSED_CONV = "FusedConv"
 FUSED_CONV_TRANSPOSE = "FusedConvTranspose"

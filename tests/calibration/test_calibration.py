@@ -153,3 +153,14 @@ def test_the_command(tmp_path):
     report = json.loads(output)
     assert (report["quantized_convs"], report["parity"]["status"]) == (5, "passed")
     assert 0 < report["quantization_error"] < 0.05
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_bench_takes_an_int8_model_beside_its_original(is_quantized):
+    model = quantized("detector", "default") if is_quantized else NETWORKS["detector"]()
+    fused = (onnxfuse.optimize if is_quantized else calibrated)(model).model
+    assert any(node.op_type == "Transpose" for node in fused.graph.node)
+    result = onnxfuse.bench(model, fused, device="cpu", seconds=0.01)
+    assert (result.precision, result.parity.status) == ("int8", "passed")
+    assert len(result.contenders) == 2
+    assert any("timed in fp16" in note for note in result.notes) != is_quantized

@@ -267,16 +267,42 @@ def norms() -> onnx.ModelProto:
     )
 
 
+def quantized() -> onnx.ModelProto:
+    """Every op on bytes. Its arithmetic is exact, and no pair goes unrounded, so no step flips."""
+    rng = np.random.default_rng(0)
+    pair = "{0}_q = QuantizeLinear ({0}, {1}, {2}) {0}_d = DequantizeLinear ({0}_q, {1}, {2})\n"
+    body = "".join(f"{n} = DequantizeLinear ({n}_q, unit)\n" for n in ("stem", "w", "head"))
+    body += "pixels = Cast <to = 1> (x) s = Conv <strides = [2, 2]> (pixels, stem)\n"
+    body += pair.format("s", "coarse", "odd")
+    body += "c = Conv <pads = [1, 1, 1, 1]> (s_d, w) bent = LeakyRelu <alpha = 0.5> (c)\n"
+    body += "sum = Add (bent, s_d)" + pair.format("sum", "coarse", "odd")
+    body += "p = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (sum_d)\n"
+    body += pair.format("z", "coarse", "even") + "joined = Concat <axis = 1> (sum_d, p, z_d)\n"
+    body += pair.format("joined", "coarse", "odd") + "up = Resize (joined_d, , twice)\n"
+    body += "y = Conv (up, head)"
+    shapes = {"stem_q": (16, 3, 1, 1), "w_q": (16, 16, 3, 3), "head_q": (16, 48, 1, 1)}
+    return graphs.build(
+        body,
+        inputs="uint8[2,3,9,7] x, float[2,16,5,4] z",
+        **{name: rng.integers(-1, 2, shape, np.int8) for name, shape in shapes.items()},
+        unit=0.125,
+        coarse=0.5,
+        odd=np.array(-27, np.int8),
+        even=np.array(10, np.int8),
+        twice=[1.0, 1.0, 2.0, 2.0],
+    )
+
+
 def main() -> None:
     folder = Path(__file__).with_name(sys.argv[1])
     folder.mkdir()  # Fails on a name that is taken: saved files are never replaced.
-    models = {build.__name__: build for build in (original, overhang, norms)}
+    models = {build.__name__: build for build in (original, overhang, norms, quantized)}
     model = models[(sys.argv[2:] or ["original"])[0]]()
     feeds = graphs.feeds(model)
     names = [output.name for output in model.graph.output]
     np.savez(folder / "inputs.npz", **feeds)
     np.savez(folder / "outputs.npz", **dict(zip(names, graphs.run(model, feeds), strict=True)))
-    for precision in PRECISIONS:
+    for precision in ["keep"] if sys.argv[2:] == ["quantized"] else PRECISIONS:
         result = onnxfuse.optimize(model, precision=precision)
         node = graphs.nodes(result, schema.FUSED_CONV)[0]
         tuning.record(node, "1|Another GPU|0.0.0|another problem", "another_kernel")

@@ -15,7 +15,7 @@ from collections import defaultdict
 
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
-from tests.gpu.test_byte_kernels import STEMS, byte_results, stem_results
+from tests.gpu.test_byte_kernels import byte_results, stem_results
 from tests.gpu.test_kernels import outputs
 from tests.support import (
     byte_cases,
@@ -79,7 +79,7 @@ def work():
     for case in byte_cases.CASES:
         if case.layer.batch < 10:
             yield case.text, functools.partial(run_bytes, case)
-    for case, source in itertools.product(STEMS, ("u8", "f16", "f32")):
+    for case, source in itertools.product(byte_cases.STEMS, ("u8", "f16", "f32")):
         yield f"{case.text}, from {source}", functools.partial(run_stem, case, source)
 
 

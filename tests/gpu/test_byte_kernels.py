@@ -9,8 +9,7 @@ from onnxfuse.runtime import native
 from tests.gpu.device_memory import Buffer
 from tests.gpu.test_kernels import GUARD_BYTES, wrong_elements
 from tests.support import byte_cases, conv_cases
-from tests.support.byte_cases import CASES, STEP
-from tests.support.conv_cases import Case
+from tests.support.byte_cases import CASES, STEMS, STEP
 from tests.support.families import hold_to
 
 pytestmark = pytest.mark.gpu
@@ -73,16 +72,6 @@ def test_measure_checks_and_times_every_kernel(index):
     results = native.measure(CASES[index].text)
     assert results
     assert [r for r in results if not (r.correct and 0 < r.microseconds < 1e6)] == []
-
-
-STEMS = [
-    Case(2, (37, 45), 3, 64, 7, 2, 3, activation="Relu", pool_pad=1),
-    Case(2, (37, 45), 3, 40, 7, 2, 3),
-    Case(3, (19, 45), 3, 16, 3, 2, 1, activation="LeakyRelu:0.5", activation2="Clip:-0.5:1.5"),
-    Case(2, (19, 21), 4, 32, 3, 1, 1, pad_mode="reflect"),
-    Case(2, (20, 36), 3, 32, 6, 2, 2),
-    Case(2, (19, 21), 1, 13, 5, 3, 2),
-]
 
 
 def stem_results(case, source, writes_bytes, only=None):

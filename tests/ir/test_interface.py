@@ -21,9 +21,11 @@ def test_the_stem_takes_the_mean_and_deviation(sample, name, precision):
     onnx.checker.check_model(result.model, full_check=True)
     [spec] = input_specs(result.model)
     assert (spec.name, spec.dtype, spec.dims[3]) == ("image", np.uint8, 3)
-    cast, stem = result.model.graph.node[:2]
-    assert (cast.op_type, stem.op_type) == ("Cast", "FusedConv")
-    assert (cast.attribute[0].i == onnx.TensorProto.FLOAT) == (precision == "fp32")
+    *casts, stem = result.model.graph.node[: 1 if precision == "fp16" else 2]
+    assert stem.op_type == "FusedConv"
+    for cast in casts:
+        assert cast.op_type == "Cast"
+        assert (cast.attribute[0].i == onnx.TensorProto.FLOAT) == (precision == "fp32")
     expected = run(sample(name), {"image": NORMED.transpose(0, 3, 1, 2).copy()})
     assert_close(run(result.model, {"image": PIXELS}), expected, TOLERANCE[precision])
 

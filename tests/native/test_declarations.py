@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from onnxfuse.runtime import native
+from tests.support import byte_cases
 from tests.support.conv_cases import TYPES, Case
 from tests.support.conv_shapes import AWKWARD, BLOCKS, random_case
 from tests.support.conv_shapes_passes import CASES
@@ -23,6 +24,8 @@ FINISHED = {
     *("snake", "activation", "activation2", "uncommon_epilogue"),
     *("residual", "broadcast", "residual_range"),
 }
+
+BYTES = {"type=i8": "i8", "input_type=u8": "byte_input", "output_type=u8": "byte_output"}
 
 # Each turns on at least one feature.
 CHANGES = [
@@ -126,7 +129,19 @@ def test_no_kernel_is_offered_a_feature_that_it_has_not_declared(declared):
             assert any(used <= known for known in single), (kernel.name, case.text)
     # The cases use every feature that any kernel knows.
     known = set().union(*(step for entry in declared.values() for step in entry.patterns[0]))
-    assert known - set().union(*map(features, cases)) == set()
+    assert known - set().union(*map(features, cases)) == set(BYTES.values())
+
+
+def test_bytes_go_only_to_kernels_that_declare_them(declared):
+    for text in byte_cases.problems():
+        used = {feature for word, feature in BYTES.items() if word in text.split()}
+        for kernel in native.kernels(text):
+            known = set().union(
+                *(step for steps in declared[kernel.name].patterns for step in steps)
+            )
+            known |= {"byte_input"} if kernel.prepares_input else set()
+            known |= {"byte_output"} if kernel.finishes_output else set()
+            assert ({"i8"} if "i8" in used else used) <= known, (kernel.name, text)
 
 
 @pytest.mark.parametrize("family", ["sm90", "sm86"])
@@ -167,7 +182,8 @@ def test_a_block_goes_only_to_kernels_that_declare_its_list(change, declared):
 def test_a_family_is_offered_only_kernels_that_need_no_more_than_it_has(declared, monkeypatch):
     monkeypatch.setenv("ONNXFUSE_FAMILY", "sm80")
     cases = [case.but(type=kind) for case in AWKWARD + BLOCKS for kind in TYPES]
-    offered = {kernel.name for case in cases for kernel in native.kernels(case.text)}
+    texts = [case.text for case in cases] + byte_cases.problems()
+    offered = {kernel.name for text in texts for kernel in native.kernels(text)}
     assert offered == {
         name for name, entry in declared.items() if entry.needs <= {"async_copy", "mma", "half_mma"}
     }

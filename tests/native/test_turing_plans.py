@@ -4,6 +4,7 @@ import pytest
 
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
+from tests.support import byte_cases
 from tests.support.conv_cases import Case
 from tests.support.conv_shapes import AWKWARD, BLOCKS
 
@@ -17,13 +18,15 @@ def names(case):
     return [kernel.name for kernel in native.kernels(case.text)]
 
 
-def test_every_portable_float16_kernel_is_offered_in_some_form():
+def test_every_portable_float16_and_int8_kernel_is_offered_in_some_form():
     def form(name):  # the most teams and the widest slabs need not fit
         return name.rpartition("x")[0] if "expand" in name else name.partition("_split")[0]
 
     offered = {form(name) for case in [*AWKWARD, *BLOCKS] for name in names(case.but(type="f16"))}
+    offered |= {form(k.name) for text in byte_cases.problems() for k in native.kernels(text)}
     table = {form(kernel.name) for kernel in native.kernels()}
-    assert {name for name in table if "_f16" in name and "sm90" not in name} - offered == set()
+    portable = {n for n in table if ("_f16" in n or "_i8" in n) and "sm90" not in n}
+    assert portable - offered == set()
 
 
 def test_allowing_tf32_changes_nothing():

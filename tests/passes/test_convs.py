@@ -121,7 +121,12 @@ QUANTIZED = {"q": INT8, "s": 0.1, "o": np.array(0, np.int8)}
     [
         ("y = Conv(x, w)", f"{X}, float[6,4,1,1] w", {}, "its weights are not constant"),
         ("y = Conv(x, w, b)", f"{X}, float[6] b", {"w": (6, 4, 1, 1)}, "its bias is not constant"),
-        ("w = DequantizeLinear(q, s, o) y = Conv(x, w)", X, QUANTIZED, "it is quantized (QDQ)"),
+        (
+            "w = DequantizeLinear(q, s, o) y = Conv(x, w)",
+            f"{X}, float s",
+            {"q": INT8, "o": QUANTIZED["o"]},
+            "has no float form",
+        ),
         (
             "i = QuantizeLinear(x, s, o) c = ConvInteger(i, q) y = Cast<to=1>(c)",
             X,
@@ -157,16 +162,15 @@ def test_unsupported_conv_is_left_with_its_reason(body, inputs, weights, reason,
         assert result.model == model
 
 
-def test_quantized_conv_between_fused_ones_keeps_its_neighbours():
+def test_quantized_conv_between_float_ones_is_dequantized_for_fp16():
     body = """a = Conv(x, w) i = QuantizeLinear(a, s, o) f = DequantizeLinear(i, s, o)
         u = DequantizeLinear(q, s, o) b = Conv(f, u) r = Relu(b) j = QuantizeLinear(r, s, o)
         g = DequantizeLinear(j, s, o) e = Erf(g) y = Conv(e, v)"""
     model = build(body, w=(4, 4, 1, 1), v=(3, 6, 1, 1), **QUANTIZED)
     result = optimize(model, precision="fp16")
     onnx.checker.check_model(result.model, full_check=True)
-    assert ops(result)["FusedConv"] == 2
-    kept = [node for node in model.graph.node if node.output[0] in ("f", "u", "b", "r", "j", "g")]
-    assert all(node in result.model.graph.node for node in kept)
+    assert ops(result)["FusedConv"] == 3
+    assert not {"QuantizeLinear", "DequantizeLinear"} & set(ops(result))
 
 
 @pytest.mark.parametrize("inputs", ["float[2,4,10,10] x", "float[2,4,h,w] x"])

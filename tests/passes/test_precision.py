@@ -198,5 +198,5 @@ def test_unfused_conversion_has_standard_ops_only():
 
 
 def test_unknown_precision_is_refused():
-    with pytest.raises(InputError, match="'int8' is not one of keep, fp32"):
-        optimize(build("y = Conv(x, w)", w=W), precision="int8")
+    with pytest.raises(InputError, match="'int4' is not one of keep, fp32"):
+        optimize(build("y = Conv(x, w)", w=W), precision="int4")

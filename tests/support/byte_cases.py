@@ -66,7 +66,8 @@ def make_operands(case, seed=0):
     return {
         "X": rng.integers(0, 256, (layer.batch, *sizes, layer.channels), np.uint8),
         "W": w,
-        "B": np.array(rows if case.input_zero else rows[0], np.int32),
+        "B": rows[0].astype(np.int32),
+        "border_B": (rows - rows[0]).astype(np.int32) if case.input_zero else None,
         "Z": rng.integers(0, 256, layer.output_shape, np.uint8) if has_residual else None,
         "W_scale": scale.astype(np.float32),
     }, bias
@@ -123,7 +124,7 @@ CASES = [
     _WINDOW.but(input_zero=90, size=(4, 6, 5), channels=32, output_zero=120, halves=True),
     _WINDOW.but(input_zero=90, channels=96, filters=96, groups=3, output_zero=120),
     _WINDOW.but(input_zero=90, channels=48, filters=48, groups=3, stride=2, output_zero=120),
-    _WINDOW.but(batch=1, size=(7, 7), channels=512, filters=128, input_zero=3, **_ADDS),
+    _WINDOW.but(batch=1, size=(7, 7), channels=1024, filters=128, input_zero=3, **_ADDS),
     _WINDOW.but(batch=19, size=(28, 28), channels=128, filters=128, input_zero=60, output_zero=99),
     _WINDOW.but(channels=5, filters=7, input_zero=9, output_zero=100, **_ADDS),
     _WINDOW.but(aligned=False, output_zero=100),
@@ -138,3 +139,19 @@ CASES = [
         for name in ("LeakyRelu:0.5", "Clip:-0.5:1.5", *CURVED)
     ),
 ]
+
+# Float layers that also run with bytes at either end.
+STEMS = [
+    Case(2, (37, 45), 3, 64, 7, 2, 3, activation="Relu", pool_pad=1),
+    Case(2, (37, 45), 3, 40, 7, 2, 3),
+    Case(3, (19, 45), 3, 16, 3, 2, 1, activation="LeakyRelu:0.5", activation2="Clip:-0.5:1.5"),
+    Case(2, (19, 21), 4, 32, 3, 1, 1, pad_mode="reflect"),
+    Case(2, (20, 36), 3, 32, 6, 2, 2),
+    Case(2, (19, 21), 1, 13, 5, 3, 2),
+]
+
+
+def problems():
+    """Every case, as text."""
+    ends = ("input_type=u8", f"output_type=u8 output_grid={STEP}:51")
+    return [case.text for case in CASES] + [f"{stem.text} {end}" for stem in STEMS for end in ends]

@@ -11,7 +11,7 @@ import pytest
 from onnxfuse import cli
 
 ROOT = Path(__file__).parents[2]
-USER_PAGES = ("README.md", "docs/cli.md", "docs/python-api.md", "docs/parity.md")
+USER_PAGES = ("README.md", "docs/cli.md", "docs/python-api.md", "docs/parity.md", "docs/int8.md")
 
 _BLOCK = re.compile(r"^(<!-- needs a GPU -->\n)?```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # These made the environment that the tests run in.

@@ -11,14 +11,15 @@ namespace onnxfuse {
 // the last one leaves to saturation what that does anyway.
 ByteStage::ByteStage(const ConvProblem& problem, const ConvBuffers& buffers)
     : scales(buffers.get<float>(Operand::kWScale)),
+      border_bias(buffers.get<uint32_t>(Operand::kBorderB)),
       before(problem.quantization.before),
       after(problem.quantization.after),
       last(problem.epilogue.second),
       kind(problem.epilogue.first.kind),
       stores_halves(problem.types.output == DataType::kFloat16),
-      has_borders(problem.quantization.borders),
       residual(problem.quantization.residual),
       output(problem.quantization.output) {
+  experiment = getenv("XB") ? atoi(getenv("XB")) : 0;
   if (problem.epilogue.first.is_clamp()) {
     after = std::exchange(before, {}).then(Clamp(problem.epilogue.first)).then(after);
     kind = ActivationKind::kIdentity;

@@ -8,9 +8,10 @@ namespace onnxfuse {
 
 struct ByteStage {
   const float* scales;
-  Clamp before, after, last;  // around the activation, and after the residual
-  ActivationKind kind;        // never a clamp
-  int stores_halves, has_borders;
+  const uint32_t* border_bias;  // or null
+  Clamp before, after, last;    // around the activation, and after the residual
+  ActivationKind kind;          // never a clamp
+  int stores_halves, experiment;
   ByteGrid residual, output;
   struct Border {
     int stride, pad, overhang, counts;  // the first window's last tap is `overhang` past the input

@@ -1,4 +1,4 @@
-// The two ends of an 8-bit tile: its sums start from the int32 bias, and leave as bytes or halves.
+// The two ends of an 8-bit tile: its sums start from zero, and leave as bytes or halves.
 #pragma once
 
 #include "kernels/device/bytes.cuh"
@@ -24,31 +24,55 @@ __device__ __forceinline__ int border_row(const OutputStage& out, const ByteStag
   return row;
 }
 
-// Accumulator::start(), once the pixels are known. One of the parts of a split sum `leads`.
 template <class Sums>
-__device__ __forceinline__ void start(Sums& tile, const OutputStage& out, const ByteStage& stage,
-                                      int begin, int end, bool leads) {
-  using Starts = Vector<uint32_t, Sums::kRun>;
-  if (!stage.has_borders || !leads) return tile.start(begin, end, leads ? out.bias : nullptr);
-  tile.first_filter = begin + threadIdx.x % 4 * Sums::kRun, tile.end_filter = end;
+__device__ __forceinline__ void add_borders(Sums& tile, const OutputStage& out,
+                                            const ByteStage& stage) {
 #pragma unroll
   for (int row = 0; row < Sums::kRows; ++row) {
-    const uint32_t* from = reinterpret_cast<const uint32_t*>(out.bias) + tile.first_filter +
-                           border_row(out, stage, max(tile.pixels[row], 0)) * out.filters;
+    const int offset = border_row(out, stage, max(tile.pixels[row], 0)) * out.filters;
+    if (offset == 0) continue;
 #pragma unroll
     for (int chunk = 0; chunk < Sums::kChunks; ++chunk) {
-      Starts starts{};
-      if (tile.first_filter + chunk * Sums::kChunk < end)
-        starts = Starts::load(from + chunk * Sums::kChunk);
+      const int filter =
+          min(tile.first_filter + chunk * Sums::kChunk, tile.end_filter - Sums::kRun);
+      const auto bias = Vector<uint32_t, Sums::kRun>::load(stage.border_bias + offset + filter);
 #pragma unroll
-      for (int i = 0; i < Sums::kRun; ++i) tile.at(row, chunk, i) = starts.words[i];
+      for (int i = 0; i < Sums::kRun; ++i) tile.at(row, chunk, i) += bias.words[i];
     }
   }
+}
+
+// Accumulator::start(). The bias comes with the scales, where it costs no copies of registers.
+template <class Sums>
+__device__ __forceinline__ void start(Sums& tile, const OutputStage& out, const ByteStage& stage,
+                                      int begin, int end) {
+  tile.start(begin, end, nullptr);
+  const int filter = begin + threadIdx.x % 16 * 16;
+  if (filter < min(end, begin + Sums::kChunks * Sums::kChunk))
+    asm volatile(
+        "prefetch.global.L1 [%0];" ::"l"((threadIdx.x & 16 ? out.bias : stage.scales) + filter));
 }
 
 template <int N> __device__ __forceinline__ void clamp(const Clamp& bounds, float (&values)[N]) {
   if (bounds.low != -INFINITY) detail::map(values, [&](float x) { return fmaxf(x, bounds.low); });
   if (bounds.high != INFINITY) detail::map(values, [&](float x) { return fminf(x, bounds.high); });
+}
+
+// As one predicated instruction. The compiler would branch around each store, with its address.
+template <int kWords>
+__device__ __forceinline__ void store_if(bool wanted, char* to,
+                                         const Vector<uint32_t, kWords>& run) {
+  const uint32_t* w = run.words;
+  if constexpr (kWords == 4)
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+            int(wanted)),
+        "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  else
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+            int(wanted)),
+        "l"(to), "r"(w[0]), "r"(w[1]));
 }
 
 // `prefetched` is what Accumulator::prefetch_residual() was given. Runs of 8 bytes are too short
@@ -69,15 +93,16 @@ __device__ __forceinline__ void finish(Sums& tile, const OutputStage& out, const
 
   float values[kChunks * kRows * kRun];
   const auto run_at = [&](int row, int chunk) { return values + (chunk * kRows + row) * kRun; };
+  if (stage.border_bias) add_borders(tile, out, stage);
+  each_run([&](int row, int chunk) {
+    const int filter = min(filter_of(chunk), tile.end_filter - kRun);
+    const auto bias =
+        Vector<uint32_t, kRun>::load(reinterpret_cast<const uint32_t*>(out.bias) + filter);
+    const auto scales = Vector<float, kRun>::load(stage.scales + filter);
 #pragma unroll
-  for (int chunk = 0; chunk < kChunks; ++chunk) {
-    const auto scales =
-        Vector<float, kRun>::load(stage.scales + min(filter_of(chunk), tile.end_filter - kRun));
-#pragma unroll
-    for (int i = 0; i < kRows * kRun; ++i)
-      run_at(i / kRun, chunk)[i % kRun] =
-          float(int(tile.at(i / kRun, chunk, i % kRun))) * scales[i % kRun];
-  }
+    for (int i = 0; i < kRun; ++i)
+      run_at(row, chunk)[i] = float(int(tile.at(row, chunk, i) + bias.words[i])) * scales[i];
+  });
   if (stage.kind != ActivationKind::kIdentity) {
     clamp(stage.before, values);
     common::bend<__half>(stage.kind, out.common.alpha, values, [] {});
@@ -109,15 +134,51 @@ __device__ __forceinline__ void finish(Sums& tile, const OutputStage& out, const
     });
   }
   to_steps(stage.output, values);
-  each_run([&](int row, int chunk) {
+  const auto bytes_of = [&](int row, int chunk) {
     const float* v = run_at(row, chunk);
     Bytes bytes;
 #pragma unroll
     for (int i = 0; i < kRun; i += 4)
       bytes.words[i / 4] = pack_bytes(v[i], v[i + 1], v[i + 2], v[i + 3]);
+    return bytes;
+  };
+  if constexpr (kChunks >= 2)
+    if (stage.experiment & 1) {
+      const bool odd = threadIdx.x & 4;
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        const int other = __shfl_xor_sync(~0u, tile.pixels[row], 4);
+        const int first = tile.first_filter + odd * Sums::kChunk;
+        const int pixels[2] = {odd ? other : tile.pixels[row], odd ? tile.pixels[row] : other};
+        char* const to[2] = {output_at<char>(out, pixels[0], first),
+                             output_at<char>(out, pixels[1], first)};
+#pragma unroll
+        for (int chunk = 0; chunk < kChunks; chunk += 2) {
+          Bytes a = bytes_of(row, chunk), b = bytes_of(row, chunk + 1);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const uint32_t got = __shfl_xor_sync(~0u, odd ? a.words[i] : b.words[i], 4);
+            if (odd)
+              a.words[i] = got;
+            else
+              b.words[i] = got;
+          }
+          const bool inside = first + chunk * Sums::kChunk < tile.end_filter;
+          store_if(inside && pixels[0] >= 0, to[0] + chunk * Sums::kChunk, a);
+          store_if(inside && pixels[1] >= 0, to[1] + chunk * Sums::kChunk, b);
+        }
+      }
+      return;
+    }
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
     char* const to = output_at<char>(out, tile.pixels[row], tile.first_filter);
-    if (exists(row, chunk)) *reinterpret_cast<Bytes*>(to + chunk * Sums::kChunk) = bytes;
-  });
+    const int count =
+        tile.pixels[row] < 0 || stage.experiment & 2 ? 0 : tile.end_filter - tile.first_filter;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk)
+      store_if(chunk * Sums::kChunk < count, to + chunk * Sums::kChunk, bytes_of(row, chunk));
+  }
 }
 
 }  // namespace onnxfuse::quantized

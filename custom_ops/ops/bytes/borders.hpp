@@ -1,5 +1,6 @@
 // Padding that stands for a zero point. The kernels pad with the byte 0, and make up for it by
-// starting each sum from the row of `border_B` for the taps that its pixel has in the padding.
+// adding to each sum the row of `border_B` for the taps that its pixel has in the padding.
+// Row 0 is for none, and is never read.
 #pragma once
 
 #include "ops/conv.hpp"
@@ -12,7 +13,7 @@ ONNXFUSE_PORTABLE int64_t border_counts(const Axis& axis) { return axis.kernel /
 inline int64_t border_rows(const ConvProblem& problem) {
   int64_t rows = 1;
   for (const Axis& axis : problem.axes) rows *= border_counts(axis) * border_counts(axis);
-  return problem.quantization.borders ? rows : 1;
+  return rows;
 }
 
 // Whether every pixel has a row.
@@ -28,7 +29,7 @@ inline bool has_border_rows(const ConvProblem& problem) {
 ONNXFUSE_PORTABLE int64_t border_row(const ConvProblem& problem, const int64_t (&at)[3]) {
   int64_t row = 0;
   ONNXFUSE_ROLLED
-  for (int i = 0; i < 3 && problem.quantization.borders; ++i) {
+  for (int i = 0; i < 3; ++i) {
     const Axis& axis = problem.axes[i];
     const int64_t first = at[i] * axis.stride - axis.pad;
     const int64_t last = first + (axis.kernel - 1) * axis.dilation;

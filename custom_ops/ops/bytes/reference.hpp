@@ -19,7 +19,9 @@ ONNXFUSE_PORTABLE float output_element<int8_t>(const ConvProblem& problem,
   const uint8_t* const sample =
       buffers.get<uint8_t>(kX) + filter / problem.group_filters() * channels +
       pixel / problem.output_area() * problem.input_area() * problem.input_pitch();
-  uint32_t sum = buffers.get<uint32_t>(kB)[border_row(problem, at) * problem.filters + filter];
+  uint32_t sum = buffers.get<uint32_t>(kB)[filter];
+  if (const int64_t row = problem.quantization.borders ? border_row(problem, at) : 0)
+    sum += buffers.get<uint32_t>(kBorderB)[row * problem.filters + filter];
   each_tap(problem, at, [&](int64_t tap, int64_t source) {
     const uint8_t* x = sample + source * problem.input_pitch();
     const int8_t* w = buffers.get<int8_t>(kW) + (filter * problem.taps() + tap) * channels;

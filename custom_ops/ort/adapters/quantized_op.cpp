@@ -88,7 +88,7 @@ class QuantizedConv final : public Operator {
             "input border_B must be given when, and only when, pad_value is not 0");
     if (pad_value_) {
       require(has_border_rows(problem), "with a pad_value, no pad may exceed half the window");
-      buffers[kB] = vector_input(call, "border_B", DataType::kInt32, table);
+      buffers[kBorderB] = vector_input(call, "border_B", DataType::kInt32, table);
     }
     const Range<void> y = destination_.open(call, shape, problem.types.output);
     if (!y.data) return;

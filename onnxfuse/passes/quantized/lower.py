@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxfuse.analysis.channel_groups import is_depthwise
 from onnxfuse.ir.graph import Array, Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
 from onnxfuse.ops.grid import UNBOUNDED, Bounds, Grid, clamped
@@ -17,6 +18,8 @@ from onnxfuse.passes.quantized.grids import joined, model_grids, moved, moves_by
 from onnxfuse.passes.quantized.layers import Layer, match_layer, obstacle
 from onnxfuse.passes.quantized.weights import constants_of, padded
 from onnxfuse.report import Leftover
+
+_DEPTHWISE = "depthwise layers are slower on bytes, so --precision fp16 may be faster"
 
 
 def lower_quantized(graph: Graph) -> None:
@@ -60,6 +63,8 @@ def _layers(graph: Graph, grids: dict[Tensor, Grid]) -> list[Layer]:
                 convs.append(node)
             else:
                 graph.context.report.float_convs.append(Leftover(node.name, refusal.reason))
+    if any(map(is_depthwise, convs)) and _DEPTHWISE not in graph.context.report.notes:
+        graph.context.report.notes.append(_DEPTHWISE)
     claimed: set[Node] = set()
     layers = []
     # Where two convs meet at an Add, the one at the end of the longer path takes it.

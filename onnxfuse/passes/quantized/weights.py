@@ -70,7 +70,7 @@ def constants_of(conv: Node, affine: Affine, grid: Grid) -> Constants:
     taps = weight.sum(-1, dtype=np.int64) * grid.zero
     starts = np.rint(bias / coarser).astype(np.int64) - taps.reshape(len(taps), -1).sum(1)
     has_borders = grid.zero and any(conv.attrs["pads"])
-    border_bias = _widened(starts + _in_padding(taps), np.int32) if has_borders else None
+    border_bias = _widened(_in_padding(taps), np.int32) if has_borders else None
     weight, group = _regrouped(conv, weight)
     scales = _widened(scale * coarser, np.float32)
     return Constants(weight, _widened(starts, np.int32), scales, group, border_bias)

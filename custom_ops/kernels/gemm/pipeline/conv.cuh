@@ -40,7 +40,7 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
                           S::warp() * (S::kSums / Sums::kRun * 32) + S::lane();
   const int first_filter = place.first_filter + S::warp_column();
   if constexpr (sizeof(T) == 1)
-    quantized::start(accumulator, p.out, p.bytes, first_filter, place.end_filter, leads);
+    quantized::start(accumulator, p.out, p.bytes, first_filter, place.end_filter);
   else if (leads && p.residual_read == ResidualRead::kIntoSums)
     start_from_residual(p, first_filter, place.end_filter, accumulator);
   else

@@ -6,8 +6,6 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <bit>
-
 #include "kernels/epilogue/quantized.cuh"
 #include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/producers.cuh"
@@ -33,6 +31,23 @@ __device__ __forceinline__ int pixel_at(const Params& p, int row) {
   return x < width && y < height && row < p.planes ? (row * height + y) * width + x : -1;
 }
 
+// Four sums to another block. Each type keeps to its own registers: a copy between the two kinds
+// makes the assembler wait for every product before it starts the next.
+template <class Sum>
+__device__ __forceinline__ void send(uint32_t to, const Sum* from, uint32_t barrier) {
+#define ONNXFUSE_SEND(kind)                                                                        \
+  asm volatile(                                                                                    \
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, " \
+      "[%5];" ::"r"(to),                                                                           \
+      kind(from[0]), kind(from[1]), kind(from[2]), kind(from[3]), "r"(barrier)                     \
+      : "memory")
+  if constexpr (std::is_same_v<Sum, float>)
+    ONNXFUSE_SEND("f");
+  else
+    ONNXFUSE_SEND("r");
+#undef ONNXFUSE_SEND
+}
+
 // Warp w of every block in the cluster sends its sums to warp w of block w % split, which adds
 // them in a fixed order. Returns whether this warp holds the total.
 template <class Sum, int kTilesM, int kCount>
@@ -49,17 +64,8 @@ __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& sha
     const uint32_t to = remote(slots + (rank - (rank > owner)) * kVectors * 32);
     const uint32_t barrier = remote(shared.exchanged);
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const auto from = [&](int j) {
-        return std::bit_cast<uint32_t>(sums[i * 4 / kCount][i * 4 % kCount + j]);
-      };
-      asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, "
-          "%4}, "
-          "[%5];" ::"r"(to + i * 512),
-          "r"(from(0)), "r"(from(1)), "r"(from(2)), "r"(from(3)), "r"(barrier)
-          : "memory");
-    }
+    for (int i = 0; i < kVectors; ++i)
+      send(to + i * 512, &sums[i * 4 / kCount][i * 4 % kCount], barrier);
     return false;
   }
   shared.exchanged->wait(0);
@@ -125,7 +131,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
     for (int i = 0; i < 2 * kTilesM; ++i)
       accumulator.pixels[i] = pixel_at(p, row + i / 2 * 64 + i % 2 * 8);
     if constexpr (sizeof(T) == 1) {
-      quantized::start(accumulator, p.out, p.bytes, tile.first_filter, end_filter, share.rank == 0);
+      quantized::start(accumulator, p.out, p.bytes, tile.first_filter, end_filter);
     } else if (!kPrologue && p.scatters) {
 #pragma unroll
       for (int& pixel : accumulator.pixels) pixel = pixel < 0 ? -1 : scattered(p, pixel, tile.tap);
