@@ -224,3 +224,35 @@ def test_parity_catches_a_wrong_grid(attribute):
     )
     inputs = networks.samples(model, 1)
     assert onnxfuse.verify(model, result.model, inputs=inputs, device="cpu").status == "failed"
+
+
+def with_conv(body, inputs="float[2,20,5,4] x", **more):
+    """`body` makes `f`, and the result is a quantized conv of that."""
+    body += " w = DequantizeLinear(q, s) y = Conv(f, w)"
+    weights = np.random.default_rng(0).integers(-3, 4, (16, 20, 1, 1), np.int8)
+    return build(body, inputs, q=weights, s=0.0625, o=np.array(128, np.uint8), **more)
+
+
+def test_bytes_may_be_dequantized_for_an_output_and_again_for_a_conv():
+    model = with_conv("""b = QuantizeLinear(x, s, o) seen = DequantizeLinear(b, s, o)
+        m = Transpose<perm=[0,1,3,2]>(b) f = DequantizeLinear(m, s, o)""")
+    model.graph.output.insert(0, onnx.helper.make_tensor_value_info("seen", 1, [2, 20, 5, 4]))
+    result = onnxfuse.optimize(model)
+    assert result.report.quantized_convs == 1
+    assert_passes(model, result)
+
+
+def test_only_the_weights_may_tell_the_number_of_channels():
+    model = with_conv(
+        """c = Conv(x, first) r = Resize(c, , , size) b = QuantizeLinear(r, s, o)
+        f = DequantizeLinear(b, s, o)""",
+        "float[2,20,5,4] x, int64[4] size",
+        first=np.eye(20, dtype=np.float32)[..., None, None],
+    )
+    inputs = {"x": np.linspace(-4, 4, 800, dtype=np.float32).reshape(2, 20, 5, 4)}
+    inputs["size"] = np.array([2, 20, 10, 8])
+    result = onnxfuse.optimize(model)
+    assert result.report.quantized_convs == 1
+    for library in (False, True):
+        [found] = run(result.model, inputs, library=library)
+        assert relative_error(found, run(model, inputs)[0]) < 1e-3

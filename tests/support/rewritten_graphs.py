@@ -18,6 +18,13 @@ def recognizer(perm, batch="N", rest="y = Add(p, bias)"):
     return build(body, f"float[{batch},8,3,12] x", "float[?,?,?] y", **weights)
 
 
+def fused_product():
+    """A FusedGemm, whose body's MatMul reads a moved first axis."""
+    body = """c = Conv(x, w) r = Relu(c) t = Transpose<perm=[1,2,3,0]>(r) p = MatMul(t, dense)
+        a = Relu(p) y = Transpose<perm=[3,0,1,2]>(a)"""
+    return build(body, w=(8, 4, 1, 1), dense=(2, 2))
+
+
 def norm(opset, centred):
     """A spelled norm after a Gather, which ends the region and keeps the narrow type."""
     body = f"k = Conv(x, w) c = Gather(k, rows) {_CENTRED} {_SCALED} y = Add(g, bias)"
@@ -59,6 +66,7 @@ MODELS = {
     "residual": lambda: recognizer(
         [2, 0, 1], rest="a = Add(t, p) q = MatMul(a, dense) y = Transpose<perm=[1,2,0]>(q)"
     ),
+    "fused product": fused_product,
     "layer norm, opset 13": lambda: norm(13, centred=True),
     "layer norm, opset 17": lambda: norm(17, centred=True),
     "rms norm": lambda: norm(17, centred=False),

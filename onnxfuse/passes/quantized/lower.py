@@ -169,6 +169,8 @@ class _Writer:
                 tensor, source = self._stored[tensor]
                 attrs["input_grid"] = source.attribute
             elif _channels(y) != _channels(tensor):
+                # Only the conv's weights may tell how many channels there are.
+                attrs |= {"input_start": 0, "input_channels": _channels(tensor)}
                 attrs |= {"output_start": 0, "output_channels": _channels(y)}
             self._graph.add(schema.REQUANTIZE, [tensor], [y], attrs)
             return y

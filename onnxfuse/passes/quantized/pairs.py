@@ -172,9 +172,17 @@ def _before_widening(x: Tensor) -> Tensor:
 def _stand_in(graph: Graph, dequantizer: Node, twin: Tensor) -> None:
     y: Variable = dequantizer.outputs[0]
     if twin.dtype == y.dtype:
-        graph.bypass(dequantizer, twin)
+        _bypass(graph, dequantizer, twin)
         return
     graph.add("Cast", [twin], [y], {"to": y.dtype}, [dequantizer])
     for cast in [node for node in y.readers if node.kind == "Cast"]:
         if cast.outputs[0].dtype == twin.dtype:
-            graph.bypass(cast, twin)
+            _bypass(graph, cast, twin)
+
+
+def _bypass(graph: Graph, node: Node, twin: Tensor) -> None:
+    """The twin may have more readers to come, so a graph output must not take its place."""
+    if node.outputs[0].is_output:
+        graph.add("Identity", [twin], list(node.outputs), replaces=[node])
+    else:
+        graph.bypass(node, twin)

@@ -46,7 +46,8 @@ def _write_bytes(graph: Graph, conv: Node) -> None:
     reader = conv.outputs[0].sole_reader
     if reader is None or reader.kind != schema.REQUANTIZE or features(conv) & _WITHOUT_BYTES:
         return
-    if "input_start" in reader.attrs:
+    filters = weight_shape(conv)[0]
+    if reader.attrs.get("input_channels", filters) != filters:
         return
     is_first_last = conv.attrs.get("activation", "Identity") in _CLAMPS
     last = (
@@ -58,7 +59,7 @@ def _write_bytes(graph: Graph, conv: Node) -> None:
         return
     if "output_channels" in reader.attrs:
         # Unless the range only pads the channels, it is a part of a Concat.
-        added = reader.attrs["output_channels"] - weight_shape(conv)[0]
+        added = reader.attrs["output_channels"] - filters
         if added >= VECTOR_BYTES or conv.attrs["group"] > 1 or conv.input(Input.Z) is not None:
             return
         repeat_filters(graph, conv, reader.attrs["output_channels"])

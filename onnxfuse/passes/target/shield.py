@@ -61,6 +61,9 @@ def _breaks_matmul(node: Node, operand: Tensor) -> bool:
     the swapped nodes in bfloat16, and other rewrites may bring a Transpose to any such Cast.
     """
     maker = operand.producer
+    if node.kind == schema.FUSED_GEMM:  # Without the library, it is its body's MatMul.
+        is_half = operand is node.inputs[0] and operand.dtype == FLOAT16
+        return is_half and _moves_first_axis(operand, _MAX_PUSHED)
     if node.kind != "MatMul" or maker is None:
         return False
     if maker.kind == "Cast" and maker.inputs[0].dtype == BFLOAT16:
