@@ -46,19 +46,15 @@ void send(const Transfer& input, cudaStream_t stream) {
 }  // namespace
 
 // The first `inputs` transfers go to the GPU, and the others come back. Without a graph it only
-// copies. The graph starts once `after` has happened, if that is given, and `done` marks its end.
-// The stream is idle on return.
+// copies. The stream is idle on return.
 ONNXFUSE_EXPORT const char* OnnxfuseReplay(int device, cudaStream_t stream, cudaGraphExec_t graph,
-                                           cudaEvent_t after, cudaEvent_t done,
                                            const Transfer* transfers, int inputs, int count) {
   return reply([=] {
     check_cuda(cudaSetDevice(device), "selecting the session's GPU");
     std::vector<const Transfer*> staged;
     try {
       for (const Transfer& input : std::span(transfers, inputs)) send(input, stream);
-      if (after) check_cuda(cudaStreamWaitEvent(stream, after), "queueing a graph");
       if (graph) check_cuda(cudaGraphLaunch(graph, stream), "launching a graph");
-      if (done) check_cuda(cudaEventRecord(done, stream), "marking a graph's end");
       for (const Transfer& output : std::span(transfers + inputs, transfers + count)) {
         if (!output.bytes) continue;
         const bool pageable = is_pageable(output.caller);

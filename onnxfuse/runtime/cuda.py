@@ -21,7 +21,6 @@ capture_lock = threading.RLock()
 
 _NON_BLOCKING = _FOR_EVERY_DEVICE = 1
 _CAPTURE_THREAD_LOCAL = 1
-_UNTIMED = 2
 _DIRECTION_FROM_POINTERS = 4
 _CLOCK_KHZ, _MEMORY_CLOCK_KHZ, _MEMORY_BUS_BITS = 13, 36, 37
 
@@ -37,7 +36,6 @@ _ARGUMENT_TYPES: dict[str, list[type]] = {
     "cudaMemcpyAsync": [c_void_p, c_void_p, c_size_t, c_int, c_void_p],
     "cudaStreamCreateWithFlags": [POINTER(c_void_p), c_uint],
     "cudaStreamSynchronize": [c_void_p],
-    "cudaEventCreateWithFlags": [POINTER(c_void_p), c_uint],
     "cudaStreamBeginCapture": [c_void_p, c_int],
     "cudaStreamEndCapture": [c_void_p, POINTER(c_void_p)],
     "cudaGraphInstantiateWithFlags": [POINTER(c_void_p), c_void_p, c_ulonglong],
@@ -146,12 +144,6 @@ def create_stream() -> int:
     stream = c_void_p()
     _call("cudaStreamCreateWithFlags", byref(stream), _NON_BLOCKING)
     return stream.value or 0
-
-
-def create_event() -> int:
-    event = c_void_p()
-    _call("cudaEventCreateWithFlags", byref(event), _UNTIMED)
-    return event.value or 0
 
 
 def capture(stream: int, enqueue: Callable[[], object]) -> int:

@@ -15,8 +15,8 @@ from onnxfuse.runtime import cuda, native, pinned
 DEVICE = "cuda"
 
 # By device. A session uses its stream until the moment it is collected, so streams are reused
-# and never destroyed. Each has an event.
-_idle_streams: dict[int, list[tuple[int, int]]] = {}
+# and never destroyed.
+_idle_streams: dict[int, list[int]] = {}
 
 # By ONNX element type. NumPy has no bfloat16, so those tensors come and go only through DLPack.
 DTYPES: dict[int, np.dtype[Any]] = {
@@ -96,11 +96,7 @@ class _Handles:
 
     def __init__(self, device_id: int) -> None:
         self._idle_streams = _idle_streams.setdefault(device_id, [])
-        self.stream, self.event = (
-            self._idle_streams.pop()
-            if self._idle_streams
-            else (cuda.create_stream(), cuda.create_event())
-        )
+        self.stream = self._idle_streams.pop() if self._idle_streams else cuda.create_stream()
         self.graph: int | None = None
         self.owners: list[object] = []
 
@@ -115,7 +111,7 @@ class _Handles:
         # After a device fault the call fails too, and there is nobody to tell.
         with cuda.capture_lock, contextlib.suppress(cuda.CudaError):
             self.drop_graph()
-            self._idle_streams.append((self.stream, self.event))
+            self._idle_streams.append(self.stream)
 
 
 class Lane:
@@ -156,13 +152,8 @@ class Lane:
             for name in names
         )
 
-    def replay(
-        self, names: Sequence[str], feeds: Mapping[str, Any], on_gpu: bool, after: "Lane | None"
-    ) -> list[Any]:
-        """Results are copied to fresh memory, so that the next replay cannot overwrite them.
-
-        The graph starts once the last one that `after` has launched is done.
-        """
+    def replay(self, names: Sequence[str], feeds: Mapping[str, Any], on_gpu: bool) -> list[Any]:
+        """Results are copied to fresh memory, so that the next replay cannot overwrite them."""
         wanted = [self.outputs[name] for name in names]
         if on_gpu:
             cuda.set_device(self.device_id)
@@ -171,18 +162,14 @@ class Lane:
         else:
             results = [np.empty(each.shape, DTYPES[each.element_type]) for each in wanted]
         inputs = [buffer.transfer(feeds[name]) for name, buffer in self.inputs.items()]
-        self._submit(inputs, map(Buffer.transfer, wanted, results), after)
+        self._submit(inputs, map(Buffer.transfer, wanted, results))
         return results
 
     def _submit(
-        self,
-        inputs: Sequence[tuple[int, ...]],
-        outputs: Iterable[tuple[int, ...]],
-        after: "Lane | None" = None,
+        self, inputs: Sequence[tuple[int, ...]], outputs: Iterable[tuple[int, ...]]
     ) -> None:
         """One call does it all, since threads that each make several queue for Python's lock."""
         both = [*inputs, *outputs]
-        own, awaited = self._handles, after._handles.event if after else None
-        handles = map(ctypes.c_void_p, (own.stream, own.graph, awaited, own.event))
+        handles = ctypes.c_void_p(self.stream), ctypes.c_void_p(self._handles.graph)
         transfers = (Transfer * len(both))(*both)  # type: ignore[misc]
         self._entry(self.device_id, *handles, transfers, len(inputs), len(both))

@@ -1,6 +1,5 @@
 """CUDA graphs behind a plain `run()`: lanes for each input signature, usable from any thread."""
 
-import collections
 import logging
 import queue
 import warnings
@@ -19,9 +18,6 @@ _log = logging.getLogger(__name__)
 _MAX_FAILURES = 3
 # Further lanes are a luxury, so they leave this share of the GPU's memory to others.
 _SPARED_MEMORY = 0.25
-# Graphs that share the GPU evenly all end together, and leave it idle while their threads queue for
-# Python's lock. So only this many run at once, and the others wait on the GPU with their inputs.
-_RUNNING = 4
 _ELEMENT_TYPES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -33,13 +29,6 @@ class _Lanes:
         # The one that ran last still has its tensors in the cache.
         self.idle: queue.LifoQueue[Lane] = queue.LifoQueue()
         self.idle.put(first)
-        self._started: collections.deque[Lane] = collections.deque(maxlen=_RUNNING)
-
-    def take_turn(self, lane: Lane) -> Lane | None:
-        """The lane to wait for."""
-        ahead = self._started[0] if self.count > _RUNNING == len(self._started) else None
-        self._started.append(lane)
-        return None if ahead is lane else ahead
 
 
 class GraphCache:
@@ -75,7 +64,7 @@ class GraphCache:
         except queue.Empty:
             lane = self._further_lane(lanes, signature, feeds) or lanes.idle.get()
         try:
-            return lane.replay(names, feeds, on_gpu, lanes.take_turn(lane))
+            return lane.replay(names, feeds, on_gpu)
         finally:
             lanes.idle.put(lane)
 

@@ -54,7 +54,7 @@ def live_graphs(monkeypatch):
         memory[ctypes.addressof(block)] = block
         return ctypes.addressof(block)
 
-    def submit(_device, _stream, graph, _after, _done, transfers, inputs, _count):
+    def submit(_device, _stream, graph, transfers, inputs, _count):
         for each in transfers[:inputs]:
             ctypes.memmove(each.device, each.caller, each.bytes)
         if graph.value:
@@ -70,7 +70,6 @@ def live_graphs(monkeypatch):
         "free_memory_share": lambda: 1.0,
         "set_device": lambda device: None,
         "create_stream": lambda: next(handles),
-        "create_event": lambda: next(handles),
         "capture": capture,
         "destroy_graph": graphs.pop,
     }.items():

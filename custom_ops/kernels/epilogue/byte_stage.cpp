@@ -19,7 +19,6 @@ ByteStage::ByteStage(const ConvProblem& problem, const ConvBuffers& buffers)
       stores_halves(problem.types.output == DataType::kFloat16),
       residual(problem.quantization.residual),
       output(problem.quantization.output) {
-  experiment = getenv("XB") ? atoi(getenv("XB")) : 0;
   if (problem.epilogue.first.is_clamp()) {
     after = std::exchange(before, {}).then(Clamp(problem.epilogue.first)).then(after);
     kind = ActivationKind::kIdentity;

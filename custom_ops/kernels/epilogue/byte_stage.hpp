@@ -11,7 +11,7 @@ struct ByteStage {
   const uint32_t* border_bias;  // or null
   Clamp before, after, last;    // around the activation, and after the residual
   ActivationKind kind;          // never a clamp
-  int stores_halves, experiment;
+  int stores_halves;
   ByteGrid residual, output;
   struct Border {
     int stride, pad, overhang, counts;  // the first window's last tap is `overhang` past the input

@@ -142,39 +142,10 @@ __device__ __forceinline__ void finish(Sums& tile, const OutputStage& out, const
       bytes.words[i / 4] = pack_bytes(v[i], v[i + 1], v[i + 2], v[i + 3]);
     return bytes;
   };
-  if constexpr (kChunks >= 2)
-    if (stage.experiment & 1) {
-      const bool odd = threadIdx.x & 4;
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const int other = __shfl_xor_sync(~0u, tile.pixels[row], 4);
-        const int first = tile.first_filter + odd * Sums::kChunk;
-        const int pixels[2] = {odd ? other : tile.pixels[row], odd ? tile.pixels[row] : other};
-        char* const to[2] = {output_at<char>(out, pixels[0], first),
-                             output_at<char>(out, pixels[1], first)};
-#pragma unroll
-        for (int chunk = 0; chunk < kChunks; chunk += 2) {
-          Bytes a = bytes_of(row, chunk), b = bytes_of(row, chunk + 1);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const uint32_t got = __shfl_xor_sync(~0u, odd ? a.words[i] : b.words[i], 4);
-            if (odd)
-              a.words[i] = got;
-            else
-              b.words[i] = got;
-          }
-          const bool inside = first + chunk * Sums::kChunk < tile.end_filter;
-          store_if(inside && pixels[0] >= 0, to[0] + chunk * Sums::kChunk, a);
-          store_if(inside && pixels[1] >= 0, to[1] + chunk * Sums::kChunk, b);
-        }
-      }
-      return;
-    }
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     char* const to = output_at<char>(out, tile.pixels[row], tile.first_filter);
-    const int count =
-        tile.pixels[row] < 0 || stage.experiment & 2 ? 0 : tile.end_filter - tile.first_filter;
+    const int count = tile.pixels[row] < 0 ? 0 : tile.end_filter - tile.first_filter;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk)
       store_if(chunk * Sums::kChunk < count, to + chunk * Sums::kChunk, bytes_of(row, chunk));
