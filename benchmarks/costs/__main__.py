@@ -8,7 +8,7 @@ import math
 import sys
 from pathlib import Path
 
-from benchmarks.costs import fit, layers, library, report, times
+from benchmarks.costs import fit, layers, library, quantized, report, times
 from benchmarks.costs.draw import HELD_OUT, IMPORTANCE
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
@@ -16,8 +16,8 @@ from onnxfuse.runtime import native
 TABLES = Path(__file__).parents[2] / "custom_ops/plan/tables"
 
 
-def fit_family(saved: times.Times, family: str, folder: Path) -> None:
-    workloads = layers.read()
+def fit_family(saved: times.Times, family: str, folder: Path, int8: bool = False) -> None:
+    workloads = quantized.workloads() if int8 else layers.read()
     held_out = {p for load in workloads if load.architecture in HELD_OUT for p in load.problems()}
     seen = [load for load in workloads if load.architecture not in HELD_OUT]
     fitted = {p for load in seen for p in load.problems()}
@@ -35,7 +35,7 @@ def fit_family(saved: times.Times, family: str, folder: Path) -> None:
         )
     weights = fit.weights(data, ((load, IMPORTANCE.get(load.name, 1)) for load in seen))
     values = fit.fit(fit.with_parts(data, seen, estimator), weights, estimator)
-    table = folder / f"{family}.inc"
+    table = folder / f"{family}{'_int8' * int8}.inc"
     table.write_text(report.table_text(estimator, values, saved.device["name"]))
     groups = {"Fitted": data, "Held out": fit.samples(saved, estimator, sorted(held_out - fitted))}
     print(f"Wrote {table}\n\n{report.accuracy(groups, estimator, values)}\n")
@@ -45,6 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.costs", description=__doc__)
     parser.add_argument("times", type=Path, metavar="TIMES", help="the file of times (.xz)")
     parser.add_argument("--only", choices=("measure", "fit"))
+    parser.add_argument("--int8", action="store_true", help="the 8-bit layers, and their table")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop measuring after this")
     parser.add_argument("--family", nargs="+", help="the tables to fit; by default the GPU's own")
     parser.add_argument("--tables", type=Path, default=TABLES, help="the folder to write them to")
@@ -56,7 +57,7 @@ def main() -> None:
             if reason := native.info().device_error:
                 raise OnnxfuseError(f"measuring needs a GPU: {reason}")
             times.measure(
-                layers.read(),
+                quantized.workloads() if options.int8 else layers.read(),
                 options.times,
                 library.device_facts(),
                 options.seconds,
@@ -65,7 +66,7 @@ def main() -> None:
         if options.only != "measure":
             saved = times.read(options.times)
             for family in options.family or [saved.device["family"]]:
-                fit_family(saved, family, options.tables)
+                fit_family(saved, family, options.tables, options.int8)
     except (OnnxfuseError, OSError) as error:
         sys.exit(str(error))
 

@@ -28,12 +28,16 @@ class Terms:
     start: np.ndarray
     #: The values that the library was built with, by family.
     fitted: dict[str, np.ndarray]
+    fitted_int8: dict[str, np.ndarray]
 
 
 def terms() -> Terms:
     reply = native.call("OnnxfuseTerms")
-    fitted = {family: np.array(values) for family, values in reply["fitted"]}
-    return Terms(reply["names"], np.array(reply["start"]), fitted)
+    tables = (
+        {family: np.array(values) for family, values in reply[key]}
+        for key in ("fitted", "fitted_int8")
+    )
+    return Terms(reply["names"], np.array(reply["start"]), *tables)
 
 
 def device_facts() -> dict[str, Any]:

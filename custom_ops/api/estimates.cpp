@@ -53,13 +53,15 @@ ONNXFUSE_EXPORT const char* OnnxfuseTerms() {
     const auto number = [](double value) { return join_text(value); };
     const auto name = [](const cost::TermInfo& term) { return json_string(term.name); };
     const auto start = [&](const cost::TermInfo& term) { return number(term.start); };
-    const auto table = [&](Family family) {
-      return join_text("[", json_string(name_of(family)), ", ",
-                       json_list(cost::fitted_values(family), number), "]");
+    const auto tables = [&](bool quantized) {
+      return json_list(kFamilies, [&](Family family) {
+        return join_text("[", json_string(name_of(family)), ", ",
+                         json_list(cost::fitted_values(family, quantized), number), "]");
+      });
     };
     return join_text(R"({"names": )", json_list(cost::terms(), name), R"(, "start": )",
-                     json_list(cost::terms(), start), R"(, "fitted": )",
-                     json_list(kFamilies, table), "}");
+                     json_list(cost::terms(), start), R"(, "fitted": )", tables(false),
+                     R"(, "fitted_int8": )", tables(true), "}");
   });
 }
 

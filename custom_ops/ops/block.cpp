@@ -90,6 +90,16 @@ ConvProblem dense_like(const ConvProblem& other, int64_t channels, int64_t filte
           .epilogue = {.first = activation}};
 }
 
+ConvProblem shortcut_like(const ConvProblem& main, int64_t channels) {
+  ConvProblem layer = dense_like(main, channels, main.filters);
+  layer.biased = main.types.is_quantized();
+  if (layer.biased) {
+    layer.types.input = layer.types.output = DataType::kUInt8;
+    layer.quantization.output = main.quantization.residual;
+  }
+  return layer;
+}
+
 void add_producer(Block& block, std::string name, const ConvProblem& layer) {
   const int entry = entry_of(block, block.main_index());
   block.steps[entry].wiring.input = entry + 1;
@@ -107,8 +117,7 @@ void add_expansion(Block& block, int64_t channels, const Activation& activation)
 void add_shortcut(Block& block, int64_t channels, const Axis (&axes)[3]) {
   const int index = block.main_index();
   Step& main = block.steps[index];
-  ConvProblem layer = dense_like(main.layer, channels, main.layer.filters);
-  layer.biased = false;
+  ConvProblem layer = shortcut_like(main.layer, channels);
   std::ranges::copy(axes, layer.axes);
   main.layer.epilogue.residual = Residual::kAdd, main.wiring.residual = index + 1;
   block.steps.insert(block.steps.begin(), {"shortcut", {.stored = false}, layer});

@@ -69,7 +69,7 @@ void add_producer(Block& block, std::string name, const ConvProblem& layer);
 // "expand": the input is a 1x1 convolution of a tensor of `channels`.
 void add_expansion(Block& block, int64_t channels, const Activation& activation);
 // "shortcut": the added residual is a strided 1x1 convolution, without bias, of a tensor of
-// `channels`.
+// `channels`. An 8-bit one has a bias and scales, and its result is bytes on the residual's grid.
 void add_shortcut(Block& block, int64_t channels, const Axis (&axes)[3]);
 // "pool": only a max pool of the result is stored.
 void add_max_pool(Block& block, const Axis (&axes)[3]);
@@ -84,6 +84,8 @@ void add_norm(Block& block, const NormStatistics& norm);
 // A 1x1 convolution on 1x1 maps, with the weights' type and the guarantees of another layer.
 ConvProblem dense_like(const ConvProblem& other, int64_t channels, int64_t filters,
                        const Activation& activation = {});
+// The same for the step that add_shortcut() adds.
+ConvProblem shortcut_like(const ConvProblem& main, int64_t channels);
 
 // The parts, in order. A norm, or else a step ahead of the main one, comes off alone, since a
 // kernel may still take the rest whole. `scratch` gives aligned memory for the results that pass

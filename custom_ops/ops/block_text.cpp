@@ -268,9 +268,9 @@ void check_quantization(const Fields& problem) {
     return require(problem.quantization == Quantization{.output = has_bytes ? output : Grid{}},
                    "only i8 has borders, bounds and a residual_grid, and only u8 an output_grid");
   require(!borders || has_border_rows(problem), "with borders, no pad may exceed half the window");
-  require(!problem.expand && !problem.shortcut && !problem.squeeze &&
-              !problem.norm_group_channels && std::ranges::count(problem.pool, Axis{}) == 3,
-          "i8 takes no other steps");
+  require(!problem.expand && !problem.squeeze && !problem.norm_group_channels &&
+              std::ranges::count(problem.pool, Axis{}) == 3,
+          "i8 takes no other step than a shortcut");
 }
 
 // What a step takes from an earlier one must be that one's result as it is.

@@ -86,7 +86,11 @@ Names prefixed(const std::string& prefix, Names names) {
                                    {"W_scale", Holds::kFloat},
                                    {"border_B", Holds::kInt32, Arity::kOptional},
                                    destination,
-                                   output_like};
+                                   output_like,
+                                   optional("shortcut"),
+                                   {"shortcut_W", Holds::kInt8, Arity::kOptional},
+                                   {"shortcut_B", Holds::kInt32, Arity::kOptional},
+                                   floats("shortcut_W_scale")};
   return {
       {"FusedConv", conv_inputs, conv_outputs, conv + Names{"auto_pad"}, conv_types},
       {"FusedConvTranspose", conv_inputs, conv_outputs, conv + Names{"output_padding"}, conv_types},
@@ -96,7 +100,7 @@ Names prefixed(const std::string& prefix, Names names) {
        {conv_outputs.front()},
        window + activation("activation") + activation("activation2") + output_range +
            Names{"group", "pad_value", "sum_bounds", "activation_bounds", "residual_grid",
-                 "output_grid", "input_start", "residual_start", "tuning"},
+                 "output_grid", "input_start", "residual_start", "shortcut_strides", "tuning"},
        from_bytes},
       {"Requantize",
        {{"X", Holds::kInput}, destination, output_like},

@@ -12,7 +12,7 @@
 namespace onnxfuse {
 
 // The latest revision that the library runs.
-inline constexpr int64_t kRevision = 5;
+inline constexpr int64_t kRevision = 6;
 
 // One choice of types for a node.
 struct Signature {

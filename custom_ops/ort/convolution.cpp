@@ -56,6 +56,31 @@ Shape ConvGeometry::fit(const Shape& x, const Tensor& w, ConvProblem& problem) c
   return shape;
 }
 
+Shortcut::Shortcut(const Node& node)
+    : strides_(node.integers("shortcut_strides", 1, kMaxWindowValue)) {}
+
+std::pair<Step, Tensor> Shortcut::bind(Call& call, const ConvProblem& main, int rank) const {
+  const Tensor x = call.input("shortcut"), w = call.input("shortcut_W");
+  x.require_rank(rank, rank);
+  Step side{.layer = shortcut_like(main, x.shape.channels())};
+  x.require_type(side.layer.types.input), w.require_type(main.types.weights);
+  side.layer.batch = x.shape[0];
+  Tensor z{"the shortcut's result", true, x.element_type, x.shape.with_channels(main.filters)};
+  Shape filter = x.shape;
+  filter[0] = main.filters;
+  for (int i = 0; i < rank - 2; ++i) {
+    const int64_t size = x.shape[i + 1],
+                  stride = axis_value(strides_, "shortcut_strides", i, rank - 2, 1);
+    require(size >= 1 && size <= kMaxAxisLength && side.layer.channels >= 1, "shortcut has shape ",
+            x.shape, ", but its sizes must be from 1 to ", kMaxAxisLength);
+    z.shape[i + 1] = (size - 1) / stride + 1, filter[i + 1] = 1;
+    side.layer.axes[5 - rank + i] = {size, z.shape[i + 1], 1, stride};
+  }
+  require(w.shape == filter, "shortcut_W has shape ", w.shape, ", but must be ", filter);
+  side.buffers[Operand::kX] = x.data, side.buffers[Operand::kW] = w.data;
+  return {side, z};
+}
+
 void* Convolver::scratch(size_t bytes) {
   return bytes ? scratch_.emplace_back(call_.scratch(bytes)).get() : nullptr;
 }

@@ -27,6 +27,18 @@ class ConvGeometry {
   std::vector<int64_t> output_padding_;
 };
 
+// A 1x1 convolution that takes the place of a node's Z.
+class Shortcut {
+ public:
+  explicit Shortcut(const Node& node);
+
+  // Its step, with X and W, and its result without an address. `rank` is that of the node's X.
+  std::pair<Step, Tensor> bind(Call& call, const ConvProblem& main, int rank) const;
+
+ private:
+  std::vector<int64_t> strides_;
+};
+
 // The attribute `math`, with the provider's option use_tf32.
 class Math {
  public:

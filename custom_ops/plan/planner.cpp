@@ -207,7 +207,9 @@ std::vector<Candidate> rank_candidates(const Block& block, const Pricing& pricin
 
 std::vector<Candidate> rank_candidates(const Block& block, const Device& device) {
   require_type_on(device, block.layer().types.weights);
-  return rank_candidates(block, Pricing{device, family_of(device)});
+  const Family family = family_of(device);
+  const bool quantized = block.layer().types.is_quantized();
+  return rank_candidates(block, Pricing{device, family, cost::fitted_values(family, quantized)});
 }
 
 ConvPlan::ConvPlan(const Block& block, const Device& device, const ConvKernel* kernel)

@@ -29,20 +29,32 @@ Term Model::operator()(const char* term, double start) const {
 
 const std::vector<TermInfo>& terms() { return declared(); }
 
-std::span<const double> fitted_values(Family family) {
-  static const Table sm75 = {
+std::span<const double> fitted_values(Family family, bool quantized) {
+  // Both are indexed by Family, and then by `quantized`.
+  static const Table tables[][2] = {{{
 #include "plan/tables/sm75.inc"
-  };
-  static const Table sm80 = {
+                                     },
+                                     {
+#include "plan/tables/sm75_int8.inc"
+                                     }},
+                                    {{
 #include "plan/tables/sm80.inc"
-  };
-  static const Table sm90 = {
+                                     },
+                                     {
+#include "plan/tables/sm80_int8.inc"
+                                     }},
+                                    {{
 #include "plan/tables/sm90.inc"
-  };
-  // Indexed by Family.
-  static const std::vector<double> values[] = {values_from(sm75, sm80), values_from(sm80),
-                                               values_from(sm90)};
-  return values[int(family)];
+                                     },
+                                     {
+#include "plan/tables/sm90_int8.inc"
+                                     }}};
+  static const auto& [sm75, sm80, sm90] = tables;
+  static const std::vector<double> values[][2] = {
+      {values_from(sm75[0], sm80[0]), values_from(sm75[1], sm80[1])},
+      {values_from(sm80[0]), values_from(sm80[1])},
+      {values_from(sm90[0]), values_from(sm90[1])}};
+  return values[int(family)][quantized];
 }
 
 }  // namespace onnxfuse::cost

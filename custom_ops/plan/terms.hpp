@@ -1,5 +1,5 @@
 // The cost models' coefficients. Each is declared beside its formula, with a name and the value
-// that a fit starts from. The fitted values are in tables/, one file for each family.
+// that a fit starts from. The fitted values are in tables/, two files for each family.
 #pragma once
 
 #include <span>
@@ -27,6 +27,7 @@ struct Model {
 const std::vector<TermInfo>& terms();
 
 // A term that the family's table lacks has its start value, or on Turing its value on Ampere.
-std::span<const double> fitted_values(Family family);
+// 8-bit layers share the formulas, and have tables of their own.
+std::span<const double> fitted_values(Family family, bool quantized = false);
 
 }  // namespace onnxfuse::cost

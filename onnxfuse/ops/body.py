@@ -15,6 +15,9 @@ from onnxfuse.ops.schema import Input
 
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 _Attribute = onnx.AttributeProto
+# A range of up to one in this many channels is worth an index for each of its elements.
+_SMALL_SHARE = 6
+_LARGEST_HALF, _LEAST_SQUARE = 65504.0, 2.0**-40
 EXPAND_W = schema.MOBILE_LAYERS["expand"]
 _NEED_WIDTHS = {
     *("input_start", "residual_start", "output_start"),
@@ -158,10 +161,21 @@ class Body:
         )
         end = start + (channels or self.call.widths[1])
         if self.has(destination := schema.destination_position(self.call.op)):
+            if self.half and self.opset >= 11 and _SMALL_SHARE * (end - start) <= total:
+                return self._scatter(f"i{destination}", self.store(y), range(start, end))
             before = [self.slice(f"i{destination}", 0, start, last)] if start else []
             after = [self.slice(f"i{destination}", end, total, last)] if end < total else []
             return self.op("Concat", *before, self.store(y), *after, axis=last)
         return self.store(self.pad_channels(y, start, total - end))
+
+    def _scatter(self, whole: str, part: str, channels: range) -> str:
+        """On CUDA this copies `whole` several times as fast as Slice and Concat do."""
+        places = np.array(channels, np.int32).reshape(-1, *[1] * (self.call.rank - 2))
+        part = self.channels_first(part)
+        constant = self.op("Constant", value=onnx.numpy_helper.from_array(places))
+        indices = self.op("Expand", constant, self.op("Shape", part))
+        whole = self.op("ScatterElements", self.channels_first(whole), indices, part, axis=1)
+        return self.channels_last(whole)
 
     def pad_channels(self, x: str, before: int, after: int) -> str:
         others = [0] * (self.call.rank - 1)
@@ -194,17 +208,34 @@ class Body:
         scale, zero = self.attrs[attribute]
         return self.op("Mul", self.op("Sub", x, self.floats(zero)), self.floats(scale))
 
-    def quantize(self, x: str) -> str:
-        """The bytes on the node's `output_grid`, if it has one, but not yet cast."""
-        if "output_grid" not in self.attrs:
+    def quantize(self, x: str, attribute: str = "output_grid") -> str:
+        """The bytes on the grid in this attribute, if the node has it, but not yet cast."""
+        if attribute not in self.attrs:
             return x
-        scale, zero = self.attrs["output_grid"]
+        scale, zero = self.attrs[attribute]
         steps = self.op("Round", self.op("Div", x, self.floats(scale)))
         return clip(self, self.op("Add", steps, self.floats(zero)), min=0, max=HIGHEST_BYTE)
 
     def apply(self, op: str, x: str, index: int) -> str:
         """Combine x with an input, if the node has it."""
         return self.op(op, x, self.load(index)) if self.has(index) else x
+
+    def affine(self, x: str, scale: int, shift: int) -> str:
+        """x times one input plus another, each if the node has it."""
+        if not (self.half and self.has(scale) and self.has(shift)):
+            return self.apply("Add", self.apply("Mul", x, scale), shift)
+        # The shift may cancel a large mean, which two float16 steps could not. A
+        # BatchNormalization is one step, and takes off first what float16 holds of that mean.
+        slope, offset = f"i{scale}", f"i{shift}"
+        square = self.op("Add", self.op("Mul", slope, slope), self.floats(_LEAST_SQUARE))
+        root = self.op("Neg", self.op("Div", self.op("Mul", offset, slope), square))
+        root = self.op("Max", root, self.floats(-_LARGEST_HALF))
+        mean = self.op("Cast", self.op("Min", root, self.floats(_LARGEST_HALF)), to=FLOAT16)
+        rest = self.op("Add", offset, self.op("Mul", slope, self.op("Cast", mean, to=FLOAT)))
+        ones = self.op("Div", square, square)
+        gain, bias, variance = (self.op("Cast", each, to=FLOAT16) for each in (slope, rest, ones))
+        operands = self.channels_first(x), gain, bias, mean, variance
+        return self.channels_last(self.op("BatchNormalization", *operands, epsilon=0.0))
 
     def channels_first(self, x: str) -> str:
         last = self.call.rank - 1
@@ -238,6 +269,11 @@ def _gated_hard_sigmoid(body: Body, x: str, alpha: float = 1 / 6, beta: float = 
     return body.op("Mul", x, body.op("HardSigmoid", x, alpha=alpha, beta=beta))
 
 
+def _hard_swish(body: Body, x: str) -> str:
+    is_one_op = body.half and body.opset >= 14
+    return body.op("HardSwish", x) if is_one_op else _gated_hard_sigmoid(body, x)
+
+
 def _half_x_times_one_plus(body: Body, x: str, gate: str) -> str:
     half = body.op("Mul", x, body.floats(0.5))
     return body.op("Mul", half, body.op("Add", gate, body.floats(1.0)))
@@ -260,7 +296,7 @@ SPELLED_ACTIVATIONS: dict[str, Callable[..., str]] = {
     "Identity": lambda body, x: x,
     "Clip": clip,
     "GatedHardSigmoid": _gated_hard_sigmoid,
-    "HardSwish": _gated_hard_sigmoid,
+    "HardSwish": _hard_swish,
     "Silu": lambda body, x: body.op("Mul", x, body.op("Sigmoid", x)),
     "Gelu": _gelu,
     "GeluTanh": _gelu_tanh,

@@ -9,6 +9,14 @@ def _bounded(body: Body, x: str, attribute: str) -> str:
     return clip(body, x, min=bounds[0], max=bounds[1]) if bounds else x
 
 
+def _shortcut(body: Body) -> str:
+    positions = QuantizedInput.SHORTCUT, QuantizedInput.SHORTCUT_W
+    operands = (body.channels_first(body.load(index)) for index in positions)
+    z = body.op("Conv", *operands, strides=body.attrs.get("shortcut_strides"))
+    z = body.apply("Add", body.channels_last(z), QuantizedInput.SHORTCUT_B)
+    return body.quantize(body.apply("Mul", z, QuantizedInput.SHORTCUT_W_SCALE), "residual_grid")
+
+
 def quantized_conv(body: Body) -> list[str]:
     x = body.channels_first(body.load(QuantizedInput.X))
     weight, count = body.channels_first(body.load(QuantizedInput.W)), body.call.rank - 2
@@ -22,8 +30,9 @@ def quantized_conv(body: Body) -> list[str]:
     y = body.apply("Add", body.channels_last(y), QuantizedInput.B)
     y = _bounded(body, body.apply("Mul", y, QuantizedInput.W_SCALE), "sum_bounds")
     y = _bounded(body, body.activate(y, "activation"), "activation_bounds")
-    if body.has(QuantizedInput.Z):
-        y = body.op("Add", y, body.dequantize(body.load(QuantizedInput.Z), "residual_grid"))
+    if "residual_grid" in body.attrs:
+        z = body.load(QuantizedInput.Z) if body.has(QuantizedInput.Z) else _shortcut(body)
+        y = body.op("Add", y, body.dequantize(z, "residual_grid"))
     return [body.place(body.quantize(body.activate(y, "activation2")))]
 
 

@@ -90,6 +90,10 @@ class QuantizedInput(IntEnum):
     BORDER_B = 5
     DESTINATION = 6
     OUTPUT_LIKE = 7
+    SHORTCUT = 8
+    SHORTCUT_W = 9
+    SHORTCUT_B = 10
+    SHORTCUT_W_SCALE = 11
 
 
 # MobileConv's dense layers, with the position of each one's weights. Its bias comes next.
@@ -167,6 +171,7 @@ _CONV_INPUTS = (
     *("input_scale", "input_shift", "input_gate", "destination", "shortcut", "shortcut_W"),
     *_CONV_INPUTS_4,
 )
+_BYTE_SHORTCUT = ("shortcut", "shortcut_W", "shortcut_B", "shortcut_W_scale")
 _MOBILE_INPUTS = ("X", "W", "B", *(f"{name}_{part}" for name in MOBILE_LAYERS for part in "WB"))
 
 _EPILOGUE = ("activation", "activation_params", "activation2", "activation2_params", "residual")
@@ -211,13 +216,14 @@ SPECS = {
         added={"input_start": 2},
     ),
     QUANTIZED_CONV: OpSpec(
-        ("X", "W", "B", "Z", "W_scale", "border_B", "destination", "output_like"),
+        ("X", "W", "B", "Z", "W_scale", "border_B", "destination", "output_like", *_BYTE_SHORTCUT),
         (
             *(*_WINDOW, "group", "pad_value", "sum_bounds", "activation_bounds", *_EPILOGUE[:4]),
             *("residual_grid", "output_grid", "input_start", "residual_start", *_OUTPUT_RANGE),
-            "tuning",
+            *("shortcut_strides", "tuning"),
         ),
         since=5,
+        added=dict.fromkeys((*_BYTE_SHORTCUT, "shortcut_strides"), 6),
     ),
     REQUANTIZE: OpSpec(
         ("X", "destination", "output_like"),

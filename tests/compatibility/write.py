@@ -14,6 +14,7 @@ import onnxfuse
 from onnxfuse.measure import tuning
 from onnxfuse.ops import schema
 from tests.support import graphs
+from tests.support.quantized_graphs import exact_shortcut
 
 PRECISIONS = ("fp32", "fp16")
 
@@ -296,15 +297,18 @@ def quantized() -> onnx.ModelProto:
 def main() -> None:
     folder = Path(__file__).with_name(sys.argv[1])
     folder.mkdir()  # Fails on a name that is taken: saved files are never replaced.
-    models = {build.__name__: build for build in (original, overhang, norms, quantized)}
-    model = models[(sys.argv[2:] or ["original"])[0]]()
+    models = {
+        build.__name__: build for build in (original, overhang, norms, quantized, exact_shortcut)
+    }
+    build = models[(sys.argv[2:] or ["original"])[0]]
+    model = build()
     feeds = graphs.feeds(model)
     names = [output.name for output in model.graph.output]
     np.savez(folder / "inputs.npz", **feeds)
     np.savez(folder / "outputs.npz", **dict(zip(names, graphs.run(model, feeds), strict=True)))
-    for precision in ["keep"] if sys.argv[2:] == ["quantized"] else PRECISIONS:
+    for precision in ["keep"] if build in (quantized, exact_shortcut) else PRECISIONS:
         result = onnxfuse.optimize(model, precision=precision)
-        node = graphs.nodes(result, schema.FUSED_CONV)[0]
+        node = next(n for n in result.model.graph.node if n.op_type in schema.PLANNED_OPS)
         tuning.record(node, "1|Another GPU|0.0.0|another problem", "another_kernel")
         result.save(folder / f"{precision}.onnx")
 

@@ -64,10 +64,13 @@ def test_sums_and_rounding_are_exact(index, family, monkeypatch):
             accepted = actual.tobytes()
     assert not faults, "\n".join([case.text, *faults])
     is_tuned = case.layer.aligned and case.layer.channels % 16 == 0
+    ran = [name for name in ran if name != native.APART]
     assert ("_i8_" in ran[0]) == is_tuned, ran
+    if case.layer.groups >= 5:
+        assert any("depthwise_i8" in name for name in ran), ran
 
 
-@pytest.mark.parametrize("index", [0, 3, 5, 10])
+@pytest.mark.parametrize("index", [0, 3, 5, 10, 31, 37])
 def test_measure_checks_and_times_every_kernel(index):
     results = native.measure(CASES[index].text)
     assert results

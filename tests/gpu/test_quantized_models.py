@@ -26,9 +26,9 @@ def on_the_gpu(model, inputs):
     return list(results.values())
 
 
-@pytest.mark.parametrize("name", networks.EXACT_LAYERS)
+@pytest.mark.parametrize("name", [*networks.EXACT_LAYERS, "shortcut"])
 def test_integers_are_exact(name):
-    model = networks.exact(name)
+    model = networks.exact_shortcut() if name == "shortcut" else networks.exact(name)
     inputs = feeds(model)
     [found] = on_the_gpu(onnxfuse.optimize(model).model, inputs)
     np.testing.assert_array_equal(found, run(model, inputs)[0])

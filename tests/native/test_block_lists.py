@@ -7,8 +7,9 @@ from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
 from tests.native.harness import open_session
 from tests.native.test_kernel_table import on_hopper
-from tests.support import block_graphs
+from tests.support import block_graphs, quantized_graphs
 from tests.support.conv_cases import Case
+from tests.support.families import hold_to
 from tests.support.graphs import build, feeds
 
 needs_hopper = pytest.mark.skipif(not on_hopper(), reason="only Hopper runs blocks whole")
@@ -23,8 +24,8 @@ def apart(problem):
     return entry.predicted
 
 
-def traced(model):
-    session = open_session(onnxfuse.optimize(model, precision="fp16").model)
+def traced(model, precision="fp16"):
+    session = open_session(onnxfuse.optimize(model, precision=precision).model)
     with native.trace() as launches:
         session.run(None, feeds(model, block_graphs.SIZES))
     return launches
@@ -125,6 +126,27 @@ def test_the_optimizer_forms_only_blocks_that_some_kernel_runs(make, sizes):
     blocks = {block for size in sizes for launch in traced(make(*size)) for block in launch.blocks}
     assert blocks
     assert [block for block in blocks if not native.kernels(block)] == []
+
+
+@pytest.mark.parametrize("family", ["", "sm86", "sm75"])
+def test_some_kernel_runs_an_8_bit_shortcut(family, monkeypatch):
+    hold_to(family, monkeypatch)
+    model = quantized_graphs.exact_shortcut()
+    [block] = {block for launch in traced(model, "keep") for block in launch.blocks}
+    assert native.kernels(block)
+
+
+@pytest.mark.parametrize("kernel", [(3, 3), (5, 5), (7, 7), (3, 5)])
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (3, 1), (1, 8), (1, 9), (2, 2)])
+def test_8_bit_groups_are_merged_unless_the_depthwise_kernel_takes_them(kernel, stride, dilation):
+    steps = {"strides": [stride] * 2, "dilations": [dilation] * 2}
+    model = quantized_graphs.exact_layer((56, 56), 32, 32, kernel, 0, group=32, **steps)
+    problem = next(each.problem for each in traced(model, "keep") if each.op == "QuantizedConv")
+    best = native.kernels(problem)[0].name
+    assert "_i8_" in best
+    assert ("depthwise" in best) == (
+        max(kernel) == min(kernel) < 7 and stride * dilation in (1, 2, 8)
+    )
 
 
 @pytest.mark.parametrize(

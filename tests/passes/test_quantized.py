@@ -37,6 +37,18 @@ def test_integers_are_exact(name, library):
     np.testing.assert_array_equal(run(result.model, inputs, library=library)[0], wanted)
 
 
+@pytest.mark.parametrize("blocks", [False, True])
+@pytest.mark.parametrize("library", [False, True])
+def test_a_shortcut_joins_the_conv_that_adds_it_and_is_still_rounded(library, blocks):
+    model = networks.exact_shortcut()
+    result = onnxfuse.optimize(model, block_fusion=blocks)
+    assert result.report.ops["QuantizedConv"] == 4 - blocks
+    inputs = feeds(model)
+    [wanted] = run(model, inputs)
+    assert len(np.unique(wanted)) > 30
+    np.testing.assert_array_equal(run(result.model, inputs, library=library)[0], wanted)
+
+
 @pytest.mark.parametrize(("network", "form"), EVERY_FORM)
 def test_every_form_is_fused_whole(network, form):
     model = quantized(network, form)

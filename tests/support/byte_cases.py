@@ -63,7 +63,7 @@ def make_operands(case, seed=0):
         for cut in itertools.product(*cuts)
     ]
     has_residual = layer.residual != "None"
-    return {
+    return _shortcut_operands(case, rng) | {
         "X": rng.integers(0, 256, (layer.batch, *sizes, layer.channels), np.uint8),
         "W": w,
         "B": rows[0].astype(np.int32),
@@ -73,6 +73,30 @@ def make_operands(case, seed=0):
     }, bias
 
 
+def _shortcut_case(case):
+    layer = case.layer
+    size = tuple(axis[0] for axis in layer.shortcut_axes[-len(layer.size) :])
+    side = Case(layer.batch, size, layer.shortcut, layer.filters, stride=layer.shortcut_stride)
+    return ByteCase(side, input_zero=128)
+
+
+def _shortcut_operands(case, rng):
+    if not case.layer.shortcut:
+        return {}
+    operands, _ = make_operands(_shortcut_case(case), rng.integers(99))
+    return {f"shortcut.{name}": operands[name] for name in ("X", "W", "B", "W_scale")}
+
+
+def _residual(case, operands):
+    if not case.layer.shortcut:
+        return operands["Z"]
+    x, w = (operands[f"shortcut.{name}"].astype(np.float64) for name in "XW")
+    z = convolve(_shortcut_case(case).layer, x, w) + operands["shortcut.B"]
+    return np.clip(
+        np.rint(z * operands["shortcut.W_scale"] * 2 / STEP) + case.residual_zero, 0, 255
+    )
+
+
 def values(case, operands, bias):
     """Before the output's rounding."""
     layer = case.layer
@@ -80,8 +104,8 @@ def values(case, operands, bias):
     y = (convolve(layer, x, operands["W"].astype(np.float64)) + bias) * operands["W_scale"]
     y = ACTIVATIONS[layer.activation](np.clip(y, *case.sum_bounds))
     y = np.clip(y, *case.activation_bounds)
-    if operands["Z"] is not None:
-        y += (operands["Z"].astype(np.float64) - case.residual_zero) * (STEP / 2)
+    if (z := _residual(case, operands)) is not None:
+        y += (z.astype(np.float64) - case.residual_zero) * (STEP / 2)
     return ACTIVATIONS[layer.activation2](y)
 
 
@@ -101,6 +125,9 @@ def wrong_elements(case, actual, meant):
 _WINDOW = ByteCase(Case(2, (13, 11), 64, 80, 3, pad=1))
 _MATRIX = ByteCase(Case(3, (9, 7), 144, 272))
 _ADDS = {"residual": "Add", "residual_zero": 77}
+_DEPTHWISE = ByteCase(
+    Case(3, (13, 19), 80, 80, 3, pad=1, groups=80), input_zero=120, output_zero=99
+)
 
 CASES = [
     _MATRIX,
@@ -125,10 +152,35 @@ CASES = [
     _WINDOW.but(input_zero=90, channels=96, filters=96, groups=3, output_zero=120),
     _WINDOW.but(input_zero=90, channels=48, filters=48, groups=3, stride=2, output_zero=120),
     _WINDOW.but(batch=1, size=(7, 7), channels=512, filters=128, input_zero=3, **_ADDS),
-    _WINDOW.but(batch=1, size=(7, 7), channels=1024, filters=128, input_zero=3, output_zero=99),
+    _WINDOW.but(batch=1, size=(5, 5), channels=1024, filters=128, input_zero=3, output_zero=99),
     _WINDOW.but(batch=19, size=(28, 28), channels=128, filters=128, input_zero=60, output_zero=99),
     _WINDOW.but(channels=5, filters=7, input_zero=9, output_zero=100, **_ADDS),
     _WINDOW.but(aligned=False, output_zero=100),
+    # The epilogues that are straight code, with blocks that take several tiles.
+    *(
+        _MATRIX.but(batch=75, size=(28, 28), channels=64, filters=144, **epilogue)
+        for epilogue in (
+            {"activation": "Relu", "output_zero": 128},
+            {**_ADDS, "activation2": "Relu", "output_zero": 128},
+            {**_ADDS, "activation_bounds": (-1, 1.25), "output_zero": 41},
+        )
+    ),
+    _WINDOW.but(batch=45, size=(40, 40), filters=64, input_zero=128, output_zero=130),
+    _MATRIX.but(batch=99, size=(28, 28), channels=256, filters=48, output_zero=2),
+    _MATRIX.but(shortcut=64, residual_zero=77),
+    _MATRIX.but(shortcut=272, shortcut_stride=2, residual_zero=128, channels=48, halves=True),
+    _MATRIX.but(shortcut=16, residual_zero=6, filters=48, activation="Silu", output_gap=16),
+    _MATRIX.but(shortcut=80, batch=75, size=(28, 28), channels=64, filters=144, residual_zero=77),
+    _WINDOW.but(shortcut=48, shortcut_stride=2, residual_zero=90, input_zero=7, channels=144),
+    _WINDOW.but(shortcut=32, batch=45, size=(40, 40), filters=64, input_zero=128, residual_zero=9),
+    _DEPTHWISE,
+    _DEPTHWISE.but(input_zero=0, channels=16, filters=16, groups=16, size=(7, 7), output_zero=0),
+    _DEPTHWISE.but(groups=40, stride=2, activation="HardSwish", input_gap=16, output_gap=32),
+    _DEPTHWISE.but(groups=20, dilation=3, pad=3, **_ADDS, residual_gap=16),
+    _DEPTHWISE.but(groups=10, kernel=5, pad=2, size=(6, 7), halves=True, activation="Silu"),
+    _DEPTHWISE.but(groups=5, kernel=5, pad=1, end_pad=2, stride=2, activation2="Clip:-0.5:1.5"),
+    _DEPTHWISE.but(kernel=5, pad=2, size=(2, 1), constant=False),
+    _DEPTHWISE.but(batch=40, size=(56, 56), channels=144, filters=144, groups=144),
     *(
         _WINDOW.but(
             activation=name,

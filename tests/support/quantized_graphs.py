@@ -147,6 +147,32 @@ def exact_layer(size, channels, filters, kernel, zero, dtype=np.int8, **attribut
     )
 
 
+def exact_shortcut():
+    """A residual unit with a projection, whose arithmetic is exact too."""
+    rng = np.random.default_rng(0)
+    pair = "{0}q = QuantizeLinear ({0}, {1}, {2}) {0}d = DequantizeLinear ({0}q, {1}, {2})\n"
+    body = "".join(
+        f"{name} = DequantizeLinear ({name}q, unit)\n" for name in ("u", "v", "w", "copy")
+    )
+    body += pair.format("x", "step", "even")
+    body += "a = Conv <strides = [2, 2]> (xd, u)" + pair.format("a", "step", "even")
+    body += "c = Conv <pads = [1, 1, 1, 1]> (ad, v)"
+    body += "s = Conv <strides = [2, 2]> (xd, w, b)" + pair.format("s", "step", "odd")
+    body += "sum = Add (c, sd)" + pair.format("sum", "step", "odd") + "y = Conv (sumd, copy)"
+    shapes = {"uq": (48, 32, 1, 1), "vq": (48, 48, 3, 3), "wq": (48, 32, 1, 1)}
+    return build(
+        body,
+        "float[2,32,9,7] x",
+        **{name: rng.integers(-2, 3, shape, np.int8) for name, shape in shapes.items()},
+        copyq=np.eye(48, dtype=np.int8).reshape(48, 48, 1, 1),
+        b=(rng.integers(-64, 64, 48) / 64).astype(np.float32),
+        unit=1 / 16,
+        step=1 / 32,
+        odd=np.array(-27, np.int8),
+        even=np.array(10, np.int8),
+    )
+
+
 EXACT_LAYERS = {
     "pointwise": ((5, 7), 32, 16, (1, 1), 3),
     "odd channels": ((5, 7), 21, 10, (3, 3), -128),
@@ -164,6 +190,8 @@ EXACT_LAYERS = {
     "one axis": ((19,), 16, 16, (4,), 200, np.uint8, {"pads": [1, 2]}),
     "three axes": ((3, 4, 5), 16, 16, (3, 3, 3), -5, np.int8, {"pads": [1] * 6}),
     "depthwise": ((5, 7), 40, 40, (3, 3), 5, np.int8, {"pads": [1] * 4, "group": 40}),
+    "groups of 4": ((5, 7), 40, 40, (5, 5), 5, np.int8, {"pads": [2] * 4, "group": 10}),
+    "wide depthwise": ((5, 7), 40, 40, (7, 7), 5, np.int8, {"pads": [3] * 4, "group": 40}),
     "multiplier": ((5, 7), 16, 32, (3, 3), 5, np.int8, {"pads": [1] * 4, "group": 16}),
     "groups of 24": ((5, 7), 96, 96, (3, 3), 5, np.int8, {"pads": [1] * 4, "group": 4}),
 }

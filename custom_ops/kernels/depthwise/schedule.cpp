@@ -25,6 +25,9 @@ bool accepts(const Shape& shape, int channels, const Block& block) {
   if (expands && !expansion_fits(expansion_of(block).layer)) return false;
   if (shape.form == Form::kRectified && problem.prologue.activation.kind != ActivationKind::kRelu)
     return false;
+  if (shape.form == Form::kBytes)
+    return problem.channels % 16 == 0 && 16 % group == 0 && problem.filters == problem.channels &&
+           (channels == 32 || problem.filters > channels / 2);
   return problem.channels % 8 == 0 && (shape.form == Form::kWide ? group == 16 : 8 % group == 0) &&
          (channels == (expands ? 32 : 16) || problem.filters > channels / 2);
 }
@@ -41,6 +44,7 @@ std::string name_of(const Shape& shape, int channels) {
 
 std::vector<Pattern> patterns_of(const Shape& shape, Features epilogue) {
   using enum Feature;
+  if (shape.form == Form::kBytes) return {{{kQuantizedEpilogue | kPlanarWindow | kGroups}}};
   const Features operands = {on_tensor_cores(shape.type), kVariableWeights};
   const Features sum = operands | Features{kInputRange, kGroups, kWindow, kStride, kZeroPadding};
   const Features alone = sum | kDilation | epilogue, in_block = sum | kCommonEpilogue;
@@ -79,7 +83,7 @@ std::optional<Tiling> divide(const Shape& shape, int channels, const Block& bloc
   p.box_height = reach(shape.rows, shape.size, shape.stride);
   p.box_pixels = (p.box_width * p.box_height) << p.stacked;
   const int slabs = ceil_div(filters, channels);
-  p.row_bytes = 2 * (expands ? round_up(ceil_div(filters, slabs), 32) : channels);
+  p.row_bytes = size_of(shape.type) * (expands ? round_up(ceil_div(filters, slabs), 32) : channels);
   p.slabs = Divisor(slabs);
   p.tiles_x = Divisor(dilation * ceil_div(width, 16 >> p.stacked));
   p.tiles_y = Divisor(dilation * ceil_div(height, shape.rows));
@@ -105,7 +109,8 @@ int share_out(Tiling& p, int resident_blocks) {
 void keep_slabs_together(const Shape& shape, const ConvProblem& problem, Tiling& p, int& blocks) {
   constexpr int kRun = 4;
   const int long_life = 4 * shape.size;  // tiles; a larger filter takes longer to load
-  const bool share_lines = p.slabs.value() > 1 && (problem.filters % 64 || p.row_bytes < 128);
+  const bool share_lines =
+      p.slabs.value() > 1 && (problem.filters * size_of(shape.type) % 128 || p.row_bytes < 128);
   if (shape.form == Form::kExpanded || !share_lines || p.tiles <= long_life * p.tile_step) return;
   p.run = kRun, p.tile_step = 1;
   blocks = ceil_div(p.tiles, kRun) * p.slabs.value();

@@ -62,10 +62,13 @@ __device__ __forceinline__ int corner_of(int column, int stride, bool stacked, i
 }
 
 // `input_at(y, x)` is the address of this warp's channels, that far from the corner of column
-// lane % 16. The upper half of the warp must be one pixel further right.
-template <class T, int kSize, int kStride, int kRows, bool kRelu = false, class InputAt>
-__device__ __forceinline__ void multiply(InputAt input_at, const uint32_t (&weights)[kSize * kSize],
-                                         float (&sums)[4 * kRows]) {
+// lane % 16. The upper half of the warp must be one pixel further right. Bytes have twice the
+// channels, and so two sets of weights and of each row's sums.
+template <class T, int kSize, int kStride, int kRows, bool kRelu = false, int kSets = 2 / sizeof(T),
+          class InputAt>
+__device__ __forceinline__ void multiply(InputAt input_at,
+                                         const uint32_t (&weights)[kSets * kSize * kSize],
+                                         SumOf<T> (&sums)[4 * kSets * kRows]) {
 #pragma unroll
   for (int y = 0; y < (kRows - 1) * kStride + kSize; ++y) {
 #pragma unroll
@@ -82,13 +85,13 @@ __device__ __forceinline__ void multiply(InputAt input_at, const uint32_t (&weig
       else
         read(one_tap);
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const int r = y - row * kStride, tap = r * kSize + s;
+      for (int i = 0; i < kSets * kRows; ++i) {
+        const int r = y - i / kSets * kStride, tap = (i % kSets * kSize + r) * kSize + s;
         if (r < 0 || r >= kSize) continue;
         if (s + 1 < kSize)
-          mma<T>(sums + 4 * row, two_taps, weights[tap], weights[tap + 1]);
+          mma<T>(sums + 4 * i, two_taps, weights[tap], weights[tap + 1]);
         else
-          mma<T>(sums + 4 * row, one_tap, weights[tap]);
+          mma<T>(sums + 4 * i, one_tap, weights[tap]);
       }
     }
   }
@@ -200,8 +203,9 @@ struct Slab {
   int first_input;  // the input's slab starts with the channels of the first filters, and is as
                     // wide as the output's
 
-  __device__ __forceinline__ explicit Slab(const Tiling& p) : first_tile(blockIdx.x) {
-    first_filter = p.slabs.peel(first_tile) * p.row_bytes / 2;
+  __device__ __forceinline__ explicit Slab(const Tiling& p, int element_bytes = 2)
+      : first_tile(blockIdx.x) {
+    first_filter = p.slabs.peel(first_tile) * p.row_bytes / element_bytes;
     first_input = p.multiplier.divide(first_filter) & ~7;
     if (p.run) first_tile *= p.run;
     end_tile = p.run ? min(first_tile + p.run, p.tiles) : p.tiles;

@@ -11,6 +11,7 @@ enum class Form {
   kWide,       // 16
   kRectified,  // as kPlain, with a Relu on the input
   kExpanded,   // as kPlain, and the input is made on the spot by a 1x1 convolution
+  kBytes,      // up to 16, in int8
 };
 
 // What a kernel is compiled for.

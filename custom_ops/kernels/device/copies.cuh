@@ -42,6 +42,14 @@ __device__ __forceinline__ void copy_or_clear_word(void* to, const void* from, b
       "l"(from), "r"(int(exists)));
 }
 
+// And for 16 bytes that every warp reads. Past L1, they would all queue for the same lines of L2.
+__device__ __forceinline__ void copy_or_clear_common(void* to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+      "cp.async.ca.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(int(exists)));
+}
+
 // Ends a group of copies.
 __device__ __forceinline__ void commit_copies() {
   if constexpr (!kTuring) asm volatile("cp.async.commit_group;");

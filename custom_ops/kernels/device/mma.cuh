@@ -18,35 +18,31 @@ __device__ __forceinline__ void load_matrices(const void* row, uint32_t (&to)[2]
                : "r"(shared_address(row)));
 }
 
-// sums[0..3] += a (16 rows of 16 bytes) times b (8 rows of 16 bytes), transposed, in a 16-bit type.
+// sums[0..3] += a (16 rows of 16 bytes) times b (8 rows of 16 bytes), transposed, in a 16-bit type
+// or in bytes. Those are unsigned in a and signed in b, and Turing takes eight rows at a time.
 template <class T>
 __device__ __forceinline__ void mma(SumOf<T>* sums, const uint32_t (&a)[2], uint32_t b) {
-  static_assert(sizeof(T) == 2);
-  if constexpr (kMultiplies<T>)
+  static_assert(sizeof(T) <= 2);
+  if constexpr (!kMultiplies<T>) {
+    absent();
+  } else if constexpr (sizeof(T) == 2) {
     asm volatile(
         "mma.sync.aligned.m16n8k8.row.col.f32.%7.%7.f32"
         " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(b), "C"(Traits<T>::kTensorCoreName));
-  else
-    absent();
-}
-
-// With rows of 32 bytes, unsigned in a and signed in b. Turing takes a quarter at a time.
-__device__ __forceinline__ void mma_of_bytes(uint32_t* sums, const uint32_t (&a)[4], uint32_t b0,
-                                             uint32_t b1) {
-  if constexpr (kTuring) {
+  } else if constexpr (kTuring) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 2; ++i)
       asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-                   : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
-                   : "r"(a[i]), "r"(i < 2 ? b0 : b1));
+                   : "+r"(sums[2 * i]), "+r"(sums[2 * i + 1])
+                   : "r"(a[i]), "r"(b));
   } else {
     asm volatile(
-        "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        "mma.sync.aligned.m16n8k16.row.col.s32.u8.s8.s32"
+        " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+        : "r"(a[0]), "r"(a[1]), "r"(b));
   }
 }
 
@@ -56,10 +52,14 @@ __device__ __forceinline__ void mma(SumOf<T>* sums, const uint32_t (&a)[4], uint
                                     uint32_t b1) {
   if constexpr (!kMultiplies<T>)
     absent();
-  else if constexpr (sizeof(T) == 1)
-    mma_of_bytes(sums, a, b0, b1);
   else if constexpr (kTuring)
     mma<T>(sums, {a[0], a[1]}, b0), mma<T>(sums, {a[2], a[3]}, b1);
+  else if constexpr (sizeof(T) == 1)
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   else
     asm volatile(
         "mma.sync.aligned.m16n8k%11.row.col.f32.%10.%10.f32"

@@ -92,6 +92,18 @@ template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Acc
   __device__ __forceinline__ void prefetch_residual(const OutputStage& stage, Run* slots) const {
     if constexpr (sizeof(Run) < 16) return;
     CopyBatch<kChunks * kRows> batch;
+    if constexpr (sizeof(T) == 1 && !kTuring) {
+      // Without a branch for each row, which shows beside a short sum.
+#pragma unroll
+      for (int run = 0; run < kRows * kChunks; ++run) {
+        const int row = run / kChunks, chunk = run % kChunks;
+        const T* const from = static_cast<const T*>(stage.residual) + first_filter +
+                              int64_t{pixels[row]} * stage.residual_pitch;
+        copy_or_clear(slots + (chunk * kRows + row) * 32, from + chunk * kChunk,
+                      pixels[row] >= 0 && first_filter + chunk * kChunk < end_filter);
+      }
+      return __pipeline_commit();
+    }
     each_residual<kRepeats>(stage, [&](int row, int chunk, const T* from) {
       batch.start(chunk * kRows + row, {slots + (chunk * kRows + row) * 32, from});
     });

@@ -6,13 +6,33 @@
 
 namespace onnxfuse {
 
+// Values are counted in the output's steps as early as can be: from the sums on, or else from a
+// curved activation on. What is then left is to round and saturate them, and to flip their bits.
 struct ByteStage {
+  enum Part {
+    kCurve = 1,
+    kResidual = 2,
+    kInnerClamp = 4,
+    kLowClamp = 8,
+    kHighClamp = 16,
+    kCurveClamp = 32,
+    kHalves = 64,  // the output is float16, and has no steps
+  };
+  struct Line {
+    float slope = 1, offset = 0;
+  };
+
+  int parts;
+  uint32_t flip;
+  Line of_sums, of_curve;
+  Clamp inner, last;  // before and after the residual, in steps
+  ByteGrid residual;  // its scale is in steps
+  const uint32_t* bias;
   const float* scales;
+
+  ActivationKind kind;
+  Clamp before;                 // the curve
   const uint32_t* border_bias;  // or null
-  Clamp before, after, last;    // around the activation, and after the residual
-  ActivationKind kind;          // never a clamp
-  int stores_halves;
-  ByteGrid residual, output;
   struct Border {
     int stride, pad, overhang, counts;  // the first window's last tap is `overhang` past the input
     Divisor dilation;

@@ -1,4 +1,4 @@
-// The two ends of an 8-bit tile: its sums start from zero, and leave as bytes or halves.
+// The end of an 8-bit tile: its sums leave as bytes or halves.
 #pragma once
 
 #include "kernels/device/bytes.cuh"
@@ -7,55 +7,81 @@
 
 namespace onnxfuse::quantized {
 
-// border_row() of ops/bytes/borders.hpp.
+// The biases and scales of four neighbouring filters.
+struct Factors {
+  Vector<uint32_t, 4> bias;
+  Vector<float, 4> scales;
+};
+
+__device__ __forceinline__ Factors factors_at(const ByteStage& stage, int filter) {
+  return {Vector<uint32_t, 4>::load(stage.bias + filter),
+          Vector<float, 4>::load(stage.scales + filter)};
+}
+
+// A tile's factors are a function of a chunk, and of a quad of filters in the thread's run.
+template <class Sums>
+__device__ __forceinline__ auto global_factors(const Sums& tile, const ByteStage& stage) {
+  return [&](int chunk, int quad) {
+    const int run = min(tile.first_filter + chunk * Sums::kChunk, tile.end_filter - Sums::kRun);
+    return factors_at(stage, run + 4 * quad);
+  };
+}
+
+// Brings those of the filters from `begin` on into L1.
+template <class Sums>
+__device__ __forceinline__ void prefetch_factors(const Sums& tile, const ByteStage& stage,
+                                                 int begin) {
+  const int filter = begin + threadIdx.x % 16 * 16;
+  const void* const from = threadIdx.x & 16 ? (const void*)stage.bias : stage.scales;
+  if (filter < min(tile.end_filter, begin + Sums::kChunks * Sums::kChunk))
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const float*>(from) + filter));
+}
+
+// A warp's own copy of them in shared memory, where a load does not queue behind the stores of the
+// tile before. A quad of lanes reads 64 neighbouring bytes.
+template <class Sums> struct SharedFactors {
+  static constexpr int kQuads = Sums::kChunks * Sums::kRun;
+  uint4* table;  // 2 * kQuads
+
+  // Joins the next group of copies.
+  __device__ __forceinline__ void fetch(const ByteStage& stage, int begin, int end) const {
+#pragma unroll
+    for (int first = 0; first < 2 * kQuads; first += 32) {
+      const unsigned unit = first + threadIdx.x % 32, own = unit % kQuads;
+      const int filter =
+          begin + own / Sums::kRun * Sums::kChunk + own % 4 * Sums::kRun + own % Sums::kRun / 4 * 4;
+      const void* const from = unit < kQuads ? (const void*)stage.bias : stage.scales;
+      if (kQuads >= 16 || unit < 2 * kQuads)
+        copy_or_clear_common(table + unit, static_cast<const float*>(from) + filter, filter < end);
+    }
+  }
+
+  __device__ __forceinline__ Factors operator()(int chunk, int quad) const {
+    const uint4* const at = table + threadIdx.x % 4 + chunk * Sums::kRun + 4 * quad;
+    return {*reinterpret_cast<const Vector<uint32_t, 4>*>(at),
+            *reinterpret_cast<const Vector<float, 4>*>(at + kQuads)};
+  }
+};
+
+// One axis's part of border_row() in ops/bytes/borders.hpp, for an output position.
+__device__ __forceinline__ int border_index(const ByteStage::Border& axis, int position) {
+  const auto taps = [&](int outside) {
+    return axis.dilation.divide(max(outside, 0) + axis.dilation.value() - 1);
+  };
+  const int at = position * axis.stride;
+  return taps(axis.pad - at) * axis.counts + taps(at + axis.overhang);
+}
+
 __device__ __forceinline__ int border_row(const OutputStage& out, const ByteStage& stage,
                                           int pixel) {
   int row = 0, pitch = 1;
 #pragma unroll
   for (int i = 2; i >= 0; --i) {
-    const ByteStage::Border& axis = stage.borders[i];
-    const int at = out.extents[i].peel(pixel) * axis.stride;
-    const auto taps = [&](int outside) {
-      return axis.dilation.divide(max(outside, 0) + axis.dilation.value() - 1);
-    };
-    row += (taps(axis.pad - at) * axis.counts + taps(at + axis.overhang)) * pitch;
-    pitch *= axis.counts * axis.counts;
+    if (i == 0 && stage.borders[0].counts == 1) break;
+    row += border_index(stage.borders[i], out.extents[i].peel(pixel)) * pitch;
+    pitch *= stage.borders[i].counts * stage.borders[i].counts;
   }
   return row;
-}
-
-template <class Sums>
-__device__ __forceinline__ void add_borders(Sums& tile, const OutputStage& out,
-                                            const ByteStage& stage) {
-#pragma unroll
-  for (int row = 0; row < Sums::kRows; ++row) {
-    const int offset = border_row(out, stage, max(tile.pixels[row], 0)) * out.filters;
-    if (offset == 0) continue;
-#pragma unroll
-    for (int chunk = 0; chunk < Sums::kChunks; ++chunk) {
-      const int filter =
-          min(tile.first_filter + chunk * Sums::kChunk, tile.end_filter - Sums::kRun);
-      const auto bias = Vector<uint32_t, Sums::kRun>::load(stage.border_bias + offset + filter);
-#pragma unroll
-      for (int i = 0; i < Sums::kRun; ++i) tile.at(row, chunk, i) += bias.words[i];
-    }
-  }
-}
-
-// Accumulator::start(). The bias comes with the scales, where it costs no copies of registers.
-template <class Sums>
-__device__ __forceinline__ void start(Sums& tile, const OutputStage& out, const ByteStage& stage,
-                                      int begin, int end) {
-  tile.start(begin, end, nullptr);
-  const int filter = begin + threadIdx.x % 16 * 16;
-  if (filter < min(end, begin + Sums::kChunks * Sums::kChunk))
-    asm volatile(
-        "prefetch.global.L1 [%0];" ::"l"((threadIdx.x & 16 ? out.bias : stage.scales) + filter));
-}
-
-template <int N> __device__ __forceinline__ void clamp(const Clamp& bounds, float (&values)[N]) {
-  if (bounds.low != -INFINITY) detail::map(values, [&](float x) { return fmaxf(x, bounds.low); });
-  if (bounds.high != INFINITY) detail::map(values, [&](float x) { return fminf(x, bounds.high); });
 }
 
 // As one predicated instruction. The compiler would branch around each store, with its address.
@@ -75,81 +101,175 @@ __device__ __forceinline__ void store_if(bool wanted, char* to,
         "l"(to), "r"(w[0]), "r"(w[1]));
 }
 
-// `prefetched` is what Accumulator::prefetch_residual() was given. Runs of 8 bytes are too short
-// for that, and are read here.
-template <class Sums>
-__device__ __forceinline__ void finish(Sums& tile, const OutputStage& out, const ByteStage& stage,
-                                       const typename Sums::Run* prefetched) {
-  constexpr int kRun = Sums::kRun, kRows = Sums::kRows, kChunks = Sums::kChunks;
+// `row_of(i)` is the row of border_B for the thread's row i.
+template <class Sums, class RowOf>
+__device__ __forceinline__ void add_borders(Sums& tile, const ByteStage& stage, int filters,
+                                            RowOf row_of) {
+#pragma unroll
+  for (int row = 0; row < Sums::kRows; ++row) {
+    const int offset = row_of(row) * filters;
+    if (offset == 0) continue;
+#pragma unroll
+    for (int chunk = 0; chunk < Sums::kChunks; ++chunk) {
+      const int filter =
+          min(tile.first_filter + chunk * Sums::kChunk, tile.end_filter - Sums::kRun);
+      const auto bias = Vector<uint32_t, Sums::kRun>::load(stage.border_bias + offset + filter);
+#pragma unroll
+      for (int i = 0; i < Sums::kRun; ++i) tile.at(row, chunk, i) += bias.words[i];
+    }
+  }
+}
+
+inline constexpr int kAnyParts = -1;
+
+// One chunk of a thread's sums on their way out. With kParts it is straight code for just those.
+template <class Sums, int kParts = kAnyParts> class Results {
+  static constexpr int kRun = Sums::kRun, kRows = Sums::kRows;
+  using enum ByteStage::Part;
+
+ public:
   using Bytes = Vector<uint32_t, kRun / 4>;
-  const auto filter_of = [&](int chunk) { return tile.first_filter + chunk * Sums::kChunk; };
-  const auto exists = [&](int row, int chunk) {
-    return tile.pixels[row] >= 0 && filter_of(chunk) < tile.end_filter;
-  };
-  const auto each_run = [&](auto visit) {
-#pragma unroll
-    for (int run = 0; run < kChunks * kRows; ++run) visit(run % kRows, run / kRows);
-  };
 
-  float values[kChunks * kRows * kRun];
-  const auto run_at = [&](int row, int chunk) { return values + (chunk * kRows + row) * kRun; };
-  if (stage.border_bias) add_borders(tile, out, stage);
-  each_run([&](int row, int chunk) {
-    const int filter = min(filter_of(chunk), tile.end_filter - kRun);
-    const auto bias =
-        Vector<uint32_t, kRun>::load(reinterpret_cast<const uint32_t*>(out.bias) + filter);
-    const auto scales = Vector<float, kRun>::load(stage.scales + filter);
+  template <class FactorsOf>
+  __device__ __forceinline__ Results(Sums& tile, const ByteStage& stage, int chunk,
+                                     const FactorsOf& factors_of)
+      : tile_(tile), stage_(stage), chunk_(chunk) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i)
-      run_at(row, chunk)[i] = float(int(tile.at(row, chunk, i) + bias.words[i])) * scales[i];
-  });
-  if (stage.kind != ActivationKind::kIdentity) {
-    clamp(stage.before, values);
-    common::bend<__half>(stage.kind, out.common.alpha, values, [] {});
-  }
-  if (out.residual) {
-    clamp(stage.after, values);
-    if (kRun == 16) __pipeline_wait_prior(0);
-    each_run([&](int row, int chunk) {
-      Bytes z{};
-      if constexpr (kRun == 16)
-        z = reinterpret_cast<const Bytes*>(prefetched)[(chunk * kRows + row) * 32];
-      else if (exists(row, chunk))
-        z = *reinterpret_cast<const Bytes*>(static_cast<const char*>(out.residual) +
-                                            int64_t{tile.pixels[row]} * out.residual_pitch +
-                                            filter_of(chunk));
+    for (int first = 0; first < kRun; first += 4) {
+      const auto [bias, scales] = factors_of(chunk, first / 4);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        run_at(row, chunk)[i] +=
-            steps_of(stage.residual, z.words[i / 4], i % 4) * stage.residual.scale;
-    });
+      for (int i = 0; i < 4 * kRows; ++i) {
+        const int sum = tile.at(i / 4, chunk, first + i % 4) + bias.words[i % 4];
+        values_[i / 4 * kRun + first + i % 4] =
+            fmaf(float(sum), scales[i % 4] * stage.of_sums.slope, stage.of_sums.offset);
+      }
+    }
   }
-  clamp(stage.last, values);
 
-  if (stage.stores_halves) {
-    return each_run([&](int row, int chunk) {
-      if (exists(row, chunk))
-        Vector<__half, kRun>::from_floats(run_at(row, chunk))
-            .store(output_at<__half>(out, tile.pixels[row], filter_of(chunk)));
-    });
+  __device__ __forceinline__ bool has(int part) const {
+    return (kParts == kAnyParts ? stage_.parts : kParts) & part;
   }
-  to_steps(stage.output, values);
-  const auto bytes_of = [&](int row, int chunk) {
-    const float* v = run_at(row, chunk);
+
+  // All that comes before the rounding. `slots` hold the residual as
+  // Accumulator::prefetch_residual() leaves it, but runs under 16 bytes are read here, after
+  // `find_pixels` has set the tile's.
+  template <class FindPixels>
+  __device__ __forceinline__ void finish(const OutputStage& out, const void* slots,
+                                         FindPixels find_pixels) {
+    if (has(kCurve)) {
+      if (has(kCurveClamp)) clamp(stage_.before);
+      common::bend<__half>(stage_.kind, out.common.alpha, values_, [] {});
+      map([&](float x) { return fmaf(x, stage_.of_curve.slope, stage_.of_curve.offset); });
+    }
+    if (has(kResidual)) {
+      if (has(kInnerClamp)) clamp(stage_.inner);
+      find_pixels();
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        Bytes z{};
+        if constexpr (kRun == 16)
+          z = static_cast<const Bytes*>(slots)[slot_of(row)];
+        else if (exists(row))
+          z = *reinterpret_cast<const Bytes*>(static_cast<const char*>(out.residual) + filter() +
+                                              int64_t{tile_.pixels[row]} * out.residual_pitch);
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+          values_[row * kRun + i] +=
+              steps_of(stage_.residual, z.words[i / 4], i % 4) * stage_.residual.scale;
+      }
+    }
+    if (has(kLowClamp)) map([&](float x) { return fmaxf(x, stage_.last.low); });
+    if (has(kHighClamp)) map([&](float x) { return fminf(x, stage_.last.high); });
+  }
+
+  __device__ __forceinline__ Bytes bytes_of(int row) const {
+    const float* v = values_ + row * kRun;
     Bytes bytes;
 #pragma unroll
     for (int i = 0; i < kRun; i += 4)
-      bytes.words[i / 4] = pack_bytes(v[i], v[i + 1], v[i + 2], v[i + 3]);
+      bytes.words[i / 4] = pack_bytes(v[i], v[i + 1], v[i + 2], v[i + 3]) ^ stage_.flip;
     return bytes;
-  };
-#pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    char* const to = output_at<char>(out, tile.pixels[row], tile.first_filter);
-    const int count = tile.pixels[row] < 0 ? 0 : tile.end_filter - tile.first_filter;
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk)
-      store_if(chunk * Sums::kChunk < count, to + chunk * Sums::kChunk, bytes_of(row, chunk));
   }
+
+  __device__ __forceinline__ void keep_as_residual(void* slots) const {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) static_cast<Bytes*>(slots)[slot_of(row)] = bytes_of(row);
+  }
+
+  __device__ __forceinline__ void store_halves(const OutputStage& out) const {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row)
+      if (exists(row))
+        Vector<__half, kRun>::from_floats(values_ + row * kRun)
+            .store(output_at<__half>(out, tile_.pixels[row], filter()));
+  }
+
+  __device__ __forceinline__ void store_bytes(const OutputStage& out) const {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row)
+      store_if(exists(row),
+               output_at<char>(out, tile_.pixels[row], tile_.first_filter) + chunk_ * Sums::kChunk,
+               bytes_of(row));
+  }
+
+ private:
+  __device__ __forceinline__ int filter() const {
+    return tile_.first_filter + chunk_ * Sums::kChunk;
+  }
+  __device__ __forceinline__ int slot_of(int row) const { return (chunk_ * kRows + row) * 32; }
+  __device__ __forceinline__ bool exists(int row) const {
+    return tile_.pixels[row] >= 0 && filter() < tile_.end_filter;
+  }
+  template <class Function> __device__ __forceinline__ void map(Function function) {
+    detail::map(values_, function);
+  }
+  __device__ __forceinline__ void clamp(const Clamp& bounds) {
+    map([&](float x) { return fminf(fmaxf(x, bounds.low), bounds.high); });
+  }
+
+  const Sums& tile_;
+  const ByteStage& stage_;
+  const int chunk_;
+  float values_[kRows * kRun];
+};
+
+// The whole epilogue of a GEMM's tile, whose copies have landed. kStraight adds code without
+// branches for the usual ones, for a kernel with too few warps to hide them.
+template <bool kStraight, class Sums, class FactorsOf>
+__device__ __forceinline__ void store(Sums& tile, const OutputStage& out, const ByteStage& stage,
+                                      const FactorsOf& factors, const void* slots) {
+  using enum ByteStage::Part;
+  if (stage.border_bias)
+    add_borders(tile, stage, out.filters,
+                [&](int row) { return border_row(out, stage, max(tile.pixels[row], 0)); });
+  const auto with = [&]<int kParts>(std::integral_constant<int, kParts>) {
+    if (kParts != kAnyParts && stage.parts != kParts) return false;
+#pragma unroll
+    for (int chunk = 0; chunk < Sums::kChunks; ++chunk) {
+      Results<Sums, kParts> results(tile, stage, chunk, factors);
+      results.finish(out, slots, [] {});
+      results.has(kHalves) ? results.store_halves(out) : results.store_bytes(out);
+    }
+    return true;
+  };
+  const auto first_of = [&]<int... kParts>(std::integer_sequence<int, kParts...>) {
+    (with(std::integral_constant<int, kParts>{}) || ...);
+  };
+  if constexpr (kStraight)
+    first_of(std::integer_sequence<int, 0, kResidual, kResidual | kInnerClamp, kLowClamp,
+                                   kResidual | kLowClamp, kAnyParts>{});
+  else
+    with(std::integral_constant<int, kAnyParts>{});
+}
+
+// The sums of a shortcut become the tile's residual, and the tile starts again.
+template <class Sums, class FactorsOf>
+__device__ __forceinline__ void keep_shortcut(Sums& tile, const ByteStage& stage,
+                                              const FactorsOf& factors, void* slots) {
+#pragma unroll
+  for (int chunk = 0; chunk < Sums::kChunks; ++chunk)
+    Results<Sums>(tile, stage, chunk, factors).keep_as_residual(slots);
+  memset(tile.sums, 0, sizeof tile.sums);
 }
 
 }  // namespace onnxfuse::quantized

@@ -1,7 +1,8 @@
 // What the implicit-GEMM kernels take in beside their own convolution.
 #pragma once
 
-#include "ops/block.hpp"
+#include "kernels/epilogue/features.hpp"
+#include "plan/kernel.hpp"
 
 namespace onnxfuse {
 
@@ -16,10 +17,18 @@ inline const Step* norm_of(const Block& block) {
 }
 
 // The main step as the kernel sees it: a shortcut is further terms of the sum, and no residual.
+// An 8-bit one is rounded to bytes first, and so remains a residual.
 inline ConvProblem whole_sum(const Block& block) {
   ConvProblem problem = block.layer();
-  if (shortcut_of(block)) problem.epilogue.residual = Residual::kNone;
+  if (shortcut_of(block) && !problem.types.is_quantized())
+    problem.epilogue.residual = Residual::kNone;
   return problem;
+}
+
+inline Pattern with_quantized_shortcut() {
+  using enum Feature;
+  return {{{kInt8, kVariableWeights, kBias, kStride}, {.stored = false}},
+          {kQuantizedEpilogue | kPlanarWindow, {.residual = 1}}};
 }
 
 // A prologue in registers takes either a gate, or a scale and shift with a clamp.

@@ -90,7 +90,7 @@ class FusedConv final : public Operator {
         residual_start_(read_channel(node, "residual_start")),
         output_(node),
         norm_(node, NormOutput::kConvolution),
-        shortcut_strides_(node.integers("shortcut_strides", 1, kMaxWindowValue)),
+        shortcut_(node),
         pool_window_(node, "pool_"),
         pool_kernel_(node.integers("pool_kernel_shape", 1, kMaxWindowValue)),
         pool_ceil_mode_(node.flag("pool_ceil_mode")) {
@@ -214,30 +214,12 @@ class FusedConv final : public Operator {
     const Shape& shape = job.shape;
     require(!call.has_input("Z") && !residual_start_ && epilogue_.residual == Residual::kAdd,
             "a shortcut takes the place of Z, and can only be added");
-    const Tensor x = call.input("shortcut"), w = call.input("shortcut_W");
-    x.require_type(problem.types.weights), x.require_rank(shape.rank(), shape.rank());
-    const int rank = shape.rank() - 2;
-    Step side{.layer = dense_like(problem, x.shape.channels(), problem.filters)};
-    Tensor z{"the shortcut's result", true, x.element_type, x.shape.with_channels(problem.filters)};
-    Shape filter = x.shape;
-    filter[0] = problem.filters;
-    for (int i = 0; i < rank; ++i) {
-      const int64_t size = x.shape[i + 1],
-                    stride = axis_value(shortcut_strides_, "shortcut_strides", i, rank, 1);
-      require(size >= 1 && size <= kMaxAxisLength && side.layer.channels >= 1,
-              "shortcut has shape ", x.shape, ", but its sizes must be from 1 to ", kMaxAxisLength);
-      z.shape[i + 1] = (size - 1) / stride + 1, filter[i + 1] = 1;
-      side.layer.axes[3 - rank + i] = {size, z.shape[i + 1], 1, stride};
-    }
-    w.require_type(problem.types.weights);
-    require(w.shape == filter, "shortcut_W has shape ", w.shape, ", but must be ", filter);
-    side.buffers[Operand::kX] = x.data, side.buffers[Operand::kW] = w.data;
+    auto [side, z] = shortcut_.bind(call, problem, shape.rank());
     if (z.shape == shape) {
       job.shortcut = side;
       return {};
     }
 
-    side.layer.batch = x.shape[0];
     const void* result = side.buffers[Operand::kY] = job.scratch(z.shape);
     if (result) job.convolver.run(Block(side.layer, side.buffers));
     z.data = result;
@@ -269,7 +251,7 @@ class FusedConv final : public Operator {
   std::optional<int64_t> input_start_, residual_start_;
   ConvOutput output_;
   NormOutput norm_;
-  std::vector<int64_t> shortcut_strides_;
+  Shortcut shortcut_;
   Window pool_window_;
   std::vector<int64_t> pool_kernel_;
   bool pool_ceil_mode_;

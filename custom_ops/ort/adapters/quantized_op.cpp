@@ -10,6 +10,9 @@
 namespace onnxfuse::ort {
 namespace {
 
+constexpr const char* kShortcutInputs[] = {"shortcut", "shortcut_W", "shortcut_B",
+                                           "shortcut_W_scale"};
+
 Activation read_clamp(const Node& node, const std::string& name) {
   const Activation activation = read_activation(node, name);
   require(activation.is_clamp(), name, " must be Identity, Relu or Clip");
@@ -41,7 +44,9 @@ class QuantizedConv final : public Operator {
         residual_grid_(read_grid(node, "residual_grid")),
         output_grid_(read_grid(node, "output_grid")),
         pad_value_(node.integer("pad_value").value_or(0)),
-        constants_(node, {"W", "B", "W_scale", "border_B"}),
+        constants_(node, {"W", "B", "W_scale", "border_B", "shortcut_W", "shortcut_B",
+                          "shortcut_W_scale"}),
+        shortcut_(node),
         planner_(node.texts("tuning")),
         input_start_(read_channel(node, "input_start")),
         residual_start_(read_channel(node, "residual_start")),
@@ -69,9 +74,21 @@ class QuantizedConv final : public Operator {
         narrow(x, input_start_, std::min(w.shape.channels(), kMaxAxisLength) * geometry_.groups());
     const Shape shape = geometry_.fit(x.shape, w, problem);
 
-    require(
-        z.present == residual_grid_.has_value() && (z.present || !residual_start_),
-        "attributes residual_grid and residual_start go with the input Z, which needs the first");
+    const int64_t sizes[] = {border_rows(problem), problem.filters};
+    const Shape table(sizes), row({sizes + 1, 1});
+    std::optional<Step> side;
+    const auto is_given = [&](const char* name) { return call.has_input(name); };
+    if (std::ranges::any_of(kShortcutInputs, is_given)) {
+      require(!z, "a shortcut takes the place of Z");
+      std::tie(side, z) = shortcut_.bind(call, problem, shape.rank());
+      require(z.shape == shape, "the shortcut's result has shape ", z.shape, ", but must be ",
+              shape);
+      side->buffers[kB] = vector_input(call, "shortcut_B", DataType::kInt32, row);
+      side->buffers[kWScale] = vector_input(call, "shortcut_W_scale", DataType::kFloat32, row);
+    }
+    require(z.present == residual_grid_.has_value() && (call.has_input("Z") || !residual_start_),
+            "attributes residual_grid and residual_start go with the input Z, which needs the "
+            "first, as does a shortcut");
     if (z) {
       z.require_type(DataType::kUInt8);
       problem.epilogue.residual = Residual::kAdd;
@@ -80,8 +97,6 @@ class QuantizedConv final : public Operator {
     }
     ConvBuffers buffers;
     buffers[kX] = x.data, buffers[kW] = w.data, buffers[kZ] = z.data;
-    const int64_t sizes[] = {border_rows(problem), problem.filters};
-    const Shape table(sizes), row({sizes + 1, 1});
     buffers[kWScale] = vector_input(call, "W_scale", DataType::kFloat32, row);
     buffers[kB] = vector_input(call, "B", DataType::kInt32, row);
     require(call.has_input("border_B") == (pad_value_ != 0),
@@ -93,7 +108,12 @@ class QuantizedConv final : public Operator {
     const Range<void> y = destination_.open(call, shape, problem.types.output);
     if (!y.data) return;
     buffers[kY] = y.data, problem.output_gap = y.gap;
-    Convolver(call, planner_).run(Block(problem, buffers));
+    Block block(problem, buffers);
+    if (side) {
+      add_shortcut(block, side->layer.channels, side->layer.axes);
+      block.steps.front().buffers = side->buffers;
+    }
+    Convolver(call, planner_).run(std::move(block));
   }
 
  private:
@@ -103,6 +123,7 @@ class QuantizedConv final : public Operator {
   std::optional<Grid> residual_grid_, output_grid_;
   int64_t pad_value_;
   ConstantInputs constants_;
+  Shortcut shortcut_;
   mutable ConvPlanner planner_;
   std::optional<int64_t> input_start_, residual_start_;
   Destination destination_;

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxfuse.analysis.activations import MAX_READERS, Activation
 from onnxfuse.analysis.chains import Affine, Residual, Step, describe, is_smaller, match_step
-from onnxfuse.analysis.convs import STEM_CHANNELS
+from onnxfuse.analysis.convs import is_stem
 from onnxfuse.analysis.features import features, weight_shape
 from onnxfuse.ir.graph import Node, Tensor
 from onnxfuse.ops import schema
@@ -46,7 +46,7 @@ def obstacle(conv: Node, grids: Mapping[Tensor, Grid]) -> Refusal | None:
         return Refusal("it is transposed")
     if conv.keep_fp32:
         return Refusal("it matches a keep-fp32 pattern")
-    if channels * conv.attrs["group"] <= STEM_CHANNELS:
+    if is_stem(conv):
         return Refusal("it is a stem, which is faster in fp16")
     if set((x.shape or ())[1:-1]) == {1}:
         return Refusal("its input is a single pixel")

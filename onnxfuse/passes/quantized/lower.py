@@ -80,9 +80,10 @@ def _channels(tensor: Tensor) -> int:
 
 
 def _clamp(name: str, bounds: Bounds, grid: Grid | None = None) -> dict[str, Any]:
-    """The attributes of a clamp, unless saturation on `grid` does all that it does."""
+    """The attributes of a clamp, unless storing on `grid` does all that it does."""
     low, high = grid.saturation if grid else UNBOUNDED
-    if bounds[0] <= low and bounds[1] >= high:
+    rounded_away = 0.499 * grid.scale if grid else 0.0
+    if bounds[0] <= low + rounded_away and bounds[1] >= high - rounded_away:
         return {}
     return {name: "Clip", f"{name}_params": [float(bound) for bound in bounds]}
 

@@ -1,7 +1,8 @@
 """The constants of a QuantizedConv.
 
 The kernels move 16 bytes at a time. So tensors are padded with channels that no weight reads, and
-small groups are merged into wider ones with zeros between them, which costs integers no accuracy.
+small groups that the depthwise kernel does not take are merged into wider ones with zeros between
+them, which costs integers no accuracy.
 """
 
 import itertools
@@ -19,6 +20,7 @@ from onnxfuse.ops.schema import Input
 
 _PRODUCT_BYTES = 32
 _WIDEST_MERGED_GROUP = 96
+_WIDEST_DILATION = 8
 _LARGEST_BIAS = 2**29
 
 
@@ -36,10 +38,23 @@ def padded(channels: int) -> int:
     return channels + -channels % VECTOR_BYTES
 
 
+def suits_depthwise_kernel(conv: Node) -> bool:
+    """tests/native/test_block_lists.py holds this to what that kernel accepts."""
+    filters, *kernel, channels = weight_shape(conv)
+    steps = list(zip(conv.attrs["strides"], conv.attrs["dilations"], strict=True))
+    return (
+        kernel in ([3, 3], [5, 5])
+        and steps[0] == steps[1]
+        and (steps[0] == (2, 1) or (steps[0][0] == 1 and steps[0][1] <= _WIDEST_DILATION))
+        and filters == channels * conv.attrs["group"]
+        and VECTOR_BYTES % channels == 0
+    )
+
+
 def groups_to_merge(conv: Node) -> int | None:
     """How many neighbouring groups become one, or None if no count gives whole vectors."""
     groups, (filters, *_, channels) = conv.attrs["group"], weight_shape(conv)
-    if groups == 1:
+    if groups == 1 or suits_depthwise_kernel(conv):
         return 1
     filters //= groups
     count = math.lcm(*(VECTOR_BYTES // math.gcd(VECTOR_BYTES, n) for n in (channels, filters)))

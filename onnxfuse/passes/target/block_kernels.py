@@ -37,6 +37,13 @@ def takes_shortcut(conv: Node, projection: Node) -> bool:
     )
 
 
+def takes_quantized_shortcut(conv: Node) -> bool:
+    """Either family's 8-bit GEMM, on dense 2-D convolutions, with tiles of 64 filters or more."""
+    filters, *kernel, channels = weight_shape(conv)
+    is_dense = (len(kernel), conv.attrs["group"]) == (2, 1)
+    return is_dense and min(filters, channels) >= _MIN_SHORTCUT_CHANNELS
+
+
 def takes_depthwise(conv: Node) -> bool:
     """sm90_depthwise and sm90_expand."""
     filters, *kernel, group_channels = weight_shape(conv)

@@ -10,7 +10,7 @@ from typing import Any
 from onnxfuse.analysis.features import features, weight_shape
 from onnxfuse.ir.graph import FLOAT, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
-from onnxfuse.ops.schema import Input
+from onnxfuse.ops.schema import Input, QuantizedInput
 from onnxfuse.passes.conditions import types_are_final
 from onnxfuse.passes.phase import needs
 from onnxfuse.passes.target import block_kernels
@@ -24,6 +24,12 @@ _WITH_SHORTCUT = {
     *("X", "W", "B", "Z", "scale", "shift", "slope2"),
     *("residual", "activation2", "activation2_params", *_GEOMETRY),
 }
+_SHORTCUT_PLACES = {
+    QuantizedInput.SHORTCUT: QuantizedInput.X,
+    QuantizedInput.SHORTCUT_W: QuantizedInput.W,
+    QuantizedInput.SHORTCUT_B: QuantizedInput.B,
+    QuantizedInput.SHORTCUT_W_SCALE: QuantizedInput.W_SCALE,
+}
 
 
 @needs(types_are_final)
@@ -33,6 +39,8 @@ def fuse_blocks(graph: Graph) -> None:
             _take_pool(graph, node)
             _take_shortcut(graph, node)
             _make_mobile(graph, node)
+        elif node.kind == schema.QUANTIZED_CONV:
+            _take_quantized_shortcut(graph, node)
     graph.tidy()
 
 
@@ -45,12 +53,18 @@ def _is_simple(node: Node, dtype: int) -> bool:
     )
 
 
+def _has_one_tap(node: Node) -> bool:
+    return (
+        set(weight_shape(node)[1:-1]) <= {1}
+        and not any(node.attrs.get("pads", ()))
+        and node.attrs.get("group", 1) == 1
+    )
+
+
 def _is_one_by_one(node: Node, dtype: int, *, strided: bool = False) -> bool:
     return (
         _is_simple(node, dtype)
-        and set(weight_shape(node)[1:-1]) <= {1}
-        and not any(node.attrs.get("pads", ()))
-        and node.attrs.get("group", 1) == 1
+        and _has_one_tap(node)
         and (strided or set(node.attrs.get("strides", ())) <= {1})
     )
 
@@ -93,9 +107,29 @@ def _take_shortcut(graph: Graph, conv: Node) -> None:
         conv.set_input(
             Input.B, graph.constant(f"{conv.name}_bias", sum(biases[1:], biases[0]), FLOAT)
         )
-    conv.set_input(Input.Z, Variable(""))
     conv.set_input(Input.SHORTCUT, side.inputs[Input.X])
     conv.set_input(Input.SHORTCUT_W, side.inputs[Input.W])
+    _replace_residual(graph, conv, side)
+
+
+def _take_quantized_shortcut(graph: Graph, conv: Node) -> None:
+    """Its bytes are made where they are added."""
+    z = conv.input(QuantizedInput.Z)
+    side = z.producer if z is not None and z.sole_reader else None
+    if side is None or side.kind != schema.QUANTIZED_CONV or conv.inputs[Input.X] is z:
+        return
+    if not side.attrs.keys() <= {*_GEOMETRY, "output_grid"} or not _has_one_tap(side):
+        return
+    if side.attrs["output_grid"] != conv.attrs["residual_grid"]:
+        return
+    if block_kernels.takes_quantized_shortcut(conv):
+        for place, source in _SHORTCUT_PLACES.items():
+            conv.set_input(place, side.inputs[source])
+        _replace_residual(graph, conv, side)
+
+
+def _replace_residual(graph: Graph, conv: Node, side: Node) -> None:
+    conv.set_input(Input.Z, Variable(""))
     conv.attrs["shortcut_strides"] = side.attrs["strides"]
     conv.pattern = (*side.pattern, *conv.pattern)
     graph.remove(side)

@@ -25,6 +25,7 @@ from onnxfuse.passes.phase import needs
 
 # Bounds the work for one Concat, so that the pass takes linear time.
 _MAX_PARTS = 128
+_SOURCE_MAKERS = (*schema.CONV_OPS, schema.QUANTIZED_CONV, schema.CHANNEL_GATHER)
 
 
 @needs(types_are_final)
@@ -209,7 +210,7 @@ def _split_source(
     if slices != set(copied) or any(part.sole_reader is not root for part, _ in copied):
         return None
     maker = source.producer
-    if maker is None or maker.kind not in (*schema.CONV_OPS, schema.CHANNEL_GATHER):
+    if maker is None or maker.kind not in _SOURCE_MAKERS:
         return None
     if "output_start" in maker.attrs or source.is_output or width(source) != width(root.outputs[0]):
         return None

@@ -1,9 +1,12 @@
-// Depthwise and small-group convolution on tensor cores, for square 2-D filters in 16-bit types.
+// Depthwise and small-group convolution on tensor cores, for square 2-D filters in 16-bit types
+// and in int8.
 //
-// A block copies a tile with its margin, and each warp takes eight channels. The results take the
-// place of the inputs, so that they leave in whole lines and need no shared memory of their own.
+// A block copies a tile with its margin, and each warp takes 16 bytes of channels. The results take
+// the place of the inputs, so that they leave in whole lines and need no shared memory of their
+// own.
 #pragma once
 
+#include "kernels/depthwise/sm80/bytes.cuh"
 #include "kernels/depthwise/sm80/copies.cuh"
 #include "kernels/device/launch.cuh"
 
@@ -22,24 +25,25 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
   extern __shared__ __align__(128) char memory[];
   constexpr bool kWide = kForm == Form::kWide;
   constexpr bool kHolds = kTuring && holds_next_tile(kForm, kSize);
-  constexpr int kHeight = reach(kRows, kSize, kStride);
+  constexpr int kHeight = reach(kRows, kSize, kStride), kBytes = sizeof(T), kChunk = 16 / kBytes;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int step = kStride == 1 ? p.dilation.value() : 1;
-  const Slab slab(p);
-  const int first_channel = slab.first_filter + warp * 8, filter = first_channel + lane % 4 * 2;
+  const Slab slab(p, kBytes);
+  const int first_channel = slab.first_filter + warp * kChunk,
+            filter = first_channel + lane % 4 * 2;
   const int slab_end =
-      p.multiplier.divide(min(slab.first_filter + p.row_bytes / 2, p.out.filters) - 1) + 1;
-  const int chunk = (p.multiplier.divide(first_channel) - slab.first_input) / 8;
+      p.multiplier.divide(min(slab.first_filter + p.row_bytes / kBytes, p.out.filters) - 1) + 1;
+  const int chunk = (p.multiplier.divide(first_channel) - slab.first_input) / kChunk;
   const auto origin_of = [&](int tile) {
     const Origin origin(p, tile, kRows);
     return kStride == 1 ? origin.dilated(p, kRows) : origin;
   };
   const auto columns = [&](int tile, int stage_offset) {
-    return tile_columns<kStride>(p, origin_of(tile), step, slab.first_input, slab_end, p.line_bytes,
-                                 [&p, stage_offset](bool second, int x, int chunk) {
-                                   return memory + stage_offset +
-                                          offset_in_line(p, second * p.box_width + x, chunk);
-                                 });
+    return tile_columns<kStride, kBytes>(
+        p, origin_of(tile), step, slab.first_input, slab_end, p.line_bytes,
+        [&p, stage_offset](bool second, int x, int chunk) {
+          return memory + stage_offset + offset_in_line(p, second * p.box_width + x, chunk);
+        });
   };
   HeldTile<kHeight, kStride> held;
   const auto fetch = [&](int tile, int stage_offset) {
@@ -56,7 +60,9 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
   release_next_kernel();
   wait_for_inputs();
   fetch(slab.first_tile, 0);
-  const Filter<T, kForm, kSize, kStride, kRows> weights(p, first_channel);
+  const std::conditional_t<kForm == Form::kBytes, ByteFilter<kSize, kStride, kRows>,
+                           Filter<T, kForm, kSize, kStride, kRows>>
+      weights(p, first_channel);
   int taps[kSize];
 #pragma unroll
   for (int x = 0; x < kSize; ++x)
@@ -84,8 +90,11 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
     char* const stage = memory + stage_offset;
     const bool works = first_channel < p.out.filters;
     uint32_t words[2 * kRows];
-    if (works) {
-      const auto input_at = [&](int y, int x) { return stage + y * p.line_bytes + taps[x]; };
+    const auto input_at = [&](int y, int x) { return stage + y * p.line_bytes + taps[x]; };
+    if constexpr (kForm == Form::kBytes) {
+      if (works) weights.run(p, origin, input_at, words);
+      __syncwarp();
+    } else if (works) {
       const auto pixel_at = [&](int pixel) {
         const int row =
             p.stacked ? pixel / reach(8, kSize, kStride) : pixel / reach(16, kSize, kStride);
@@ -113,9 +122,10 @@ __global__ __launch_bounds__(256, threads_per_sm(kForm, kSize, kTuring) /
       stage_results<kRows>({top(lane / 4), top(lane / 4 + 8)}, p.line_bytes, words);
     }
     __syncthreads();
-    store_column<T, kRows>(p, origin, step, place, slab.first_filter + stored_chunk * 8,
-                           stage + offset_in_line(p, corner(place % 16), stored_chunk),
-                           p.line_bytes);
+    if (kForm != Form::kBytes || !(p.bytes.parts & ByteStage::kHalves))
+      store_column<T, kRows>(p, origin, step, place, slab.first_filter + stored_chunk * kChunk,
+                             stage + offset_in_line(p, corner(place % 16), stored_chunk),
+                             p.line_bytes);
     stage_offset = other_stage - stage_offset;
   }
 }

@@ -15,7 +15,7 @@ __device__ __forceinline__ int columns_of(const Params& p) {
 // A tile's input as copy_columns() takes it, with zeros outside the image and from `end_channel`
 // on. `top_of(second, x, chunk)` is where column x of the first or the second sample starts. A
 // column gives its rows in order, from `first_row` on.
-template <int kStride, class TopOf>
+template <int kStride, int kElementBytes = 2, class TopOf>
 __device__ __forceinline__ auto tile_columns(const Params& p, const Origin& origin, int step,
                                              int first_channel, int end_channel, int line_bytes,
                                              TopOf top_of) {
@@ -23,14 +23,16 @@ __device__ __forceinline__ auto tile_columns(const Params& p, const Origin& orig
     const Source& source = p.source;
     const int left = origin.x * kStride - p.pad_left,
               top = origin.y * kStride - p.pad_top + first_row * step;
-    const int chunk = source.chunks.peel(column), channel = first_channel + chunk * 8;
+    const int chunk = source.chunks.peel(column),
+              channel = first_channel + chunk * (16 / kElementBytes);
     const bool second = column >= p.box_width;
     if (second) column -= p.box_width;
     const int x = left + column * step, sample = origin.sample + second;
     const bool inside = unsigned(x) < p.borders.width && sample < p.batch && channel < end_channel;
     const unsigned height = inside ? p.borders.height : 0;
     const int64_t pixel = int64_t{sample * p.borders.height + top} * p.borders.width + x;
-    const char* from = static_cast<const char*>(source.data) + 2 * (pixel * source.pitch + channel);
+    const char* from =
+        static_cast<const char*>(source.data) + kElementBytes * (pixel * source.pitch + channel);
     char* const to = top_of(second, column, chunk) + first_row * line_bytes;
     return [=, row_step = source.row_step](int y) mutable {
       const Copy copy{to + y * line_bytes, from, unsigned(top + y * step) < height};
@@ -90,7 +92,7 @@ __device__ __forceinline__ void stage_results(char* const (&tops)[2], int line_b
     *reinterpret_cast<uint32_t*>(tops[i % 2] + i / 2 * line_bytes) = words[i];
 }
 
-// Stores eight filters of every other row of column `place % 16`, from row `place / 16` on. `top`
+// Stores 16 bytes of every other row of column `place % 16`, from row `place / 16` on. `top`
 // is where that column's results start.
 template <class T, int kRows>
 __device__ __forceinline__ void store_column(const Params& p, const Origin& origin, int step,

@@ -52,7 +52,7 @@ const Term kGateSum = model("gate_sum", 1.3e-4);
 double warp_clocks(const Variant& variant, const Schedule& plan, const Block& block,
                    const Pricing& price) {
   const Params& p = plan.params;
-  const int depth = variant.form == Form::kWide ? 2 : 1;
+  const int depth = variant.form == Form::kWide || variant.form == Form::kBytes ? 2 : 1;
   const Epilogue& epilogue = block.layer().epilogue;
   const double taps = variant.size * variant.size * depth;
   // A tap is eight products for each of a row's 16 by 8 sums, on a quarter of the tensor cores.

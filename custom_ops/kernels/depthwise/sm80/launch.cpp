@@ -44,7 +44,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   const bool expands = variant.form == Form::kExpanded;
   Schedule plan{{*tiling}};
   Params& p = plan.params;
-  const int64_t step = 2 * p.dilation.value();
+  const int64_t step = size_of(variant.type) * p.dilation.value();
   p.borders = borders_of(problem);
   p.source.channels = int(first.channels), p.source.pitch = int(first.input_pitch());
   p.source.row_step = step * p.borders.width * p.source.pitch;
@@ -79,6 +79,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   const ConvBuffers& first = block.steps.front().buffers;
   keep_slabs_together(variant, block.layer(), p, plan.blocks);
   bind(p, block, queue);
+  p.bytes = ByteStage(block.layer(), block.main().buffers);
   p.source.data = first.get(Operand::kX);
   if (variant.form == Form::kExpanded)
     p.expand.weights = first.get(Operand::kW), p.expand.bias = first.get<float>(Operand::kB);
@@ -93,15 +94,16 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
 void add_variants(KernelTable& table, const Instance& instance) {
   const Features epilogue =
       is_general(instance.rows, instance.stride) ? kGeneralEpilogue : kCommonEpilogue;
-  for (const int channels :
-       instance.form == Form::kExpanded ? std::vector{32, 64, 96, 128} : std::vector{16, 32, 64})
+  for (const int channels : instance.form == Form::kExpanded ? std::vector{32, 64, 96, 128}
+                            : instance.form == Form::kBytes  ? std::vector{32, 64, 128}
+                                                             : std::vector{16, 32, 64})
     table.add({"sm80_" + name_of(instance, channels), mma_for(instance.type),
                patterns_of(instance, epilogue)},
               Variant{instance, channels}, KernelFunctions{schedule, estimate, run});
 }
 
 void add_kernels(KernelTable& table) {
-  for (auto add : {add_f16, add_bf16, sm80_band::add_kernels}) add(table);
+  for (auto add : {add_f16, add_bf16, add_int8, sm80_band::add_kernels}) add(table);
 }
 
 }  // namespace onnxfuse::sm80_depthwise

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/depthwise/tiling.hpp"
+#include "kernels/epilogue/byte_stage.hpp"
 #include "plan/forward.hpp"
 
 namespace onnxfuse::sm80_depthwise {
@@ -40,6 +41,7 @@ struct Params : Tiling {
   int64_t output_row_step;
   int line_bytes, stage_bytes;  // a line is one row of both strips' inputs
   int swizzle_shift, swizzle_mask;
+  ByteStage bytes;
 };
 
 struct Instance : Shape {
@@ -50,17 +52,19 @@ struct Instance : Shape {
 // It is mostly for residuals, so stride 2 saves the time to compile it.
 constexpr bool is_general(int rows, int stride) { return rows <= 2 && stride == 1; }
 
-// On Turing, which has one stage. Larger filters leave no registers for it.
-constexpr bool holds_next_tile(Form form, int size) { return size == 3 && form != Form::kExpanded; }
+// On Turing, which has one stage. The others leave no registers for it.
+constexpr bool holds_next_tile(Form form, int size) {
+  return size == 3 && form != Form::kExpanded && form != Form::kBytes;
+}
 
 // What registers allow.
 constexpr int threads_per_sm(Form form, int size, bool turing) {
-  return size == 3 && form != Form::kExpanded && !turing ? 768 : 512;
+  return holds_next_tile(form, size) && !turing ? 768 : 512;
 }
 
 // Adds every variant of one compiled kernel to the table.
 void add_variants(KernelTable& table, const Instance& instance);
 
-void add_f16(KernelTable& table), add_bf16(KernelTable& table);
+void add_f16(KernelTable& table), add_bf16(KernelTable& table), add_int8(KernelTable& table);
 
 }  // namespace onnxfuse::sm80_depthwise

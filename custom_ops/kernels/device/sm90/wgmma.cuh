@@ -13,14 +13,7 @@ template <class T, int kColumns> struct WgmmaAtoms;
 
 namespace gmma = cute::SM90::GMMA;
 
-#define ONNXFUSE_WGMMA_ATOMS(N)                                                             \
-  template <> struct WgmmaAtoms<float, N> {                                                 \
-    using Shared = gmma::MMA_64x##N##x8_F32TF32TF32_SS_TN<>;                                \
-    using Registers = gmma::MMA_64x##N##x8_F32TF32TF32_RS_TN<>;                             \
-  };                                                                                        \
-  template <> struct WgmmaAtoms<int8_t, N> {                                                \
-    using Shared = gmma::MMA_64x##N##x32_S32U8S8_SS_TN;                                     \
-  };                                                                                        \
+#define ONNXFUSE_WGMMA_PAIR_ATOMS(N)                                                        \
   template <> struct WgmmaAtoms<__half, N> {                                                \
     using Shared = gmma::MMA_64x##N##x16_F32F16F16_SS<gmma::Major::K, gmma::Major::K>;      \
     using Registers = gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K>;   \
@@ -28,6 +21,15 @@ namespace gmma = cute::SM90::GMMA;
   template <> struct WgmmaAtoms<__nv_bfloat16, N> {                                         \
     using Shared = gmma::MMA_64x##N##x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>;    \
     using Registers = gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>; \
+  };
+#define ONNXFUSE_WGMMA_ATOMS(N)                                 \
+  ONNXFUSE_WGMMA_PAIR_ATOMS(N)                                  \
+  template <> struct WgmmaAtoms<float, N> {                     \
+    using Shared = gmma::MMA_64x##N##x8_F32TF32TF32_SS_TN<>;    \
+    using Registers = gmma::MMA_64x##N##x8_F32TF32TF32_RS_TN<>; \
+  };                                                            \
+  template <> struct WgmmaAtoms<int8_t, N> {                    \
+    using Shared = gmma::MMA_64x##N##x32_S32U8S8_SS_TN;         \
   };
 ONNXFUSE_WGMMA_ATOMS(32)
 ONNXFUSE_WGMMA_ATOMS(64)

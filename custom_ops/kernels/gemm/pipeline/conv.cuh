@@ -12,6 +12,30 @@
 
 namespace onnxfuse::sm80_gemm {
 
+template <class S> __device__ __forceinline__ auto* residual_slots(const Params& p) {
+  using Sums = typename S::template Sums<>;
+  return reinterpret_cast<typename Sums::Run*>(shared_at(p.residuals_offset)) +
+         S::warp() * (S::kSums / Sums::kRun * 32) + S::lane();
+}
+
+// An 8-bit shortcut has its own scales, so it is a sum of its own, which becomes the residual.
+template <class S> __device__ __forceinline__ void run_shortcut(const Params& p) {
+  const Place place(p, opaque(int(blockIdx.x)), S::kRows, S::kColumns, false);
+  ShortcutFeed<S> feed(p, place, 0);
+  const Mainloop<S, ShortcutFeed<S>> mainloop{p, feed, uint32_t(p.input_ring_bytes),
+                                              p.sources[1].steps};
+  wait_for_inputs();
+  mainloop.fill();
+  typename S::template Sums<> tile;
+  const int first_filter = place.first_filter + S::warp_column();
+  tile.start(first_filter, place.end_filter, nullptr);
+  quantized::prefetch_factors(tile, p.side_bytes, first_filter);
+  mainloop.multiply(tile, Unchanged{});
+  quantized::keep_shortcut(tile, p.side_bytes, quantized::global_factors(tile, p.side_bytes),
+                           residual_slots<S>(p));
+  __syncthreads();
+}
+
 template <class S, Feed kFeed>
 __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
                              1) void conv(const __grid_constant__ Params p) {
@@ -22,13 +46,18 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
   using Feeder = std::tuple_element_t<
       int(kFeed), std::tuple<GatherFeed<S>, HaloFeed<S>, PointwiseFeed<S>, PrologueFeed<S>>>;
   release_next_kernel();
+  constexpr bool kKeeps = keeps_shortcuts(kFeed, S::kWarpColumns, sizeof(T));
+  const bool keeps = kKeeps && p.sources[1].steps;
+  if constexpr (kKeeps)
+    if (keeps) run_shortcut<S>(p);
   const bool transposed = kFeed == Feed::kGather && p.transposed, leads = threadIdx.y == 0;
   const bool scatters = kFeed == Feed::kHalo ? p.scatters : transposed;
   const Place place(p, blockIdx.x, S::kRows, S::kColumns, transposed);
   const uint32_t memory = threadIdx.y * p.team_bytes;
   Feeder feed(p, place, memory);
-  const int steps =
-      transposed && p.skips_taps ? ceil_div(place.length(p.sources[0]), S::kUnits) : p.steps;
+  const int steps = kKeeps                       ? p.sources[0].steps
+                    : transposed && p.skips_taps ? ceil_div(place.length(p.sources[0]), S::kUnits)
+                                                 : p.steps;
   const Mainloop<S, Feeder> mainloop{p, feed, memory + p.input_ring_bytes, steps};
   wait_for_inputs();
   mainloop.fill();
@@ -36,16 +65,17 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
   Sums accumulator;
   find_pixels<S>(p, place, scatters, transposed, accumulator.pixels);
   if constexpr (kFeed == Feed::kHalo) feed.find_padding();
-  auto* const residuals = reinterpret_cast<typename Sums::Run*>(shared_at(p.residuals_offset)) +
-                          S::warp() * (S::kSums / Sums::kRun * 32) + S::lane();
+  auto* const residuals = residual_slots<S>(p);
   const int first_filter = place.first_filter + S::warp_column();
-  if constexpr (sizeof(T) == 1)
-    quantized::start(accumulator, p.out, p.bytes, first_filter, place.end_filter);
-  else if (leads && p.residual_read == ResidualRead::kIntoSums)
+  if constexpr (sizeof(T) == 1) {
+    accumulator.start(first_filter, place.end_filter, nullptr);
+    quantized::prefetch_factors(accumulator, p.bytes, first_filter);
+  } else if (leads && p.residual_read == ResidualRead::kIntoSums) {
     start_from_residual(p, first_filter, place.end_filter, accumulator);
-  else
+  } else {
     accumulator.start(first_filter, place.end_filter, leads ? p.out.bias : nullptr);
-  if (leads && p.residual_read == ResidualRead::kEarly)
+  }
+  if (leads && !keeps && p.residual_read == ResidualRead::kEarly)
     accumulator.prefetch_residual(p.out, residuals);
 
   if constexpr (kFeed != Feed::kPrologue)
@@ -70,7 +100,9 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
   if (!leads) return;
   const auto* prefetched = p.residual_read >= ResidualRead::kEarly ? residuals : nullptr;
   if constexpr (sizeof(T) == 1) {
-    quantized::finish(accumulator, p.out, p.bytes, prefetched);
+    __pipeline_wait_prior(0);
+    quantized::store<false>(accumulator, p.out, p.bytes,
+                            quantized::global_factors(accumulator, p.bytes), prefetched);
   } else {
     const auto common = [&] {
       typename Sums::Words words;

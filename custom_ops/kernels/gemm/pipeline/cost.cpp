@@ -22,6 +22,9 @@ const Term kStep = model("step", 18.8);
 const Term kSeek = model("seek", 26.3);
 const Term kWindowStart = model("window_start", 25.4);
 const Term kStoredSum = model("stored_sum", 0.0653);
+// What int8 adds to each sum for a residual, and for a curved activation.
+const Term kResidualSum = model("residual_sum", 0.03);
+const Term kCurvedSum = model("curved_sum", 0.05);
 // What a norm's statistics add for each sum: about five instructions, of which a clock has 128.
 const Term kMomentSum = model("moment_sum", 0.04);
 // The clocks of a step for one warp by itself: its share of the same work, and the wait for a copy.
@@ -69,8 +72,13 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double step =
       overlapped(issued, (read + copied) * price[kReadByte] + staged * copied * price[kStagedByte],
                  copied * price[kCopiedByte]);
+  const Epilogue& epilogue = block.layer().epilogue;
+  const double byte_sum = price[kResidualSum] * (epilogue.residual != Residual::kNone) +
+                          price[kCurvedSum] * !epilogue.first.is_clamp() +
+                          price[kStoredSum] * (shortcut_of(block) != nullptr);
   const double work = variant.teams * (steps * step + warps * window * price[kWindowStart]) +
-                      area * (price[kStoredSum] + block.makes_norm() * price[kMomentSum]);
+                      area * (price[kStoredSum] + block.makes_norm() * price[kMomentSum] +
+                              block.layer().types.is_quantized() * byte_sum);
 
   const double warp_step = warp_area * bytes * price[kWarpProduct] +
                            copied / warps * price[kWarpCopy] + transformed * price[kWarpTransform] +

@@ -192,6 +192,15 @@ template <class S> struct GatherFeed : InputRing<S> {
   }
 };
 
+// The shortcut's steps alone.
+template <class S> struct ShortcutFeed : GatherFeed<S> {
+  using GatherFeed<S>::GatherFeed;
+
+  __device__ __forceinline__ void fetch(int step, uint32_t weight_slot) {
+    GatherFeed<S>::fetch(this->p.sources[0].steps + step, weight_slot);
+  }
+};
+
 template <class S> struct PointwiseFeed : InputRing<S> {
   using Ring = InputRing<S>;
   using Ring::p, Ring::kCopies, Ring::weights;

@@ -22,7 +22,10 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
     source.input = to.get(Operand::kX), source.weights = to.get(Operand::kW);
   };
   connect(p.sources[0], buffers);
-  if (const Step* shortcut = shortcut_of(block)) connect(p.sources[1], shortcut->buffers);
+  if (const Step* shortcut = shortcut_of(block)) {
+    connect(p.sources[1], shortcut->buffers);
+    p.side_bytes = ByteStage(shortcut->layer, shortcut->buffers);
+  }
   p.input_scale = buffers.get<float>(Operand::kInputScale);
   p.input_shift = buffers.get<float>(Operand::kInputShift);
   if (problem.prologue.norm) {
@@ -57,7 +60,10 @@ Declaration declare(const Variant& variant) {
   if (variant.type == DataType::kInt8) {
     Features layer = kQuantizedEpilogue;
     if (variant.feed != Feed::kPointwise) layer = layer | window_of(variant);
-    return {variant.name(), needs, {{{layer}}}};
+    std::vector<Pattern> patterns = {{{layer}}};
+    if (keeps_shortcuts(variant.feed, variant.warp_columns, 1) && variant.teams == 1)
+      patterns.push_back(with_quantized_shortcut());
+    return {variant.name(), needs, patterns};
   }
   const bool general = has_general_epilogue(variant.feed, variant.columns);
   const Features operands = {on_tensor_cores(variant.type), kVariableWeights};

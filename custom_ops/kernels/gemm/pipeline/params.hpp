@@ -35,6 +35,11 @@ ONNXFUSE_PORTABLE constexpr bool serves_images(Feed feed, int rows, int thread_s
          (feed == Feed::kHalo || (feed == Feed::kGather && thread_sums >= 64));
 }
 
+// The 8-bit tiles that take a shortcut. A thread's runs must be whole units.
+ONNXFUSE_PORTABLE constexpr bool keeps_shortcuts(Feed feed, int warp_columns, int element_bytes) {
+  return element_bytes == 1 && feed == Feed::kGather && warp_columns >= 64;
+}
+
 // The threads on a multiprocessor, which set the registers of each. Turing needs more registers,
 // for its copies.
 constexpr int most_threads(Feed feed, int thread_sums, bool turing) {
@@ -101,7 +106,7 @@ struct Params {
   PartialSums* partials;  // null, or by [sample, filter, part]; a part is a tile of a phase
   int parts;
 
-  ByteStage bytes;
+  ByteStage bytes, side_bytes;
 };
 
 // What a compiled kernel fixes.

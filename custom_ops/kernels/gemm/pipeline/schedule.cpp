@@ -170,7 +170,8 @@ std::optional<Schedule> best_layout(const Variant& variant, const ConvProblem& p
         if (plan.resident == wanted) return plan;
         if (plan.resident > (best ? best->resident : 0)) best = plan;
       }
-      if (first_read != ResidualRead::kEarly) break;
+      // A shortcut's bytes must outlast the stages.
+      if (first_read != ResidualRead::kEarly || plan.params.sources[1].steps) break;
     }
     if (variant.feed != Feed::kHalo) break;
   }

@@ -105,6 +105,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
   // widest.
   constexpr bool kHalf = std::is_same_v<T, __half>;
   constexpr int kBatch = !kHalf || (kTilesM * kColumns == 64 && !kPrologue) ? 16 : 32;
+  constexpr bool kBytes = sizeof(T) == 1;
   using Sums = Accumulator<T, kTilesM, kColumns>;
   auto* const slots = p.prefetches_residual
                           ? reinterpret_cast<typename Sums::Run*>(shared.residuals) +
@@ -118,49 +119,71 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
   if (alternates && consumer == 1) index += p.clusters, mainloop.skip_tile();
   if (!p.constant_weights) wait_for_inputs();
   if (kPrologue && !p.gated) load_affine(p, shared, share);
+  const bool keeps_shortcut = kBytes && Sums::kRun == 16 && p.main_copies < p.copies;
+  using Factors = quantized::SharedFactors<Sums>;
+  const Factors factors{reinterpret_cast<uint4*>(shared.affine) + warp * 2 * Factors::kQuads};
+  const Factors side_factors{factors.table + p.warpgroups * 8 * Factors::kQuads};
+  int fetched_filter = -1;
 
 #pragma unroll 1
   for (int turn = 0; index < p.tiles; index += p.clusters << alternates, ++turn) {
     const Tile tile(p, index, kColumns);
     Sums accumulator;
     const int end_filter = (tile.group + 1) * p.group_filters;
-    if constexpr (sizeof(T) > 1)
-      accumulator.start(tile.first_filter, end_filter, share.rank == 0 ? p.out.bias : nullptr);
+    accumulator.start(tile.first_filter, end_filter,
+                      !kBytes && share.rank == 0 ? p.out.bias : nullptr);
     const int row = tile.first_row + mainloop.row_offset + warp % 4 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
     for (int i = 0; i < 2 * kTilesM; ++i)
       accumulator.pixels[i] = pixel_at(p, row + i / 2 * 64 + i % 2 * 8);
-    if constexpr (sizeof(T) == 1) {
-      quantized::start(accumulator, p.out, p.bytes, tile.first_filter, end_filter);
+    if constexpr (kBytes) {
+      if (tile.first_filter != fetched_filter) {
+        __syncwarp();
+        factors.fetch(p.bytes, fetched_filter = tile.first_filter, end_filter);
+        if (keeps_shortcut) side_factors.fetch(p.side_bytes, tile.first_filter, end_filter);
+        commit_copies();
+      }
     } else if (!kPrologue && p.scatters) {
 #pragma unroll
       for (int& pixel : accumulator.pixels) pixel = pixel < 0 ? -1 : scattered(p, pixel, tile.tap);
     }
     if (turn == 0) wait_for_inputs();
-    if (slots && share.rank == (warp & ((1 << p.split_shift) - 1)))
+    if (slots && !keeps_shortcut && share.rank == (warp & ((1 << p.split_shift) - 1)))
       accumulator.prefetch_residual(p.out, slots);
 
     if (alternates) mainloop.await_turn(consumer, turn);
     const auto pass_turn = [&] {
       if (alternates) mainloop.pass_turn(consumer);
     };
+    if (keeps_shortcut) {
+      if constexpr (kBytes) {
+        mainloop.multiply_shortcut(accumulator.sums);
+        await_copies<0>(), __syncwarp();
+        quantized::keep_shortcut(accumulator, p.side_bytes, side_factors, slots);
+      }
+    }
     if constexpr (kPrologue)
       mainloop.transform_and_multiply(accumulator.sums, tile.first_row, pass_turn);
+    else if (kBytes && turn > 0 && p.resident_products == 4)
+      mainloop.template multiply_resident<4>(accumulator.sums, pass_turn);
+    else if (kBytes && turn > 0 && p.resident_products == 2)
+      mainloop.template multiply_resident<2>(accumulator.sums, pass_turn);
     else
       mainloop.multiply(accumulator.sums, pass_turn);
     if (alternates) mainloop.skip_tile();
+    if constexpr (kBytes) await_copies<0>(), __syncwarp();
 
     if constexpr (kSums <= 64)
       if (p.split_shift && !exchange_sums(p, shared, share.rank, warp, accumulator.sums)) return;
-    if constexpr (sizeof(T) == 1)
-      quantized::finish(accumulator, p.out, p.bytes, slots);
+    if constexpr (kBytes)
+      quantized::store<(kColumns > 32)>(accumulator, p.out, p.bytes, factors, slots);
     else
       accumulator.template store_aligned<kBatch, kHalf && !kPrologue>(p.out, slots);
   }
 }
 
 template <class T, int kTilesM, int kColumns, bool kPrologue, int kSums = kTilesM * kColumns / 2,
-          bool kLight = kSums <= 32 && !kPrologue>
+          bool kLight = is_light(sizeof(T), 64 * kTilesM, kColumns, kPrologue)>
 __global__ __launch_bounds__(kLight ? 320 : 384,
                              kLight ? 2 : 1) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
@@ -187,9 +210,9 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
     if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp > consumer_warps + 1 || !cute::elect_one_sync()) return;
     if (warp == consumer_warps)
-      produce_inputs<kPrologue>(p, shared, share);
+      produce_inputs<kPrologue, sizeof(T) == 1>(p, shared, share);
     else
-      produce_weights(p, shared, share, kColumns, run_length(sizeof(T), kColumns));
+      produce_weights<sizeof(T) == 1>(p, shared, share, kColumns, run_length(sizeof(T), kColumns));
   } else {
     if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_alloc<232>();
     consume<T, kTilesM, kColumns, kPrologue>(p, shared, share, warp);

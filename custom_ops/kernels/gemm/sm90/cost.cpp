@@ -37,11 +37,13 @@ const Term kCurvedSum = model("curved_sum", 3.2);
 const Term kGeluSum = model("gelu_sum", 6);
 const Term kResidualSum = model("residual_sum", 5.3);
 const Term kGeneralSum = model("general_sum", 25.4);
+const Term kShortcutSum = model("shortcut_sum", 10);  // in int8
 // The chain through one warpgroup, in clocks.
 const Term kInputLatency = model("input_latency", 830);
 const Term kHaloLatency = model("halo_latency", 830);
 const Term kWeightLatency = model("weight_latency", 974);
 const Term kStepIssue = model("step_issue", 129);
+const Term kResidentStepIssue = model("resident_step_issue", 40);
 const Term kCopyIssue = model("copy_issue", 43);
 const Term kRowHaloIssue = model("row_halo_issue", 66);
 const Term kTileLatency = model("tile_latency", 964);
@@ -150,7 +152,8 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
       variant.sums() * (price[kSum] + price[kCurvedSum] * !epilogue.first.is_clamp() +
                         price[kGeluSum] * (epilogue.first.kind == ActivationKind::kGelu) +
                         price[kResidualSum] * (epilogue.residual != Residual::kNone) +
-                        price[kGeneralSum] * !epilogue.is_common());
+                        price[kGeneralSum] * !epilogue.is_common() +
+                        price[kShortcutSum] * (shortcut && problem.types.is_quantized()));
   return work;
 }
 
@@ -167,7 +170,8 @@ double clocks(const Variant& variant, const Schedule& plan, const TileWork& work
           : 0;
   const double weight_waits =
       plan.resident_weights ? 0 : price[kWeightLatency] * work.steps / plan.weight_stages;
-  const double issue = price[kStepIssue] * work.steps +
+  const bool is_quick = plan.resident_products && turns > variant.warpgroups();
+  const double issue = price[is_quick ? kResidentStepIssue : kStepIssue] * work.steps +
                        price[plan.halo_axes == 1 ? kRowHaloIssue : kCopyIssue] * work.copies +
                        work.prologue;
   const double main_loop = overlapped(issue, work.products, work.loads, input_waits, weight_waits);

@@ -86,6 +86,7 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
 
   p.last_chunk = (plan.chunks - 1) * p.copies_per_chunk.value();
   p.last_products = ceil_div((p.group_channels - (plan.chunks - 1) * p.chunk_channels) * size, 32);
+  p.resident_products = plan.resident_products;
   const auto distance = [](int count, int stages) {
     return RingPosition{count % stages, count / stages % 2};
   };
@@ -94,7 +95,10 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
 
   p.constant_weights = block.has_constant_weights();
   p.prefetches[0] = prefetch_of(plan, block.main());
-  if (const Step* shortcut = shortcut_of(block)) p.prefetches[1] = prefetch_of(plan, *shortcut);
+  if (const Step* shortcut = shortcut_of(block)) {
+    p.prefetches[1] = prefetch_of(plan, *shortcut);
+    p.side_bytes = ByteStage(shortcut->layer, shortcut->buffers);
+  }
 
   p.input_scale = buffers.get<float>(Operand::kInputScale);
   p.input_shift = buffers.get<float>(Operand::kInputShift);
@@ -118,7 +122,11 @@ Declaration declare(const Variant& variant) {
   Abilities needs = {Ability::kAsyncCopy, Ability::kTma, Ability::kWgmma};
   needs.add(Ability::kClusters, variant.split > 1);
   needs.add(Ability::kRegisterTrading, variant.sums() > 64);
-  if (variant.type == DataType::kInt8) return {variant.name(), needs, {{{kQuantizedLayer}}}};
+  if (variant.type == DataType::kInt8) {
+    std::vector<Pattern> patterns = {{{kQuantizedLayer}}};
+    if (variant.columns >= 64 && variant.split == 1) patterns.push_back(with_quantized_shortcut());
+    return {variant.name(), needs, patterns};
+  }
   const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
   const Features sum = operands | kPlanarWindow | Features{kInputRange, kDepth};
   if (variant.prologue) return {variant.name(), needs, {{{sum | kPrologue | kGeneralEpilogue}}}};

@@ -38,8 +38,53 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
       multiply_copies<4, false>(sums, copy, whole_end);
       last_chunk.template operator()<false>();
     }
-    multiply_copies<4, false>(sums, copy, share.end);
+    multiply_copies<4, false>(sums, copy, sizeof(T) == 1 ? main_end : share.end);
     issued();
+    drain(sums);
+  }
+
+  // An 8-bit shortcut has its own scales, so it is a sum of its own, and comes first.
+  __device__ __forceinline__ void multiply_shortcut(Sums& sums) {
+    pin_registers(sums);
+    int copy = p.main_copies;
+    if (p.row_bytes == 64) multiply_copies<2, false>(sums, copy, p.copies);
+    multiply_copies<4, false>(sums, copy, p.copies);
+    drain(sums);
+  }
+
+  // multiply(), once resident weights have landed. An 8-bit step is so short that their barriers
+  // would take longer than its products.
+  template <int kProducts, class Issued>
+  __device__ __forceinline__ void multiply_resident(Sums& sums, Issued issued) {
+    pin_registers(sums);
+    const uint32_t inputs =
+        (cute::cast_smem_ptr_to_uint(shared.inputs) + row_offset * p.row_bytes) / 16;
+    uint32_t b = weights_at(p.copies - p.main_copies);
+    int copy = 0;
+#pragma unroll 1
+    do {
+      uint32_t a = inputs + input.stage * (p.input_stage_bytes >> 4);
+      await_input();
+      int step = 0, column = 0;
+#pragma unroll 1
+      do {
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < kProducts * kTilesM; ++i) {
+          const int k = i / kTilesM, m = i % kTilesM;
+          Mma::from_shared(sums[m],
+                           uint64_t{p.descriptor} << 32 | (a + 128 * kProducts * m + 2 * k),
+                           uint64_t{p.descriptor} << 32 | (b + 2 * k));
+        }
+        cute::warpgroup_commit_batch();
+        if (step == 0 && copy > 0) cute::warpgroup_wait<1>(), release(held_input);
+        a += p.tap_step, b += 2 * kProducts * kColumns;
+        if (++column == p.tap_columns) column = 0, a += p.tap_row_step;
+      } while (++step < p.steps_per_copy);
+      next_input();
+    } while (++copy < p.main_copies);
+    issued();
+    weight = {};
     drain(sums);
   }
 

@@ -58,8 +58,15 @@ struct Params : Rings {
   int gated;
   Divisor area;
 
-  ByteStage bytes;
+  ByteStage bytes, side_bytes;
+  int resident_products;
 };
+
+// Registers decide how many warpgroups a multiprocessor holds: four of these, or else two.
+constexpr bool is_light(int element_bytes, int rows, int columns, bool prologue) {
+  return (rows * columns <= 64 * 64 || (element_bytes == 1 && rows == 64 && columns == 128)) &&
+         !prologue;
+}
 
 // What a compiled kernel fixes.
 struct Instance {
@@ -68,8 +75,7 @@ struct Instance {
   bool prologue;      // transforms the input in registers
   void (*function)(Params);
   constexpr int sums() const { return rows * columns / 128; }  // per thread
-  // Registers decide how many warpgroups a multiprocessor holds: four of these, or else two.
-  constexpr bool is_light() const { return sums() <= 32 && !prologue; }
+  bool is_light() const { return sm90::is_light(size_of(type), rows, columns, prologue); }
 };
 
 // Adds every variant of one compiled kernel to the table.

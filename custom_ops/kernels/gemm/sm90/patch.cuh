@@ -102,7 +102,8 @@ template <class T, int kTilesM, int kColumns, bool kStacks> struct Mainloop : Co
 #pragma unroll 1
     for (int tap = 0; tap < end; ++tap) {
       const uint32_t b = weights_at(weight.stage);
-      const int step = p.tap_steps[tap + 1];
+      // The last tap's look ahead is for nothing, and must stay in the box.
+      const int step = tap + 1 < end ? p.tap_steps[tap + 1] : 0;
       if (!weight_ready) await_weights();
 #pragma unroll
       for (int k = 0; k < kProducts; ++k) {

@@ -6,7 +6,7 @@
 
 namespace onnxfuse::sm90 {
 
-template <bool kPrologue>
+template <bool kPrologue, bool kSideFirst>
 __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& shared,
                                                const Share& share) {
   cute::prefetch_tma_descriptor(&p.input);
@@ -38,10 +38,10 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
       shared.input_empty[ring.stage].wait(ring.phase);
       uint64_t* full = word_of(shared.input_full[ring.stage]);
       char* to = shared.inputs + ring.stage * p.input_stage_bytes;
-      if (!kPrologue && copy >= p.main_copies) {
-        shared.input_full[ring.stage].arrive_and_expect_tx(p.tile_rows * 128);
+      if (!kPrologue && (kSideFirst ? copy < p.copies - p.main_copies : copy >= p.main_copies)) {
+        shared.input_full[ring.stage].arrive_and_expect_tx(p.tile_rows * p.row_bytes);
         cute::SM90_TMA_LOAD_IM2COL_4D::copy(
-            &p.side_input, full, to, (copy - p.main_copies) * p.chunk_channels,
+            &p.side_input, full, to, (kSideFirst ? copy : copy - p.main_copies) * p.chunk_channels,
             position[0] * p.shortcut_stride[0], position[1] * p.shortcut_stride[1], sample, 0, 0);
         continue;
       }
@@ -103,6 +103,7 @@ __device__ __forceinline__ void load_weights(const Rings& p, const Shared& share
 }
 
 // Constant weights are loaded while the kernel ahead is still running.
+template <bool kSideFirst>
 __device__ __forceinline__ void produce_weights(const Params& p, const Shared& shared,
                                                 const Share& share, int columns, int run) {
   if (!p.constant_weights) wait_for_inputs();
@@ -121,15 +122,19 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
     const auto load = [&](const CUtensorMap& map, int channel, int tap) {
       load_weights(p, shared, ring, map, channel, first_run, tap);
     };
+    const auto load_side = [&] {
+#pragma unroll 1
+      for (int copy = first_side; copy < share.end; ++copy)
+        load(p.side_weights, (copy - p.main_copies) * p.chunk_channels, 0);
+    };
+    if (kSideFirst) load_side();
     int channel = first_chunk * p.chunk_channels, tap = first_tap;
 #pragma unroll 1
     for (int step = 0; step < main_steps; ++step) {
       load(p.weights, channel, tap + tile.tap);
       if (++tap == taps) tap = 0, channel += p.chunk_channels;
     }
-#pragma unroll 1
-    for (int copy = first_side; copy < share.end; ++copy)
-      load(p.side_weights, (copy - p.main_copies) * p.chunk_channels, 0);
+    if (!kSideFirst) load_side();
     if (p.resident_weights) break;
   }
 }

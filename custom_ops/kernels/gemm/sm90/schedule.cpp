@@ -86,7 +86,7 @@ bool plan_walk(const Variant& variant, const ConvProblem& problem, Schedule& pla
 // The shortcut's input is walked over the same positions, with its own strides.
 bool plan_shortcut(const ConvProblem& shortcut, Schedule& plan) {
   const int64_t bytes = shortcut.channels * size_of(shortcut.types.weights);
-  if (plan.row_bytes != 128 || bytes % 16 != 0) return false;
+  if (plan.row_bytes < (shortcut.types.is_quantized() ? 64 : 128) || bytes % 16 != 0) return false;
   for (int i = 0; i < 2; ++i) {
     const Axis& axis = shortcut.axes[2 - i];
     const int64_t last = (plan.walked[i] - 1) * axis.stride;
@@ -179,6 +179,9 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
     if (plan.gate_rows > kMaxGateRows) return {};
   } else if (variant.prologue) {
     plan.affine_bytes = plan.chunks * 64 * 2 * sizeof(float);
+  } else if (problem.types.is_quantized()) {  // each warp's factors, for each step
+    plan.affine_bytes =
+        block.size() * 4 * variant.warpgroups() * variant.columns * 2 * sizeof(float);
   }
   plan.input_stage_bytes =
       plan.phases * round_up((plan.copy_rows + plan.gate_rows) * plan.row_bytes, 1024);
@@ -196,6 +199,9 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
         variant.warpgroups() * variant.rows * variant.columns * size_of(problem.types.weights);
   const int fixed = plan.residual_bytes + plan.exchange_bytes + plan.affine_bytes + kBarrierBytes;
   if (!plan_rings(shared_budget(variant, device) - fixed, slots, variant.split, plan)) return {};
+  if (problem.types.is_quantized() && plan.resident_weights && plan.row_bytes >= 64 &&
+      round_up<int64_t>(channel_bytes, 32) % plan.row_bytes == 0)
+    plan.resident_products = plan.row_bytes / 32;
   plan.blocks *= variant.split;
   plan.shared_bytes = fixed + plan.input_stages * plan.input_stage_bytes +
                       plan.weight_stages * plan.weight_stage_bytes;

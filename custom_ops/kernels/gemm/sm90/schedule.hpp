@@ -51,6 +51,7 @@ struct Schedule {
   int tiles_per_group, tiles_n, tiles, blocks;
   int input_stages, input_stage_bytes, weight_stages, weight_stage_bytes;
   bool resident_weights;  // every tile of a block uses the same weights, which are loaded once
+  int resident_products;  // of a step in Mainloop::multiply_resident(), or 0 where that is not used
   int residual_bytes, exchange_bytes, affine_bytes, shared_bytes;
 };
 
