@@ -118,7 +118,7 @@ else()
   add_library(kernels OBJECT ${hopper} ${portable})
   target_include_directories(kernels SYSTEM PRIVATE "${cutlass}")
   target_compile_options(kernels PRIVATE --expt-relaxed-constexpr
-                         -Xfatbin=-compress-all --compress-mode=balance)
+                         -Xfatbin=-compress-all --compress-mode=size)
   set_target_properties(kernels PROPERTIES
     CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden
     JOB_POOL_COMPILE compilers)
