@@ -75,7 +75,7 @@ def _conv_input(body: Body) -> str:
     if not any(map(body.has, prologue)) and "input_activation" not in body.attrs:
         return x if channels_first else body.channels_first(x)
     x = apply_norm(body, body.channels_last(x) if channels_first else x)
-    x = body.apply("Add", body.apply("Mul", x, Input.INPUT_SCALE), Input.INPUT_SHIFT)
+    x = body.affine(x, Input.INPUT_SCALE, Input.INPUT_SHIFT)
     x = body.apply("Mul", body.activate(x, "input_activation"), Input.INPUT_GATE)
     return body.channels_first(body.round(x))
 
@@ -150,4 +150,4 @@ def mobile_conv(body: Body) -> list[str]:
 
 def pointwise(body: Body) -> list[str]:
     x = body.apply("Mul", apply_norm(body, body.load(Input.X)), Input.INPUT_GATE)
-    return _epilogue(body, body.apply("Add", body.apply("Mul", x, Input.W), Input.B))
+    return _epilogue(body, body.affine(x, Input.W, Input.B))

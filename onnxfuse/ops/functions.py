@@ -39,8 +39,8 @@ _HALF_ACTIVATIONS = {
     *("HardSigmoid", "HardSwish", "GatedHardSigmoid"),
 }
 _WIDE_ATTRIBUTES = {"norm_group_channels", "output_grid"}
-# A scale and shift may cancel a large mean, which float16 cannot.
-_WIDE_INPUTS = (Input.SCALE, Input.SHIFT, Input.INPUT_SCALE, Input.INPUT_SHIFT, Input.INPUT_NORM)
+# These may cancel most of a value that float16 would already have rounded, or a large mean.
+_WIDE_INPUTS = {Input.SCALE, Input.SHIFT, Input.INPUT_NORM}
 
 
 class Functions:
@@ -77,10 +77,9 @@ class Functions:
 def _suits_half(call: Call) -> bool:
     if call.op not in _HALF_OPS or call.type != FLOAT16 or call.attrs.keys() & _WIDE_ATTRIBUTES:
         return False
-    if call.op in schema.EPILOGUE_OPS:
-        wide = (*_WIDE_INPUTS, *[Input.W] * (call.op == schema.POINTWISE))
-        if any(kind for index, kind in enumerate(call.input_types) if index in wide):
-            return False
+    given = (index for index, kind in enumerate(call.input_types) if kind)
+    if call.op in schema.EPILOGUE_OPS and _WIDE_INPUTS.intersection(given):
+        return False
     names = (name for name in call.attrs if name.endswith(("activation", "activation2")))
     return all(call.attrs[name] in _HALF_ACTIVATIONS for name in names)
 
