@@ -17,8 +17,9 @@ from onnxfuse.ops.grid import HIGHEST_BYTE, Bounds
 # These pass bytes on as they are, so their tensors share one grid.
 MOVES = ("Concat", "MaxPool", "Resize", "Slice", "Split")
 _EPILOGUE = ("Clip", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid")
+_PER_PIXEL = (*_EPILOGUE, "Add", "BatchNormalization", "Conv", "Mul")
 # The multiply-adds for each input element from which a layer pays for that pass.
-_HEAVY = 1024
+_HEAVY = 2048
 _SMALLEST_SCALE = float(np.finfo(np.float16).tiny)
 
 
@@ -34,6 +35,11 @@ class Placement:
             for name in node.input:
                 self._readers.setdefault(name, []).append(node)
         self._kept = kept
+        self._pooled: set[str] = set()
+        for node in self._nodes:
+            inputs = {name for name in node.input if name and name not in self._weights}
+            if _pools_globally(node) or (node.op_type in _PER_PIXEL and inputs <= self._pooled):
+                self._pooled.update(node.output)
 
     def choose(self, excluded: Container[str] = ()) -> tuple[list[str], dict[str, str]]:
         """The convs that gain, and why each other one does not."""
@@ -82,6 +88,8 @@ class Placement:
             return "it matches a keep-fp32 pattern"
         if self._is_stem(conv):
             return "it is a stem, which is faster in fp16"
+        if conv.input[0] in self._pooled:
+            return "its input is a single pixel"
         if self._is_depthwise(conv) or self._feeds_depthwise(conv.output[0]):
             return "a depthwise convolution and its expansion are faster in fp16"
         if not is_input_free and math.prod(kernel) * filters // _group(conv) < _HEAVY:
@@ -135,6 +143,11 @@ class Placement:
                 linked = [*self._moved(node), *node.output] if self._moved(node) else []
                 family += [x for x in dict.fromkeys(linked) if name in linked and x not in family]
         return family
+
+
+def _pools_globally(node: onnx.NodeProto) -> bool:
+    """A ReduceMean ahead of a conv is nearly always a squeeze. Any other only loses its gain."""
+    return node.op_type in ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean")
 
 
 def _group(conv: onnx.NodeProto) -> int:

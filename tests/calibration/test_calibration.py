@@ -51,6 +51,32 @@ def test_a_network_that_gains_nothing_is_fp16():
     assert "the model is in fp16" in str(result.report)
 
 
+def test_a_gates_dense_layers_get_no_pairs():
+    body = """
+        s = Conv (x, stem) m = GlobalAveragePool (s)
+        a = Conv (m, widen) r = Relu (a) b = Conv (r, narrow) g = Sigmoid (b) y = Mul (s, g)"""
+    weights = {"stem": (16, 3, 1, 1), "widen": (2048, 16, 1, 1), "narrow": (16, 2048, 1, 1)}
+    model = build(body, "float[2,3,8,8] x", **weights)
+    result = calibrated(model)
+    assert result.model == onnxfuse.optimize(model, precision="fp16").model
+    assert reasons(result)[1:] == ["its input is a single pixel"] * 2
+
+
+def test_a_csp_stage_fills_its_concat_over_the_half_that_it_has_read():
+    body = """
+        s = Conv (x, stem) both = Conv (s, widen) kept, used = Split <axis = 1> (both)
+        a = Conv (used, w) b = Conv (a, w) joined = Concat <axis = 1> (kept, b)
+        y = Conv (joined, narrow)"""
+    weights = {"stem": (16, 3, 1, 1), "widen": (32, 16, 1, 1), "narrow": (16, 32, 1, 1)}
+    model = build(body, "float[2,3,8,8] x", opset=17, w=(16, 16, 1, 1), **weights)
+    result = calibrated(model)
+    assert (result.report.quantized_convs, result.report.ops["ChannelInsert"]) == (4, 0)
+    [feed] = samples(model, 1)
+    np.testing.assert_array_equal(
+        *(run(m.model, feed, library=True) for m in (result, calibrated(model, block_fusion=False)))
+    )
+
+
 def test_a_layer_that_loses_too_much_stays_in_fp16():
     """One channel is a thousand times the others, and the next layer does not read it."""
     body = "a = Conv (x, stem) b = Conv (a, w) c = Mul (b, gain) d = Conv (c, v) y = Conv (d, w)"
