@@ -167,6 +167,10 @@ BLOCKS = [
     Case(2, (37, 45), 3, 64, **STEM, float_input=True, activation="Relu", pool_pad=1),
     Case(13, (120, 130), 3, 72, **STEM, activation="Clip:-0.5:1.5", pool_pad=1),
     Case(1, (30, 63), 1, 16, **STEM, pool_pad=0),
+    # Wider than a block's strip, and with more strips than blocks.
+    Case(2, (11, 447), 3, 64, **STEM, pool_pad=1),
+    Case(1, (13, 450), 2, 24, **STEM, pool_pad=0, constant=False),
+    Case(450, (9, 17), 3, 8, **STEM | {"channels_first": False}, pool_pad=1),
     Case(3, (41, 52), 3, 64, **STEM, input_affine=True, activation="Relu", pool_pad=1),
     Case(3, (9, 11), 72, 136, shortcut=200, shortcut_stride=2, activation2="Relu"),
     Case(3, (8, 7), 264, 136, 3, pad=1, shortcut=72, shortcut_stride=2, activation2="Relu"),

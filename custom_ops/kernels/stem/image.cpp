@@ -22,6 +22,8 @@ bool accepts(const Variant& variant, const ConvProblem& problem) {
   const auto& [depth, height, width] = problem.axes;
   const bool converts = problem.prologue.any() || problem.types.input == DataType::kUInt8 ||
                         problem.types.output == DataType::kUInt8;
+  if (variant.strip && (width.kernel != 7 || width.stride != 2 || width.dilation != 1))
+    return false;
   return converts == variant.converts && problem.prologue.activation.is_clamp() &&
          problem.input_pixels() * problem.input_pitch() <= UINT32_MAX &&
          height.kernel == variant.height && height.stride == variant.stride &&
@@ -53,6 +55,10 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   p.stored_height = int(last.axes[1].output);
   p.stored_width = int(last.axes[2].output);
   p.strips = Divisor(ceil_div(p.stored_width, variant.pools ? kPooledColumns : 16));
+  // Such a strip's first pooled column lacks its left neighbour, unless that is padding.
+  if (variant.strip)
+    p.strips = Divisor(std::max(1, ceil_div(p.stored_width - p.pool_left, variant.strip / 2 - 1)));
+  const int together = variant.strip ? 1 : kThreads / 32;
 
   // The height of band that gives each block the fewest steps. Starting one costs about two.
   const int tiles_n = ceil_div(int(problem.filters), variant.columns);
@@ -61,11 +67,11 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   for (int rows = 1; rows <= std::min(p.stored_height, kMaxBandRows >> variant.pools); ++rows) {
     const int bands = ceil_div(p.stored_height, rows), steps = variant.pools ? 2 * rows + 1 : rows;
     const int items = int(problem.batch) * bands * p.strips.value();
-    const int turns = ceil_div(ceil_div(items, 4), slots);
+    const int turns = ceil_div(ceil_div(items, together), slots);
     if (int64_t{turns} * (steps + 2) >= least) continue;
     least = int64_t{turns} * (steps + 2);
     p.band_rows = rows, p.bands = Divisor(bands), p.steps = steps, p.items = items;
-    plan.turns = turns, plan.grid = dim3(std::min(ceil_div(items, 4), slots), tiles_n);
+    plan.turns = turns, plan.grid = dim3(std::min(ceil_div(items, together), slots), tiles_n);
   }
   plan.parts = block.makes_norm() * p.bands.value() * p.strips.value();
   plan.workspace_bytes = problem.batch * problem.filters * plan.parts * sizeof(PartialSums);
@@ -80,6 +86,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   p.input = buffers.get(Operand::kX), p.weights = buffers.get(Operand::kW);
   p.byte_input = problem.types.input == DataType::kUInt8;
   p.byte_output = problem.types.output == DataType::kUInt8;
+  p.has_prologue = problem.prologue.any();
   p.input_scale = buffers.get<float>(Operand::kInputScale);
   p.input_shift = buffers.get<float>(Operand::kInputShift);
   p.input_clamp = Clamp(problem.prologue.activation);
@@ -111,7 +118,8 @@ void add_variant(KernelTable& table, const Variant& variant) {
   table.add({join_text(name_of(variant.family), "_image_", tensor_core_name_of(variant.type), "_",
                        variant.height, "s", variant.stride, "_", variant.columns,
                        variant.pools ? "_pool" : "", variant.converts ? "_converting" : "",
-                       "_blocks", variant.blocks_per_sm),
+                       variant.strip ? "_strip" : "_blocks",
+                       variant.strip ? variant.strip : variant.blocks_per_sm),
              variant.family == Family::kSm90 ? Abilities{Ability::kWgmma} : mma_for(variant.type),
              patterns},
             variant, KernelFunctions{schedule, estimate, run});

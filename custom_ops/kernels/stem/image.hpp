@@ -24,6 +24,7 @@ struct Variant {
   bool converts;  // it takes a scale, shift and clamp on the input, and bytes at either end
   int blocks_per_sm;
   void (*function)(Params);
+  int strip = 0;  // the output columns of a block in sm90/pooled.cuh, whose items are a block's
 };
 
 struct Schedule {

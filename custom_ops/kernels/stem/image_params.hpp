@@ -33,7 +33,7 @@ struct Params {
   int pool_top, pool_left, stored_height, stored_width;
 
   // Of a kernel that converts.
-  int byte_input, byte_output;
+  int byte_input, byte_output, has_prologue;
   const float *input_scale, *input_shift;
   Clamp input_clamp;
   ByteGrid output_grid;

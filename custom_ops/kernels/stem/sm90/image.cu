@@ -1,4 +1,5 @@
 #include "kernels/stem/image.cuh"
+#include "kernels/stem/sm90/pooled.cuh"
 #include "kernels/stem/sm90/products.cuh"
 
 namespace onnxfuse::sm90_image {
@@ -32,6 +33,8 @@ template <class T> void add_filters(KernelTable& table) {
     add_filter<T, 4, 4, 3, 64>(table);
     add_filter<T, 7, 4, 6, 32>(table);
     add_filter<T, 9, 1, 7, 32>(table);
+    image::pooled::add_kernel<T, 72>(table);
+    image::pooled::add_kernel<T, 112>(table);
   }
 }
 
