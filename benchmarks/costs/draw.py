@@ -65,12 +65,12 @@ HELD_OUT = {
 # How many times a workload counts in a fit, if not once. The suite's choices have also been timed
 # inside their networks, which is better evidence than a layer timed alone.
 IMPORTANCE = {
-    f"{name} 224x224 batch {batch} f16": 4
+    f"{name} 224x224 batch {batch} {precision}": 4
     for name in (
         *("resnet18", "resnet50", "resnext50", "cspdarknet53", "densenet121"),
         *("mobilenet_v2", "mobilenet_v3", "efficientnet_b0"),
     )
-    for batch in (1, 32)
+    for batch, precision in ((1, "f16"), (32, "f16"), (32, "i8"), (256, "i8"))
 }
 
 

@@ -61,13 +61,13 @@ const Terms kPortable =
 // On Hopper, a kernel on mma.sync is priced as its twin on wgmma, times this.
 const Term kWithoutWgmma = Model{"sm90_image"}("without_wgmma", 1.4);
 
-// Of sm90/pooled.cuh: a factor on the tensor cores' time, the clocks that a step waits besides, the
-// steps that starting a band is worth, and microseconds.
+// Of sm90/pooled.cuh: the clocks of a step besides its products, those that it waits, the steps
+// that starting a band is worth, and microseconds.
 const Model pooled_model{"sm90_pooled"};
-const Term kTensorShare = pooled_model("tensor_share", 1.15);
+const Term kStepWork = pooled_model("step_work", 380);
 const Term kStepLatency = pooled_model("step_latency", 700);
 const Term kBandSteps = pooled_model("band_steps", 0.5);
-const Term kPooledStart = pooled_model("start", 2.5);
+const Term kPooledStart = pooled_model("start", 6);
 
 double pooled_time(const Variant& variant, const Schedule& plan, const Block& block,
                    const Pricing& price) {
@@ -75,7 +75,7 @@ double pooled_time(const Variant& variant, const Schedule& plan, const Block& bl
   const double products =
       tensor_clocks(variant.columns * variant.strip, 2 * variant.height * kProductBytes, price);
   const double step =
-      std::max(blocks * price[kTensorShare] * products, products + price[kStepLatency]);
+      std::max(blocks * (products + price[kStepWork]), products + price[kStepLatency]);
   const double clocks = plan.turns * (plan.params.steps + price[kBandSteps]) * step;
   return price[kPooledStart] + std::max(from_clocks(clocks, price), memory(block, price));
 }

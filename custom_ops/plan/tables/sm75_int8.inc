@@ -1,1 +1,1 @@
-// `python -m benchmarks.costs` writes this. Until then the terms have the values of sm80.inc.
+// `python -m benchmarks.costs --int8` writes this. Until then the terms have the values of sm80_int8.inc.

@@ -81,6 +81,7 @@ const Term kPartialLines = model("partial_lines", 0.09);
 const Term kRaggedLines = model("ragged_lines", 1.25);
 const Term kRaggedGroupLines = model("ragged_group_lines", 0.35);
 const Term kEvictions = model("evictions", 0.1);
+const Term kCrowdedMemory = model("crowded_memory", 0.04);  // in int8, for each further block
 const Term kIdleMemory = model("idle_memory", 1.6);
 // Where effects set in: tiles for each multiprocessor, and the layer's size in L2s.
 const Term kSplitLinesOnset = model("split_lines_onset", 2);
@@ -248,7 +249,8 @@ double memory_time(const Variant& variant, const Schedule& plan, const Block& bl
                 std::log2(variant.tile_rows() * variant.blocks_per_sm / double(kWgmmaRows));
   // Few blocks cannot keep the memory busy.
   return memory(block, price) * (1 + price[kIdleMemory] * std::max(1 - load, 0.0)) *
-         (price[kMemory] + price[lines] * narrowness + price[kEvictions] * evictions);
+         (price[kMemory] + price[lines] * narrowness + price[kEvictions] * evictions +
+          price[kCrowdedMemory] * problem.types.is_quantized() * (variant.blocks_per_sm - 1));
 }
 
 double time_of(const Variant& variant, const Schedule& plan, const Block& block,

@@ -248,7 +248,7 @@ __global__ __launch_bounds__(most_threads(kSums, kStacks),
   if (Barrier* barrier = shared.turn + threadIdx.x; barrier <= shared.spare + p.input_stages) {
     const bool transformed = barrier >= shared.input_full && barrier < shared.weight_full;
     if (transformed && p.transform.warps)
-      barrier->init(p.transform.warps);
+      barrier->init(32 * p.transform.warps);
     else
       barrier->init(barrier > shared.spare ? 1 : shared.arrivals_at(barrier, p));
     cutlass::arch::fence_barrier_init();

@@ -202,8 +202,8 @@ __device__ __forceinline__ void transform_inputs(const Params& p, const Shared& 
         mend_border(p, item, stage, thread);
       }
       cutlass::arch::fence_view_async_shared();
-      __syncwarp();
-      if (thread % 32 == 0) shared.input_full[ring.stage].arrive();
+      // Each lane arrives itself, since racecheck does not see one lane arrive for its warp.
+      shared.input_full[ring.stage].arrive();
     }
   }
 }

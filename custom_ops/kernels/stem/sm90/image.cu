@@ -33,7 +33,6 @@ template <class T> void add_filters(KernelTable& table) {
     add_filter<T, 4, 4, 3, 64>(table);
     add_filter<T, 7, 4, 6, 32>(table);
     add_filter<T, 9, 1, 7, 32>(table);
-    image::pooled::add_kernel<T, 72>(table);
     image::pooled::add_kernel<T, 112>(table);
   }
 }

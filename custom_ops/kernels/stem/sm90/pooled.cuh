@@ -14,7 +14,6 @@
 
 namespace onnxfuse {
 
-ONNXFUSE_WGMMA_PAIR_ATOMS(72)
 ONNXFUSE_WGMMA_PAIR_ATOMS(112)
 
 }  // namespace onnxfuse
@@ -242,10 +241,10 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
     const Input input(p, sample, 2 * x - p.pad_left);
     typename Input::Raw live[kLiveSteps], next[1];
     input.load(top, live);
-    input.load(top + 2 * kLiveSteps, next);
 #pragma unroll
     for (int i = 0; i < kLiveSteps; ++i) input.store(top + 2 * i, live[i], memory, i);
     cutlass::arch::fence_view_async_shared();
+    input.load(top + 2 * kLiveSteps, next);
     __syncthreads();
 
     uint32_t highest[kStrip / 8];
@@ -256,11 +255,11 @@ __global__ __launch_bounds__(kThreads, kBlocks) void conv(const __grid_constant_
       multiply<T>(memory, slot, weights, sums);
       const int ahead = top + 2 * (step + kLiveSteps);
       if (step + 1 < steps) input.store(ahead, next[0], memory, slot ? slot - 1 : kRingSteps - 1);
+      cutlass::arch::fence_view_async_shared();  // After the loads, it would wait for them.
       if (step + 2 < steps) input.load(ahead + 2, next);
       if (++slot == kRingSteps) slot = 0;
       cute::warpgroup_wait<0>();
       pin_registers(sums), pin_registers(weights);
-      cutlass::arch::fence_view_async_shared();
       __syncthreads();
 
       uint32_t row[kStrip / 8];
