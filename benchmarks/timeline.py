@@ -36,7 +36,7 @@ def timeline(run: Callable[[], object], replays: int = 9) -> list[Step]:
 
 # By a part of the kernel's symbol. The first match counts.
 _KINDS = {
-    "image::conv": "stem",
+    "::image::": "stem",
     "stem::conv": "stem",
     "expand_conv": "expansion with depthwise",
     "depthwise": "depthwise and grouped",

@@ -229,8 +229,8 @@ class Body:
         slope, offset = f"i{scale}", f"i{shift}"
         square = self.op("Add", self.op("Mul", slope, slope), self.floats(_LEAST_SQUARE))
         root = self.op("Neg", self.op("Div", self.op("Mul", offset, slope), square))
-        root = self.op("Max", root, self.floats(-_LARGEST_HALF))
-        mean = self.op("Cast", self.op("Min", root, self.floats(_LARGEST_HALF)), to=FLOAT16)
+        root = clip(self, root, self.floats, min=-_LARGEST_HALF, max=_LARGEST_HALF)
+        mean = self.op("Cast", root, to=FLOAT16)
         rest = self.op("Add", offset, self.op("Mul", slope, self.op("Cast", mean, to=FLOAT)))
         ones = self.op("Div", square, square)
         gain, bias, variance = (self.op("Cast", each, to=FLOAT16) for each in (slope, rest, ones))
@@ -259,10 +259,14 @@ class Body:
         return self.op(name, x, **params)
 
 
-def clip(body: Body, x: str, **bounds: float) -> str:
+def clip(
+    body: Body, x: str, constant: Callable[[float], str] | None = None, **bounds: float
+) -> str:
+    """`constant` makes a bound of x's type, where that is not the one that the body computes in."""
+    constant = constant or body.scalar
     if body.opset < 11:
         return body.op("Clip", x, **bounds)
-    return body.op("Clip", x, body.scalar(bounds["min"]), body.scalar(bounds["max"]))
+    return body.op("Clip", x, constant(bounds["min"]), constant(bounds["max"]))
 
 
 def _gated_hard_sigmoid(body: Body, x: str, alpha: float = 1 / 6, beta: float = 0.5) -> str:

@@ -49,7 +49,7 @@ def test_the_runtime_makes_no_more_passes_of_the_bodies_than_of_the_unfused_mode
     assert passes(fused_sample("resnet", "fp16")) == [*unfused[:3], 1]
 
 
-@pytest.mark.parametrize("opset", [9, 17])
+@pytest.mark.parametrize("opset", [7, 9, 17])
 @pytest.mark.parametrize("gain", [0.0, 1e-7, -0.7, 30.0])
 def test_a_float16_bodys_scale_and_shift_cancel_a_large_mean(gain, opset):
     body = """
