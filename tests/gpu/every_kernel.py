@@ -44,19 +44,25 @@ def traits(case):
     return {"size"} if case.type == "bf16" else {*used, len(case.size)}
 
 
-def chosen():
+def byte_traits(case):
+    return traits(case.layer) | {name for name in ("input_zero", "halves") if getattr(case, name)}
+
+
+def chosen(cases, traits_of, layer_of=lambda case: case):
     """Each problem, with the kernels that it is to run on."""
     seen = defaultdict(set)
-    for case in sorted(
-        listed_cases(), key=lambda c: (math.prod(c.output_shape) * c.channels, c.text)
-    ):
+
+    def size(case):
+        return math.prod(layer_of(case).output_shape) * layer_of(case).channels, case.text
+
+    for case in sorted(cases, key=size):
         try:
             names = [kernel.name for kernel in native.candidates(case.text)]
         except OnnxfuseError:  # not a problem in this type, or in this family
             continue
-        if new := [name for name in names if not traits(case) <= seen[name]]:
+        if new := [name for name in names if not traits_of(case) <= seen[name]]:
             for name in new:
-                seen[name] |= traits(case)
+                seen[name] |= traits_of(case)
             yield case, new
 
 
@@ -64,8 +70,8 @@ def run_floats(case, names):
     return [name for name, _, _ in outputs(case, make_operands(case), only=names)]
 
 
-def run_bytes(case):
-    return [name for name, _ in byte_results(case, byte_cases.make_operands(case)[0])]
+def run_bytes(case, names):
+    return [name for name, _ in byte_results(case, byte_cases.make_operands(case)[0], names)]
 
 
 def run_stem(case, source):
@@ -74,11 +80,11 @@ def run_stem(case, source):
 
 def work():
     """Each problem's text, and what runs it."""
-    for case, names in chosen():
+    for case, names in chosen(listed_cases(), traits):
         yield case.text, functools.partial(run_floats, case, names)
-    for case in byte_cases.CASES:
-        if case.layer.batch < 10:
-            yield case.text, functools.partial(run_bytes, case)
+    small = [case for case in byte_cases.CASES if case.layer.batch < 10]
+    for case, names in chosen(small, byte_traits, lambda case: case.layer):
+        yield case.text, functools.partial(run_bytes, case, names)
     for case, source in itertools.product(byte_cases.STEMS, ("u8", "f16", "f32")):
         yield f"{case.text}, from {source}", functools.partial(run_stem, case, source)
 
