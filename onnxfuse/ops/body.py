@@ -15,8 +15,6 @@ from onnxfuse.ops.schema import Input
 
 FLOAT, FLOAT16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16
 _Attribute = onnx.AttributeProto
-# A range of up to one in this many channels is worth an index for each of its elements.
-_SMALL_SHARE = 6
 _LARGEST_HALF, _LEAST_SQUARE = 65504.0, 2.0**-40
 EXPAND_W = schema.MOBILE_LAYERS["expand"]
 _NEED_WIDTHS = {
@@ -161,21 +159,23 @@ class Body:
         )
         end = start + (channels or self.call.widths[1])
         if self.has(destination := schema.destination_position(self.call.op)):
-            if self.half and self.opset >= 11 and _SMALL_SHARE * (end - start) <= total:
-                return self._scatter(f"i{destination}", self.store(y), range(start, end))
             before = [self.slice(f"i{destination}", 0, start, last)] if start else []
             after = [self.slice(f"i{destination}", end, total, last)] if end < total else []
             return self.op("Concat", *before, self.store(y), *after, axis=last)
-        return self.store(self.pad_channels(y, start, total - end))
+        widen = self._among_zeros if self.half and self.opset >= 9 else self.pad_channels
+        return self.store(widen(y, start, total - end))
 
-    def _scatter(self, whole: str, part: str, channels: range) -> str:
-        """On CUDA this copies `whole` several times as fast as Slice and Concat do."""
-        places = np.array(channels, np.int32).reshape(-1, *[1] * (self.call.rank - 2))
-        part = self.channels_first(part)
-        constant = self.op("Constant", value=onnx.numpy_helper.from_array(places))
-        indices = self.op("Expand", constant, self.op("Shape", part))
-        whole = self.op("ScatterElements", self.channels_first(whole), indices, part, axis=1)
-        return self.channels_last(whole)
+    def _among_zeros(self, y: str, before: int, after: int) -> str:
+        """pad_channels() for a float16 body. On CUDA, Pad takes a hundred times as long."""
+        y, spatial = self.channels_first(y), [1] * (self.call.rank - 2)
+        shape = self.op("Mul", self.op("Shape", y), self.ints([1, 0, *spatial]))
+        shape = self.op("Add", shape, self.ints([0, 1, *[0] * len(spatial)]))
+
+        def zeros(count: int) -> list[str]:
+            row = onnx.numpy_helper.from_array(np.zeros((count, *spatial), np.float16))
+            return [self.op("Expand", self.op("Constant", value=row), shape)] if count else []
+
+        return self.channels_last(self.op("Concat", *zeros(before), y, *zeros(after), axis=1))
 
     def pad_channels(self, x: str, before: int, after: int) -> str:
         others = [0] * (self.call.rank - 1)

@@ -11,6 +11,7 @@ import onnxruntime as ort
 import pytest
 
 import onnxfuse
+from onnxfuse.files.protos import copy_of
 from onnxfuse.runtime import cuda, native
 from tests.gpu.serving import CUDA, assert_identical, image, open_session, run_on_our_kernels
 from tests.support.graphs import TOLERANCE, assert_close, run
@@ -77,10 +78,12 @@ def test_a_pinned_input_is_read_in_place(fused_sample, cuda_graph):
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_lanes_with_sessions_read_one_copy_of_the_weights(sample, precision, caplog):
-    # The Cast of the bytes is ONNX Runtime's.
-    model = onnxfuse.optimize(
-        sample("unet"), precision=precision, uint8_input=onnxfuse.Uint8Input(128, 64)
-    ).model
+    original = copy_of(sample("unet"))
+    output = original.graph.output[0]
+    original.graph.node.append(onnx.helper.make_node("Abs", [output.name], ["left_to_the_runtime"]))
+    output.name = "left_to_the_runtime"
+    pixels = onnxfuse.Uint8Input(128, 64)
+    model = onnxfuse.optimize(original, precision=precision, uint8_input=pixels).model
     session = open_session(model, cuda_graph=True)
     random = np.random.default_rng(0)
     feeds = [{"image": random.integers(0, 256, (n, 32, 48, 3), np.uint8)} for n in (1, 2)]

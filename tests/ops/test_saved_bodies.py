@@ -71,7 +71,7 @@ def test_a_float16_bodys_scale_and_shift_cancel_a_large_mean(gain, opset):
 
 
 @pytest.mark.parametrize("size", ["8,8", "h,w"])
-def test_a_small_range_is_scattered_with_no_transposes_left(size, tmp_path):
+def test_ranges_leave_neither_a_pad_nor_a_transpose(size, tmp_path):
     body = """
         s = Conv (x, stem) a = Conv (s, first) one = Concat <axis = 1> (s, a)
         b = Conv (one, second) two = Concat <axis = 1> (s, a, b) y = Conv (two, last)"""
@@ -84,7 +84,7 @@ def test_a_small_range_is_scattered_with_no_transposes_left(size, tmp_path):
     fused = onnxfuse.optimize(model, precision="fp16").model
     session = ort.InferenceSession(fused.SerializeToString(), options, CPU)
     ops = Counter(node.op_type for node in onnx.load(tmp_path / "rewritten.onnx").graph.node)
-    assert (ops["ScatterElements"], ops["Transpose"]) == (2, 0)
+    assert (ops["Pad"], ops["Transpose"]) == (0, 0)
     feed = feeds(model, {"h": 5, "w": 7})
     assert_close(session.run(None, feed), run(model, feed), TOLERANCE["fp16"])
 
