@@ -80,7 +80,9 @@ def scratch_folder() -> Iterator[Path]:
                 return os.open(path, os.O_RDONLY)
 
     with _temporary(Path(tempfile.gettempdir()), create) as (path, _):
-        yield path
+        # The outer one stays locked, so exclusive() on it would wait for ever.
+        (path / "files").mkdir()
+        yield path / "files"
 
 
 @contextlib.contextmanager

@@ -125,9 +125,10 @@ with scratch_folder() as folder:
     run_until_killed(script)
     assert suffixes(tmp_path) == [".tmp"]
     with atomic.scratch_folder() as first, atomic.scratch_folder() as second:
-        assert set(tmp_path.iterdir()) == {first, second}
-        assert mode(first) == 0o700
-        (first / "model.onnx").touch()
+        assert set(tmp_path.iterdir()) == {first.parent, second.parent}
+        assert mode(first.parent) == 0o700
+        with atomic.exclusive(first):  # as a save with a data file does
+            (first / "model.onnx").touch()
     assert suffixes(tmp_path) == []
 
 
