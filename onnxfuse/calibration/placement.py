@@ -36,7 +36,11 @@ class Placement:
                 self._readers.setdefault(name, []).append(node)
         self._kept = kept
         self._pooled: set[str] = set()
+        #: The most convs on a path to each tensor.
+        self._depths: dict[str, int] = {}
         for node in self._nodes:
+            depth = self._depths.get(self._deepest(node), 0) + (node.op_type == "Conv")
+            self._depths |= dict.fromkeys(node.output, depth)
             inputs = {name for name in node.input if name and name not in self._weights}
             if _pools_globally(node) or (node.op_type in _PER_PIXEL and inputs <= self._pooled):
                 self._pooled.update(node.output)
@@ -64,11 +68,9 @@ class Placement:
 
     def scheme(self, convs: Collection[str], ranges: Mapping[str, Bounds]) -> Scheme:
         tensors = [self._makers[name].input[0] for name in convs]
-        depth, made = {"": 0}, set(convs)
+        made = set(convs)
         for node in self._nodes:
-            deepest = max(node.input, key=lambda name: depth.get(name, 0), default="")
-            step = node.op_type == "Conv"
-            depth |= dict.fromkeys(node.output, depth.get(deepest, 0) + step)
+            deepest = self._deepest(node)
             if node.op_type != "Conv" and self._joins_epilogue(node, made):
                 made.add(node.output[0])
             if node.op_type == "Add" and deepest in made:
@@ -96,6 +98,9 @@ class Placement:
             return "quantizing its input would cost more than it saves"
         return None
 
+    def _deepest(self, node: onnx.NodeProto) -> str:
+        return max(node.input, key=lambda name: self._depths.get(name, 0), default="")
+
     def _is_stem(self, conv: onnx.NodeProto) -> bool:
         return bool(self._weights[conv.input[1]][1] * _group(conv) <= STEM_CHANNELS)
 
@@ -117,8 +122,8 @@ class Placement:
         inside = [name in in_epilogue for name in node.input if name and name not in self._weights]
         if node.op_type == "BatchNormalization":
             return inside == [True] and self._makers[node.input[0]].op_type == "Conv"
-        if node.op_type == "Add":
-            return any(inside)
+        if node.op_type == "Add":  # The conv at the end of the longer path takes it.
+            return self._deepest(node) in in_epilogue
         return node.op_type in (*_EPILOGUE, "Mul") and bool(inside) and all(inside)
 
     def _moved(self, node: onnx.NodeProto | None) -> list[str]:

@@ -7,13 +7,14 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.costs import fit, layers, library, report, times
+from benchmarks.costs import fit, layers, library, quantized, report, times
 from benchmarks.costs.__main__ import TABLES, fit_family
 from benchmarks.costs.draw import HELD_OUT
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
 
 MEASURED = layers.PATH.with_name("h200.xz")
+INT8 = {"sm80": MEASURED.with_name("h100_sm86_int8.xz"), "sm90": MEASURED.with_name("h100_int8.xz")}
 HALF = "type=f16 input_type=f16 constant=1"
 STREAMING = f"{HALF} batch=64 channels=64 filters=64 h=256:256:1:1:1:0 w=256:256:1:1:1:0"
 DEEP = f"{HALF} batch=32 channels=512 filters=512 h=20:20:3:1:1:1 w=20:20:3:1:1:1"
@@ -44,7 +45,7 @@ def family(request):
 def source(family):
     """The committed times that the family's table names."""
     card = re.search("on: (.*)", (TABLES / f"{family}.inc").read_text())[1]
-    saved = map(times.read, sorted(MEASURED.parent.glob("*.xz")))
+    saved = map(times.read, sorted(set(MEASURED.parent.glob("*.xz")) - {*INT8.values()}))
     return next(file for file in saved if file.device["name"] == card)
 
 
@@ -162,6 +163,27 @@ def test_the_tables_choose_well_on_architectures_that_they_were_not_fitted_to(so
     data = fit.samples(source, estimator, problems)
     assert len(data) > 400
     assert lost(data, estimator, estimator.terms.fitted[family]) < 1.05
+
+
+def test_8_bit_layers_have_tables_of_their_own_that_choose_well(family, monkeypatch):
+    saved = times.read(INT8[family])
+    estimator = library.Estimator(saved.device, family)
+    values = estimator.terms.fitted_int8[family]
+    text = report.table_text(estimator, values, saved.device["name"])
+    assert (TABLES / f"{family}_int8.inc").read_text() == text
+    problems = [
+        p for w in quantized.workloads() if w.architecture in HELD_OUT for p in w.problems()
+    ]
+    data = fit.samples(saved, estimator, problems)
+    assert len(data) > 100
+    assert lost(data, estimator, values) < lost(data, estimator, estimator.terms.fitted[family])
+
+    monkeypatch.setenv("ONNXFUSE_FAMILY", "sm86" if family == "sm80" else "")
+    device = library.device_facts()
+    best = native.candidates(problems[0])[0]
+    own = estimator.terms.fitted_int8[device["family"]]
+    [expected] = library.Estimator(device, device["family"])(problems[0], [best.name], own)
+    assert best.predicted == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(

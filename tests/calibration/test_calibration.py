@@ -11,6 +11,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse.calibration import quantize
+from onnxfuse.files import model_io
 from onnxfuse.pipeline import convert_precision
 from tests.support.graphs import build, run
 from tests.support.quantized_graphs import NETWORKS, quantized, samples
@@ -49,6 +50,23 @@ def test_a_network_that_gains_nothing_is_fp16():
     assert result.model == onnxfuse.optimize(model, precision="fp16").model
     assert "faster in fp16" in reasons(result)[1]
     assert "the model is in fp16" in str(result.report)
+
+
+def test_a_model_whose_weights_need_a_file_of_their_own(monkeypatch):
+    model = NETWORKS["residual"]()
+    wanted = calibrated(model).report.quantization_error
+    monkeypatch.setattr(model_io, "EXTERNAL_DATA_BYTES", 1000)
+    assert calibrated(model).report.quantization_error == pytest.approx(wanted, rel=0.1)
+
+
+def test_a_sum_that_a_float16_conv_makes_is_no_free_source_of_bytes():
+    body = """
+        s = Conv (x, stem) d = Conv <group = 16> (s, depthwise) c = Conv (d, w)
+        skip = Conv (x, stem) sum = Add (skip, c) y = Conv (sum, w)"""
+    weights = {"stem": (16, 3, 1, 1), "depthwise": (16, 1, 1, 1), "w": (16, 16, 1, 1)}
+    result = calibrated(build(body, "float[2,3,8,8] x", **weights))
+    assert result.report.quantized_convs == 0
+    assert reasons(result)[-1] == "quantizing its input would cost more than it saves"
 
 
 def test_a_gates_dense_layers_get_no_pairs():
