@@ -21,9 +21,8 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
     runs = [json.loads(path.read_text()) for path in options.results]
-    (gpu,) = {run["gpu"] for run in runs}
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "onnxfuse", "font.size": 10})
-    cases = [case for run in runs for case in run["cases"]]
+    cases = [case | {"gpu": run["gpu"].split()[1]} for run in runs for case in run["cases"]]
     groups = {f"Classifiers, batch {batch}": in_suite(cases, batch) for batch in (1, 32)}
     groups["Wide suite"] = in_wide_suite(cases)
     figure, panels = plt.subplots(1, 3, figsize=(12, 4.8), layout="constrained")
@@ -39,14 +38,14 @@ def main() -> None:
             panel.bar_label(bars, fmt="%.1fx", padding=2, fontsize=8)
         panel.axvline(1, color="#333333", linewidth=0.8, linestyle="--")
         panel.set_yticks(places, [*(row["model"] for row in rows), "geometric mean"])
-        panel.set_title(title)
+        panel.set_title(f"{title}, {rows[0]['gpu']}")
         panel.margins(x=0.15)
         panel.spines[["top", "right"]].set_visible(False)
         panel.invert_yaxis()
     figure.legend(
         *panels[-1].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False
     )
-    figure.supxlabel(f"Speedup over ONNX Runtime's best settings, fp16, {gpu}", size=10)
+    figure.supxlabel("Speedup over ONNX Runtime's best settings, fp16", size=10)
     figure.savefig(options.picture, metadata={"Date": None})
 
 
