@@ -6,6 +6,7 @@ import pytest
 
 import onnxfuse
 from onnxfuse.ir.operator_form import in_pairs
+from onnxfuse.ops.schema import QuantizedInput
 from tests.support import quantized_graphs as networks
 from tests.support.graphs import build, feeds, run
 from tests.support.quantized_graphs import FORMS, NETWORKS, SIZES, quantized
@@ -47,6 +48,24 @@ def test_a_shortcut_joins_the_conv_that_adds_it_and_is_still_rounded(library, bl
     [wanted] = run(model, inputs)
     assert len(np.unique(wanted)) > 30
     np.testing.assert_array_equal(run(result.model, inputs, library=library)[0], wanted)
+
+
+@pytest.mark.parametrize(
+    ("position", "source", "message"),
+    [
+        (QuantizedInput.SHORTCUT_B, None, "shortcut_B"),
+        (QuantizedInput.Z, QuantizedInput.X, "a shortcut takes the place of Z"),
+        (QuantizedInput.SHORTCUT_W, QuantizedInput.W, "shortcut_W has shape"),
+        (QuantizedInput.SHORTCUT, QuantizedInput.X, "shortcut_W has shape"),
+    ],
+)
+def test_the_library_names_a_shortcuts_wrong_input(position, source, message):
+    model = networks.exact_shortcut()
+    fused = onnxfuse.optimize(model).model
+    [node] = [node for node in fused.graph.node if len(node.input) == len(QuantizedInput)]
+    node.input[position] = "" if source is None else node.input[source]
+    with pytest.raises(Exception, match=f"onnxfuse: QuantizedConv.*{message}"):
+        run(fused, feeds(model), library=True)
 
 
 @pytest.mark.parametrize(("network", "form"), EVERY_FORM)
