@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from benchmarks.costs.builder import Network
 from benchmarks.costs.draw import ARCHITECTURES
 from benchmarks.costs.layers import Layer, Workload
+from onnxfuse.passes.quantized.weights import padded
 
 # Each setting is SIZE:BATCH.
 SETTINGS = {
@@ -30,7 +31,6 @@ SETTINGS = {
 _KEPT = {"constant", "batch", "channels", "filters", "groups", "h", "w", "residual"}
 _SHORTCUT = {"shortcut", "shortcut_h", "shortcut_w"}
 _CURVES = ("Silu", "HardSwish", "LeakyRelu", "Gelu")
-_VECTOR = 16
 
 
 def _in_int8(layer: Layer) -> Iterator[Layer]:
@@ -43,7 +43,7 @@ def _in_int8(layer: Layer) -> Iterator[Layer]:
     channels, filters, groups = (int(given.get(n, 1)) for n in ("channels", "filters", "groups"))
     if channels <= 4 or "w" not in given or "transposed" in given:
         return
-    fields |= {"channels": channels + -channels % _VECTOR, "filters": filters + -filters % _VECTOR}
+    fields |= {"channels": padded(channels), "filters": padded(filters)}
     if groups > 1:
         fields["groups"] = fields["channels"] * groups // channels
     # A Relu is left to saturation. After any other activation, padding needs its correction.

@@ -166,7 +166,7 @@ class Body:
         return self.store(widen(y, start, total - end))
 
     def _among_zeros(self, y: str, before: int, after: int) -> str:
-        """pad_channels() for a float16 body. On CUDA, Pad takes a hundred times as long."""
+        """pad_channels() for a float16 body. On CUDA, Pad is far slower than Concat."""
         y, spatial = self.channels_first(y), [1] * (self.call.rank - 2)
         shape = self.op("Mul", self.op("Shape", y), self.ints([1, 0, *spatial]))
         shape = self.op("Add", shape, self.ints([0, 1, *[0] * len(spatial)]))

@@ -19,6 +19,12 @@ def _biased(body: Body, y: str) -> str:
     return y if body.half else body.apply("Add", y, Input.B)
 
 
+def shortcut_product(body: Body, x: int, weight: int) -> str:
+    operands = (body.channels_first(body.load(index)) for index in (x, weight))
+    product = body.op("Conv", *operands, strides=body.attrs.get("shortcut_strides"))
+    return body.channels_last(product)
+
+
 def _epilogue(body: Body, x: str) -> list[str]:
     """The steps after the bias."""
     x = body.activate(x, "activation")
@@ -26,9 +32,7 @@ def _epilogue(body: Body, x: str) -> list[str]:
         z = body.activate(body.load(Input.Z), "residual_activation")
         x = body.op(body.attrs.get("residual", "Add"), x, z)
     if body.has(Input.SHORTCUT):
-        operands = (body.channels_first(body.load(i)) for i in (Input.SHORTCUT, Input.SHORTCUT_W))
-        shortcut = body.op("Conv", *operands, strides=body.attrs.get("shortcut_strides"))
-        x = body.op("Add", x, body.channels_last(shortcut))
+        x = body.op("Add", x, shortcut_product(body, Input.SHORTCUT, Input.SHORTCUT_W))
     x = body.activate(x, "activation2")
     x = body.apply("Add", body.apply("Mul", x, Input.SCALE), Input.SHIFT)
     window = {name: body.attrs.get(f"pool_{name}") for name in schema.POOL_WINDOW}

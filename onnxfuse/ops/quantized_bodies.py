@@ -1,6 +1,7 @@
 """The bodies of the ops on bytes. Float32 holds every byte and every product exactly."""
 
 from onnxfuse.ops.body import Body, clip
+from onnxfuse.ops.conv_bodies import shortcut_product
 from onnxfuse.ops.schema import QuantizedInput
 
 
@@ -10,10 +11,8 @@ def _bounded(body: Body, x: str, attribute: str) -> str:
 
 
 def _shortcut(body: Body) -> str:
-    positions = QuantizedInput.SHORTCUT, QuantizedInput.SHORTCUT_W
-    operands = (body.channels_first(body.load(index)) for index in positions)
-    z = body.op("Conv", *operands, strides=body.attrs.get("shortcut_strides"))
-    z = body.apply("Add", body.channels_last(z), QuantizedInput.SHORTCUT_B)
+    z = shortcut_product(body, QuantizedInput.SHORTCUT, QuantizedInput.SHORTCUT_W)
+    z = body.apply("Add", z, QuantizedInput.SHORTCUT_B)
     return body.quantize(body.apply("Mul", z, QuantizedInput.SHORTCUT_W_SCALE), "residual_grid")
 
 
