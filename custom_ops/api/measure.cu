@@ -41,7 +41,6 @@ __global__ void expect(ConvProblem problem, ConvBuffers buffers, float* expected
 struct Result {
   ConvProblem layer;
   void* data;
-  size_t bytes;
   DataType type;
   int64_t count;
   float* expected;
@@ -56,6 +55,12 @@ struct Result {
 template <class T> __global__ void adopt(Result result) {
   if (const int64_t i = blockIdx.x * kThreads + threadIdx.x; i < min(result.count, kSamples))
     result.expected[i] = result.at<T>(sampled(i, result.count));
+}
+
+template <class T> __global__ void poison(Result result) {
+  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < result.count; i += kBlocks * kThreads)
+    if (const int64_t position = stored_position(result.layer, i); position >= 0)
+      memset(static_cast<T*>(result.data) + position, 0xff, sizeof(T));
 }
 
 // The output was filled with NaN beforehand, so an element that was never written shows too.
@@ -104,7 +109,9 @@ class Trial {
   bool check(const ConvPlan& plan, const std::string& name) {
     const cudaStream_t stream = stream_.get();
     for (const Result& result : results_)
-      check_cuda(cudaMemsetAsync(result.data, 0xff, result.bytes, stream), "clearing the output");
+      with_type_or<uint8_t>(result.type, [&](auto value) {
+        poison<decltype(value)><<<kBlocks, kThreads, 0, stream>>>(result);
+      });
     check_cuda(cudaMemsetAsync(wrong_, 0, sizeof(int), stream), "clearing a flag");
     runner_.run(block_, plan);
     // One rounding of the output, and of an input that has been through an activation. Separate
@@ -169,7 +176,10 @@ class Trial {
   void make_operands(Step& step) {
     using enum Operand;
     const ConvProblem& p = step.layer;
-    if (step.wiring.stored) step.buffers[kY] = add_result(p);
+    if (step.wiring.stored)
+      step.buffers[kY] = add_result(p);
+    else if (step.has_place())
+      step.buffers[kY] = place_for(p);
     if (step.wiring.kind == StepKind::kNorm) {
       for (const Operand operand : {kScale, kB})
         step.buffers[operand] = random(DataType::kFloat32, p.channels, 1);
@@ -193,10 +203,15 @@ class Trial {
     }
   }
 
+  // A chain may read the channels on either side of a range.
+  void* place_for(const ConvProblem& p) {
+    const auto [type, elements] = extent_of(p, Operand::kY);
+    const int64_t margin = round_up<int64_t>(p.output_gap, 256);
+    return static_cast<char*>(random(type, margin + elements, 1)) + margin * size_of(type);
+  }
+
   void* add_result(const ConvProblem& p) {
-    const size_t bytes = extent_of(p, Operand::kY).bytes();
-    results_.push_back({p, memory_.allocate(bytes), bytes, p.types.output,
-                        p.output_pixels() * p.filters,
+    results_.push_back({p, place_for(p), p.types.output, p.output_pixels() * p.filters,
                         static_cast<float*>(memory_.allocate(kSamples * sizeof(float)))});
     return results_.back().data;
   }

@@ -1,7 +1,8 @@
 #include <algorithm>
+#include <utility>
 
 #include "core/error.hpp"
-#include "ops/block.hpp"
+#include "ops/chain.hpp"
 
 namespace onnxfuse {
 namespace {
@@ -20,9 +21,10 @@ void add_pool(Block& block, const char* name, StepKind kind, const Axis (&axes)[
 void cut_after(Block& block, int index, const void* address) {
   block.steps[index].buffers[Operand::kY] = address;
   for (int distance = 1; index + distance < block.size(); ++distance) {
-    auto& [name, wiring, layer, buffers] = block.steps[index + distance];
-    if (wiring.input == distance) buffers[Operand::kX] = address, wiring.input = 0;
-    if (wiring.residual == distance) buffers[Operand::kZ] = address, wiring.residual = 0;
+    Step& step = block.steps[index + distance];
+    if (step.wiring.input == distance) step.read_at(address);
+    if (step.wiring.residual == distance)
+      step.buffers[Operand::kZ] = address, step.wiring.residual = 0;
   }
 }
 
@@ -32,7 +34,29 @@ int entry_of(const Block& block, int index) {
   return index;
 }
 
+std::vector<Block> without_first_link(const Block& chain,
+                                      const std::function<void*(size_t)>& scratch) {
+  std::vector<Link> links = links_of(chain);
+  Block first = std::move(links.front().block);
+  links.erase(links.begin());
+  Step &maker = first.steps.back(), &reader = links.front().block.entry();
+  if (!chain.steps[first.size() - 1].has_place())
+    maker.buffers[Operand::kY] = scratch(extent_of(maker.layer, Operand::kY).bytes());
+  reader.offset = std::exchange(links.front().offset, 0);
+  reader.read_at(maker.buffers.output());
+  reader.offset = 0;
+  return {std::move(first), chain_of(std::move(links))};
+}
+
 }  // namespace
+
+void Step::read_at(const void* result) {
+  const int64_t bytes = offset * size_of(layer.types.input);
+  buffers[Operand::kX] = result ? static_cast<const char*>(result) - bytes : nullptr;
+  wiring.input = 0;
+}
+
+Step& Block::entry() { return steps[entry_of(*this, main_index())]; }
 
 int Block::main_index() const {
   int index = 0;
@@ -44,7 +68,7 @@ const void*& Block::address(std::string_view step, Operand operand) {
   int index = int(std::ranges::find(steps, step, &Step::name) - steps.begin());
   require(index < size(), "the problem has no step '", step, "'");
   if (operand == Operand::kX) index = entry_of(*this, index);
-  while (operand == Operand::kY && !steps[index].wiring.stored) ++index;
+  while (operand == Operand::kY && !steps[index].has_place()) ++index;
   return steps[index].buffers[operand];
 }
 
@@ -54,7 +78,7 @@ bool Block::has_constant_weights() const {
 
 double Block::flops() const {
   double total = 0;
-  for (const auto& [name, wiring, p, buffers] : steps) {
+  for (const auto& [name, wiring, p, buffers, offset] : steps) {
     const double pixels = p.transposed ? p.input_pixels() : p.output_pixels();
     if (wiring.kind == StepKind::kConv) total += 2 * pixels * extent_of(p, Operand::kW).elements;
   }
@@ -63,13 +87,15 @@ double Block::flops() const {
 
 double Block::bytes() const {
   double total = 0;
-  for (const auto& [name, wiring, p, buffers] : steps) {
+  for (const Step& step : steps) {
+    const auto& [name, wiring, p, buffers, offset] = step;
     const double pixels = p.output_pixels();
     const bool reads_residual =
         p.epilogue.residual != Residual::kNone && !p.residual_broadcast && !wiring.residual;
-    if (!wiring.input)
-      total += std::min<double>(p.input_pixels(), pixels * p.taps()) * p.channels *
-               size_of(p.types.input);
+    const int64_t made =
+        wiring.input ? Overlap((&step - wiring.input)->layer, p, offset).size() : 0;
+    total += std::min<double>(p.input_pixels(), pixels * p.taps()) * (p.channels - made) *
+             size_of(p.types.input);
     if (wiring.kind == StepKind::kConv) total += extent_of(p, Operand::kW).bytes();
     total += reads_residual * pixels * p.filters * size_of(p.types.weights);
     total += wiring.stored * pixels * (p.filters - p.store.dropped) * size_of(p.types.output);
@@ -100,18 +126,13 @@ ConvProblem shortcut_like(const ConvProblem& main, int64_t channels) {
   return layer;
 }
 
-void add_producer(Block& block, std::string name, const ConvProblem& layer) {
-  const int entry = entry_of(block, block.main_index());
-  block.steps[entry].wiring.input = entry + 1;
-  block.steps.insert(block.steps.begin(), {std::move(name), {.stored = false}, layer});
-}
-
 void add_expansion(Block& block, int64_t channels, const Activation& activation) {
   ConvProblem& main = block.steps[block.main_index()].layer;
   ConvProblem layer = dense_like(main, channels, main.channels, activation);
   for (int i = 0; i < 3; ++i) layer.axes[i].input = layer.axes[i].output = main.axes[i].input;
   std::swap(layer.input_gap, main.input_gap);
-  add_producer(block, "expand", layer);
+  block.steps[block.main_index()].wiring.input = block.main_index() + 1;
+  block.steps.insert(block.steps.begin(), {"expand", {.stored = false}, layer});
 }
 
 void add_shortcut(Block& block, int64_t channels, const Axis (&axes)[3]) {
@@ -167,6 +188,7 @@ void add_norm(Block& block, const NormStatistics& norm) {
 }
 
 std::vector<Block> take_apart(Block block, const std::function<void*(size_t)>& scratch) {
+  if (is_chain(block)) return without_first_link(block, scratch);
   if (block.makes_norm()) {
     cut_after(block, block.size() - 2, block.main().buffers.output());
     Block norm(block.steps.back().layer, block.steps.back().buffers);
@@ -201,7 +223,7 @@ Pool max_pool_of(const Step& step) {
 
 NormStatistics statistics_of(const Step& step) {
   using enum Operand;
-  const auto& [name, wiring, p, buffers] = step;
+  const auto& [name, wiring, p, buffers, offset] = step;
   return {.type = p.types.input,
           .batch = p.batch,
           .area = p.input_area(),

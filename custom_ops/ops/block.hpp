@@ -29,10 +29,17 @@ struct Step {
   Wiring wiring;
   ConvProblem layer;  // of any other kind: the types, the sizes, the window and `norm`
   ConvBuffers buffers;
+  int64_t offset = 0;  // the channel of its X at which the step that makes X starts
+
+  // Its result has an address from outside. A range has one even if it need not be written.
+  bool has_place() const { return wiring.stored || layer.output_gap; }
+  // Makes it load its X from memory, where the step that makes X has this result.
+  void read_at(const void* result);
 
   // Addresses do not count: they change from run to run, and no plan depends on them.
   bool operator==(const Step& other) const {
-    return layer == other.layer && wiring == other.wiring && name == other.name;
+    return layer == other.layer && wiring == other.wiring && offset == other.offset &&
+           name == other.name;
   }
 };
 
@@ -49,11 +56,13 @@ struct Block {
   int main_index() const;
   const Step& main() const { return steps[main_index()]; }
   const ConvProblem& layer() const { return main().layer; }
+  // The step that reads, from outside, the input that leads to the main one.
+  Step& entry();
 
   bool makes_norm() const { return steps.back().wiring.kind == StepKind::kNorm; }
 
   // The address of an operand of the step with this name. An X that an earlier step makes stands
-  // for that step's X, and a Y that is not stored for the next step's Y. Throws InvalidArgument.
+  // for that step's X, and a Y that has no place for the next step's Y. Throws InvalidArgument.
   const void*& address(std::string_view step, Operand operand);
 
   bool has_constant_weights() const;  // in every step
@@ -61,9 +70,6 @@ struct Block {
   // With each operand from outside, and each stored result, moved once.
   double bytes() const;
 };
-
-// Puts a convolution ahead, whose result takes the place of the block's input.
-void add_producer(Block& block, std::string name, const ConvProblem& layer);
 
 // The steps that the ops' attributes stand for. Each takes its types from the main step.
 // "expand": the input is a 1x1 convolution of a tensor of `channels`.
@@ -87,9 +93,9 @@ ConvProblem dense_like(const ConvProblem& other, int64_t channels, int64_t filte
 // The same for the step that add_shortcut() adds.
 ConvProblem shortcut_like(const ConvProblem& main, int64_t channels);
 
-// The parts, in order. A norm, or else a step ahead of the main one, comes off alone, since a
-// kernel may still take the rest whole. `scratch` gives aligned memory for the results that pass
-// between the parts.
+// The parts, in order. A chain's first link, a norm, or else a step ahead of the main one, comes
+// off alone, since a kernel may still take the rest whole. `scratch` gives aligned memory for the
+// results that pass between the parts.
 std::vector<Block> take_apart(Block block, const std::function<void*(size_t)>& scratch);
 
 Pool max_pool_of(const Step& step);

@@ -9,6 +9,7 @@
 
 #include "core/error.hpp"
 #include "ops/bytes/borders.hpp"
+#include "ops/chain.hpp"
 
 namespace onnxfuse {
 namespace {
@@ -21,6 +22,8 @@ struct Fields : ConvProblem {
   int64_t expand = 0, shortcut = 0, squeeze = 0, norm_group_channels = 0;
   Axis shortcut_axes[3], pool[3];
   Activation expand_activation, squeeze_activation, excite_activation;
+  bool stored = false;  // these two are a Link's
+  int64_t offset = 0;
 };
 
 // Calls visit(name, field) for every field, in the order of the text form.
@@ -77,6 +80,8 @@ template <class Problem, class Visit> void for_each_field(Problem& problem, Visi
   visit("activation_bounds", problem.quantization.after);
   visit("residual_grid", problem.quantization.residual);
   visit("output_grid", problem.quantization.output);
+  visit("stored", problem.stored);
+  visit("offset", problem.offset);
 }
 
 constexpr std::string_view kResiduals[] = {"None", "Add", "Mul"};
@@ -274,7 +279,7 @@ void check_quantization(const Fields& problem) {
 }
 
 // What a step takes from an earlier one must be that one's result as it is.
-void check_links(const Block& block) {
+void check_steps_fit(const Block& block) {
   for (const Step& step : block.steps) {
     const ConvProblem &reader = step.layer, &maker = (&step - step.wiring.input)->layer;
     if (!step.wiring.input) continue;
@@ -286,12 +291,6 @@ void check_links(const Block& block) {
                 std::ranges::equal(maker.axes, reader.axes, {}, &Axis::output, &Axis::input),
             "a step's input does not have the shape that the step before it makes");
   }
-}
-
-Fields fields_of(const ConvProblem& layer) {
-  Fields fields{layer};
-  if (layer.types.output != layer.types.weights) fields.output_type = layer.types.output;
-  return fields;
 }
 
 std::string written(const Fields& fields) {
@@ -309,7 +308,7 @@ std::string written(const Fields& fields) {
   return text.empty() ? "batch=1" : text;
 }
 
-Block read_fields(std::string_view text) {
+Link read_fields(std::string_view text) {
   Fields fields;
   while (!text.empty()) {
     std::string_view value = take(text, ' ');
@@ -334,15 +333,14 @@ Block read_fields(std::string_view text) {
   if (fields.squeeze)
     add_gate(block, fields.squeeze, fields.squeeze_activation, fields.excite_activation);
   if (fields.norm_group_channels) add_norm(block, fields.norm_group_channels, settings);
-  return block;
+  check_steps_fit(block);
+  return {std::move(block), fields.stored, fields.offset};
 }
 
-}  // namespace
-
-std::string to_text(const Block& block) {
-  std::string ahead;
-  Fields fields = fields_of(block.layer());
-  for (const auto& [name, wiring, layer, buffers] : block.steps) {
+Fields fields_of(const Block& block) {
+  Fields fields{block.layer()};
+  if (fields.types.output != fields.types.weights) fields.output_type = fields.types.output;
+  for (const auto& [name, wiring, layer, buffers, offset] : block.steps) {
     fields.aligned &= layer.aligned || name == "norm";  // whose operands are read one by one
     if (name == "norm") {
       fields.norm_group_channels = layer.group_channels(), fields.norm = layer.norm;
@@ -358,26 +356,31 @@ std::string to_text(const Block& block) {
       fields.squeeze = layer.filters, fields.squeeze_activation = layer.epilogue.first;
     } else if (name == "excite") {
       fields.excite_activation = layer.epilogue.first;
-    } else if (!name.empty() && wiring.kind == StepKind::kConv) {
-      ahead += written(fields_of(layer)).append(kThen);
     }
   }
-  return ahead + written(fields);
+  return fields;
+}
+
+}  // namespace
+
+std::string to_text(const Block& block) {
+  const std::vector<Link> links = links_of(block);
+  std::string text;
+  for (const Link& link : links) {
+    const bool is_last = &link == &links.back();
+    Fields fields = fields_of(link.block);
+    fields.stored = link.stored && !is_last, fields.offset = link.offset;
+    text.append(written(fields)).append(is_last ? "" : kThen);
+  }
+  return text;
 }
 
 Block block_from_text(std::string_view text) {
-  constexpr size_t kMostAhead = 7;
-  std::vector<Block> ahead;
+  std::vector<Link> links;
   for (size_t end; (end = text.find(kThen)) != text.npos; text.remove_prefix(end + kThen.size()))
-    ahead.push_back(read_fields(text.substr(0, end)));
-  require(ahead.size() <= kMostAhead, "a chain has over ", kMostAhead + 1, " convolutions");
-  Block block = read_fields(text);
-  for (; !ahead.empty(); ahead.pop_back()) {
-    require(ahead.back().size() == 1, "only a plain convolution can come before 'then'");
-    add_producer(block, join_text("conv", ahead.size()), ahead.back().layer());
-  }
-  check_links(block);
-  return block;
+    links.push_back(read_fields(text.substr(0, end)));
+  links.push_back(read_fields(text));
+  return chain_of(std::move(links));
 }
 
 }  // namespace onnxfuse

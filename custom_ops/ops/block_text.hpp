@@ -1,7 +1,7 @@
 // A block as one line of space-separated fields: the key of a tuning record.
 //
-// The steps that the ops' attributes stand for are fields of the main step. Any other convolution
-// ahead of it is written out in full, followed by " then ".
+// The steps that the ops' attributes stand for are fields of the main step. A chain's links
+// have " then " between them.
 #pragma once
 
 #include <string>

@@ -97,7 +97,7 @@ std::vector<Passes> options_for(const Block& block) {
 class Request {
  public:
   explicit Request(Block given) : block(std::move(given)) {
-    for (const auto& [name, wiring, layer, buffers] : block.steps)
+    for (const auto& [name, wiring, layer, buffers, offset] : block.steps)
       pattern_.push_back(
           {wiring.kind == StepKind::kNorm ? Features{} : features_of(layer), wiring});
   }

@@ -117,7 +117,7 @@ void keep_slabs_together(const Shape& shape, const ConvProblem& problem, Tiling&
 }
 
 void bind(Tiling& p, const Block& block, const Queue& queue) {
-  const auto& [name, wiring, problem, buffers] = block.main();
+  const auto& [name, wiring, problem, buffers, offset] = block.main();
   p.out = OutputStage(problem, buffers), p.weights = buffers.get(Operand::kW);
   p.constant_weights = block.has_constant_weights();
   p.sums = has_gate(block) ? static_cast<float*>(queue.workspace) : nullptr;

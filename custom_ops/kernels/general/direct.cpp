@@ -14,7 +14,7 @@ std::optional<Schedule> schedule(const Variant&, const Block& block, const Devic
 }
 
 void run(const Variant&, Schedule& plan, const Block& block, const Queue& queue) {
-  const auto& [name, wiring, problem, buffers] = block.main();
+  const auto& [name, wiring, problem, buffers, offset] = block.main();
   launch(function_for(problem.types.weights), {dim3(plan.blocks), dim3(kThreads)}, queue.device,
          queue.stream, problem, buffers);
 }

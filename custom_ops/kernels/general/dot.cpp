@@ -18,7 +18,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
 }
 
 void run(const Variant&, Schedule& plan, const Block& block, const Queue& queue) {
-  const auto& [name, wiring, problem, buffers] = block.main();
+  const auto& [name, wiring, problem, buffers, offset] = block.main();
   const Params p{OutputStage(problem, buffers),
                  buffers.get(Operand::kX),
                  buffers.get(Operand::kW),

@@ -79,7 +79,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
 }
 
 void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
-  const auto& [name, wiring, problem, buffers] = block.main();
+  const auto& [name, wiring, problem, buffers, offset] = block.main();
   Params& p = plan.params;
   p.out = OutputStage(problem, buffers);
   if (variant.pools) p.out.output = block.steps.back().buffers.output();

@@ -38,7 +38,7 @@ std::optional<Schedule> schedule(const Variant&, const Block& block, const Devic
 }
 
 void run(const Variant&, Schedule& plan, const Block& block, const Queue& queue) {
-  const auto& [name, wiring, problem, buffers] = block.main();
+  const auto& [name, wiring, problem, buffers, offset] = block.main();
   char* const weights = static_cast<char*>(queue.workspace) + plan.matrix_bytes;
   Params p{.source = stem::Source(problem),
            .weights = buffers.get(Operand::kW),

@@ -66,7 +66,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
 }
 
 void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
-  const auto& [name, wiring, problem, buffers] = block.main();
+  const auto& [name, wiring, problem, buffers, offset] = block.main();
   Params& p = plan.params;
   p.out = OutputStage(problem, buffers);
   p.input = buffers.get(Operand::kX), p.weights = buffers.get(Operand::kW);

@@ -12,7 +12,7 @@ namespace onnxfuse::sm90 {
 namespace {
 
 void describe_tensors(const Variant& variant, const Schedule& plan, const Block& block, Params& p) {
-  const auto& [name, wiring, problem, buffers] = block.main();
+  const auto& [name, wiring, problem, buffers, offset] = block.main();
   const DataType type = problem.types.weights;
   const int box = p.chunk_channels;
   const int64_t channels = problem.group_channels();

@@ -61,7 +61,7 @@ void describe_taps(const Schedule& plan, Params& p) {
 }
 
 Transform transform_of(const Schedule& plan, const Step& step) {
-  const auto& [name, wiring, problem, buffers] = step;
+  const auto& [name, wiring, problem, buffers, offset] = step;
   Transform transform{.warps = plan.transform_warps,
                       .changes_values = problem.prologue.any(),
                       .scale = buffers.get<float>(Operand::kInputScale),
