@@ -120,4 +120,6 @@ class Layout:
         stored.in_region = True
         if is_last and tensor.original:
             stored.origin = TensorOrigin(tensor.name, channels_last=True)
+        elif is_last and tensor.origin and not tensor.origin.channels_last:
+            stored.origin = TensorOrigin(tensor.origin.name, channels_last=True)
         return stored

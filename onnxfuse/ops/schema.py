@@ -308,6 +308,8 @@ class TensorOrigin:
     To recover the original value, drop the `holes` from the last axis and keep the first `channels`
     entries that are left (all of them if `channels` is None). Then move that axis to position 1 if
     `channels_last` is set. The element type may be narrower than the original's.
+
+    Where the original's tensor is quantized, this one holds what its DequantizeLinear gives.
     """
 
     name: str
@@ -315,20 +317,24 @@ class TensorOrigin:
     channels: int | None = None
     #: The start and end of each run of padding that lies between real channels.
     holes: tuple[tuple[int, int], ...] = ()
+    #: The scale and the zero point, if the tensor holds its values as bytes.
+    grid: tuple[float, ...] = ()
 
 
 def record_origins(node: onnx.NodeProto, origins: dict[str, TensorOrigin]) -> None:
     """Store the origins of a node's outputs, by output name, as JSON in its metadata."""
     records = {name: asdict(origin) for name, origin in origins.items()}
     for record in records.values():
-        if not record["holes"]:  # Versions that know no holes can then read it.
-            del record["holes"]
+        for late in ("holes", "grid"):
+            if not record[late]:  # Versions that do not know it can then read the rest.
+                del record[late]
     node.metadata_props.add(key=ORIGINS_KEY, value=json.dumps(records))
 
 
 def _read_origin(record: dict[str, Any]) -> TensorOrigin:
     holes = tuple((index(start), index(end)) for start, end in record.pop("holes", ()))
-    return TensorOrigin(**record, holes=holes)
+    scale, zero = map(float, record.pop("grid", (0, 0)))
+    return TensorOrigin(**record, holes=holes, grid=(scale, zero) if scale else ())
 
 
 def tensor_origins(model: onnx.ModelProto) -> dict[str, TensorOrigin]:

@@ -191,6 +191,7 @@ class _Check:
                     break
             else:
                 result = self._stirred(result, trial, tally)
+                self._follow_quantized(samples[0], tally)
         except OriginalError:
             raise
         except OptimizedError as error:
@@ -205,7 +206,17 @@ class _Check:
         self._samples = self._samples or samples
         status, reason = tally.conclude(guessed, is_supplied)
         outputs, choices = tuple(tally.outputs.values()), tuple(tally.choices.values())
-        return replace(result, status=status, reason=reason, outputs=outputs, choices=choices)
+        result = replace(result, outputs=outputs, choices=choices)
+        return replace(
+            result, status=status, reason=reason, quantized=tuple(tally.quantized.values())
+        )
+
+    def _follow_quantized(self, sample: Feeds, tally: Tally) -> None:
+        """Judges each layer of a quantized model by itself. Given bounds are for the outputs."""
+        if (followed := self._pair.followable) and not (tally.has_failed or self._tolerance):
+            self._planned += _STEPS_IN_A_TRIAL - 1
+            trial = Trial(self._pair, [sample], None, self._step, followed=followed)
+            tally.add_followed(judge_trial(trial), {c.tensor for c in followed})
 
     def _stirred(self, result: Verification, trial: Trial, tally: Tally) -> Verification:
         """Runs what lies behind the thresholds that let nothing through."""

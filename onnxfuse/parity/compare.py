@@ -63,6 +63,10 @@ class Magnitude:
     rms: Array
     peak: Array
 
+    def evened(self) -> "Magnitude":
+        """No slice below the whole. A quantized tensor's steps are as large in its faint slices."""
+        return Magnitude(*(np.maximum(measure, measure[0]) for measure in (self.rms, self.peak)))
+
 
 @dataclass(frozen=True)
 class Difference:

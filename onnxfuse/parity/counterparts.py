@@ -51,6 +51,9 @@ class Counterpart:
             for start, end in self.origin.holes:
                 is_real[start:end] = False
             stored = stored[..., is_real][..., : self.origin.channels]
+        if self.origin is not None and self.origin.grid:
+            scale, zero = map(np.float32, self.origin.grid)
+            stored = (stored - zero) * scale
         return stored.transpose(self.order(stored, like))
 
 

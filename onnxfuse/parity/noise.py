@@ -57,7 +57,7 @@ class _Jury:
     def _random_tensors(self) -> set[str]:
         """A new session starts its generators afresh, so the repeats share one."""
         trial, pair = self._trial, self._pair
-        program = pair.sandbox.prepare(pair.probed_reference(trial.watched, trial.pins[0]))
+        program = pair.sandbox.prepare(trial.reference())
         feeds = pair.reference_feeds(trial.samples, trial.pins)
         return {
             name
@@ -72,8 +72,7 @@ class _Jury:
             return
         trial, pair, sandbox = self._trial, self._pair, self._pair.sandbox
         with runtime_errors():
-            reference = pair.probed_reference(trial.watched, trial.pins[0])
-            noisy = NoisyModel(reference, pair.flow, self._arithmetic, pair.kept_quantizers)
+            noisy = NoisyModel(trial.reference(), pair.flow, self._arithmetic, pair.kept_quantizers)
         program, feeds = (
             sandbox.prepare(noisy.model),
             pair.reference_feeds(trial.samples, trial.pins),
@@ -95,7 +94,9 @@ class _Jury:
         for sample, name in dict.fromkeys((case.sample, case.name) for case in cases):
             expected, moved = self._trial.expected[sample][name], results[sample].get(name)
             if moved is not None and moved.shape == expected.shape and expected.size:
-                self._draws[sample, name].append(deviation(expected, moved))
+                noise = deviation(expected, moved)
+                is_stepped = self._trial.followed and name in self._pair.quantized.copies
+                self._draws[sample, name].append(noise.evened() if is_stepped else noise)
 
     def _allow_for_rewrites(self, cases: Sequence[Case]) -> None:
         """The rewrites may change the original's own arithmetic, as they do a quantized model's."""

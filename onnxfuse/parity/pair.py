@@ -7,16 +7,17 @@ from onnx import TensorProto
 
 from onnxfuse.files.protos import all_nodes, subgraphs
 from onnxfuse.harness.arrays import Array, Feeds, Results
-from onnxfuse.harness.programs import AS_WRITTEN, Setting
+from onnxfuse.harness.programs import Setting
 from onnxfuse.harness.runner import LoadError, runtime_errors
 from onnxfuse.harness.sandbox import Sandbox
 from onnxfuse.ir.operator_form import in_pairs
 from onnxfuse.ops.exact_bodies import restore_bodies
 from onnxfuse.parity import probes, rounding
-from onnxfuse.parity.counterparts import Counterparts, Twin
+from onnxfuse.parity.counterparts import Counterpart, Counterparts, Twin
 from onnxfuse.parity.flow import Flow
+from onnxfuse.parity.quantized import QuantizedTensors
 
-#: Values for the tensors that choices read, by name, to use in place of the computed ones.
+#: Values for the tensors that choices read, and for quantized ones, to use in place of the computed ones.
 Pins = Mapping[str, Array]
 
 
@@ -47,14 +48,26 @@ class Pair:
         self.kept_quantizers = {
             node.output[0] for node in all_nodes(optimized) if node.op_type == "QuantizeLinear"
         }
+        self.quantized = QuantizedTensors(self.reference.graph, self.flow.data)
+        #: The quantized tensors at which the original can go on from the optimized model's values.
+        self.followable = [
+            counterpart
+            for counterpart in self.quantized.among(self.counterparts)
+            if self.unsettled.isdisjoint(self.flow.behind.get(counterpart.tensor, ()))
+        ]
         #: As users run the optimized model.
         self.served = Setting(device, tf32=precision != "fp32", rewrites=True)
 
-    def probed_reference(self, watched: Iterable[str], pins: Pins) -> onnx.ModelProto:
+    def probed_reference(
+        self, watched: Iterable[str], pins: Pins, followed: Iterable[Counterpart] = ()
+    ) -> onnx.ModelProto:
         readers = []
         for twin in self.twins:
             readers += [(twin.choice.position, n) for n in twin.choice.inputs if n in pins]
             readers += [r for c in twin.ranks if c.tensor in pins for r in self._readers(c.tensor)]
+        copies = {name for c in followed for name in self.quantized.copies[c.tensor]} & pins.keys()
+        for position, node in enumerate(self.reference.graph.node if copies else ()):
+            readers += [(position, name) for name in copies.intersection(probes.reads(node))]
         fed = probes.with_fed(self.reference, readers, _fed(pins, self.flow.types))
         return probes.with_outputs(fed, watched)
 
@@ -63,16 +76,6 @@ class Pair:
             probes.widened_feeds(feeds) | _fed(values, self.flow.types)
             for feeds, values in zip(samples, pins, strict=True)
         ]
-
-    def run_reference(
-        self,
-        samples: Sequence[Feeds],
-        watched: Iterable[str],
-        pins: Sequence[Pins],
-        setting: Setting = AS_WRITTEN,
-    ) -> list[Results]:
-        program = self.sandbox.prepare(self.probed_reference(watched, pins[0]), setting)
-        return self.sandbox.run(program, self.reference_feeds(samples, pins))
 
     def run_optimized(
         self,

@@ -11,7 +11,7 @@ from onnxfuse.report import printable
 
 Status = Literal["passed", "failed", "not verified"]
 
-_CHOICES_SHOWN = 3
+_TENSORS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,8 @@ class Verification:
     samples: int = 0
     failed_sample: int | None = None
     notes: tuple[str, ...] = ()
+    #: The quantized tensors of the first sample, each made from the same ones before it.
+    quantized: tuple[Comparison, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -85,7 +87,7 @@ class Verification:
     def to_dict(self) -> dict[str, Any]:
         result = {**asdict(self), "passed": self.passed, "checked": self.checked}
         # JSON has no infinity, which is the relative error against an all-zero reference.
-        for kind in ("outputs", "choices"):
+        for kind in ("outputs", "choices", "quantized"):
             result[kind] = [
                 {key: None if value == math.inf else value for key, value in comparison.items()}
                 for comparison in result[kind]
@@ -104,10 +106,13 @@ class Verification:
         if self.cpu_nodes:
             lines.append(f"  Ran on the CPU instead: {', '.join(self.cpu_nodes)}")
         lines += [f"  {output.name}: {_describe(output)}" for output in self.outputs]
-        if self.choices:
-            lines.append(f"  Tensors that go into choices: {len(self.choices)}, the worst first")
-            worst = sorted(self.choices, key=_severity, reverse=True)[:_CHOICES_SHOWN]
-            lines += [f"    {choice.name}: {_describe(choice)}" for choice in worst]
+        for title, inner in (
+            ("Tensors that go into choices", self.choices),
+            ("Quantized tensors", self.quantized),
+        ):
+            lines += [f"  {title}: {len(inner)}, the worst first"] * bool(inner)
+            worst = sorted(inner, key=_severity, reverse=True)[:_TENSORS_SHOWN]
+            lines += [f"    {tensor.name}: {_describe(tensor)}" for tensor in worst]
         lines += [f"  Note: {note}" for note in self.notes]
         if self.layers:
             lines.append(f"Layers compared: {self.layers.compared}")

@@ -1,11 +1,14 @@
 """Runs both models on some samples, and lines up every tensor that matters.
 
 The optimized model runs freely. The original is then given the very numbers that the optimized
-model chose by, so both choose alike. Those numbers are judged as outputs are.
+model chose by, so both choose alike. Those numbers are judged as outputs are. Quantized tensors
+can be followed in the same way.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+
+import onnx
 
 from onnxfuse.harness.arrays import Array, Feeds, Results
 from onnxfuse.harness.programs import AS_WRITTEN, Setting
@@ -58,9 +61,10 @@ class Trial:
         *,
         forced: Sequence[Forced] = (),
         layers: Sequence[Counterpart] = (),
+        followed: Sequence[Counterpart] = (),
     ) -> None:
         self.pair, self.samples, self.tolerance, self.progress = pair, samples, tolerance, progress
-        self.forced, self.layers = forced, layers
+        self.forced, self.layers, self.followed = forced, layers, followed
         self.cases: list[Case] = []
         self.notes: list[str] = []
         self.launches: list[native.Launch] = []
@@ -68,7 +72,7 @@ class Trial:
 
         self._read = [counterpart for twin in pair.twins for counterpart in twin.inputs]
         frontier = filter(None, map(pair.counterparts.find, pair.flow.frontier))
-        self._inner = list({c.tensor: c for c in (*frontier, *self._read)}.values())
+        self._inner = list({c.tensor: c for c in (*frontier, *followed, *self._read)}.values())
         # The GPU may take another of several equal values.
         self._ranks = {c: twin for twin in pair.twins for c in twin.ranks if pair.device == "cuda"}
         self._watched = [*self._inner, *self._read, *self._ranks, *layers]
@@ -85,18 +89,22 @@ class Trial:
         progress("running the optimized model")
         pins = [{f.counterpart.stored: f.stored_values for f in forced}] * len(samples)
         self.actual = self._run_optimized(self._watched, pins, emulated=pair.device == "cpu")
-        if self._read and not self._follow_choices():
+        if (self._read or followed) and not self._follow():
             return
         for sample, results in enumerate(self.actual):
             self._add_outputs(sample, results, pair.outputs)
             inner = (c for c in (*self._inner, *self._ranks) if c.tensor not in pair.outputs)
             self.cases += [self._inner_case(sample, c) for c in (*inner, *layers)]
-        if not (layers or forced) and (self._watched or pair.device == "cpu"):
+        if not (layers or forced or followed) and (self._watched or pair.device == "cpu"):
             progress("running it with default options")
             self._serve()
 
     def run_reference(self, setting: Setting = AS_WRITTEN) -> list[Results]:
-        return self.pair.run_reference(self.samples, self.watched, self.pins, setting)
+        sandbox, feeds = self.pair.sandbox, self.pair.reference_feeds(self.samples, self.pins)
+        return sandbox.run(sandbox.prepare(self.reference(), setting), feeds)
+
+    def reference(self) -> onnx.ModelProto:
+        return self.pair.probed_reference(self.watched, self.pins[0], self.followed)
 
     def stored(self, sample: int, counterpart: Counterpart) -> Array:
         """A watched tensor as the optimized model computed it."""
@@ -124,7 +132,7 @@ class Trial:
         self.launches = results[0].launches
         return results
 
-    def _follow_choices(self) -> bool:
+    def _follow(self) -> bool:
         """Runs the original again on the optimized model's numbers, unless they are unfit."""
         first = [c for c in self._inner if c.tensor not in self.pair.flow.behind]
         for sample, pins in enumerate(self.pins):
@@ -135,6 +143,9 @@ class Trial:
                     self.cases.append(Case(sample, inner.tensor, found, inner))
             for counterpart in (*self._read, *self._ranks):
                 pins.setdefault(counterpart.tensor, self.restored(sample, counterpart))
+            for counterpart in self.followed:
+                copies = self.pair.quantized.copies[counterpart.tensor]
+                pins |= dict.fromkeys(copies, self.restored(sample, counterpart))
         if self.cases:
             return False
         try:

@@ -22,11 +22,20 @@ class Tally:
     flow: Flow
     outputs: dict[str, Comparison] = field(default_factory=dict)
     choices: dict[str, Comparison] = field(default_factory=dict)
+    quantized: dict[str, Comparison] = field(default_factory=dict)
 
     def add(self, judged: Iterable[tuple[Case, Comparison]]) -> None:
         for case, comparison in judged:
             table = self.choices if case.inner else self.outputs
             table[case.name] = max(table.get(case.name, comparison), comparison, key=_weight)
+
+    def add_followed(self, judged: Sequence[tuple[Case, Comparison]], names: set[str]) -> None:
+        """Of a trial that followed these quantized tensors. What lies behind one of them is shown
+        to be right only if that one is."""
+        self.quantized = {case.name: found for case, found in judged if case.name in names}
+        is_firm = all(found.verdict != "unjudged" for found in self.quantized.values())
+        rest = (pair for pair in judged if not (pair[0].inner and pair[0].name in names))
+        self.add(pair for pair in rest if is_firm or pair[1].verdict == "mismatch")
 
     @property
     def has_failed(self) -> bool:
@@ -64,7 +73,9 @@ class Tally:
 
     def _labelled(self) -> list[tuple[str, Comparison]]:
         """Causes come before their effects."""
+        wrong = (c for c in self.quantized.values() if c.verdict == "mismatch")
         return [
+            *((f"quantized tensor {comparison.name!r}", comparison) for comparison in wrong),
             *(
                 (f"tensor {name!r}, which goes into a choice", c)
                 for name, c in self.choices.items()

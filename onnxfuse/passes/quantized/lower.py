@@ -5,6 +5,7 @@ nothing reads are dropped at the end, and the passes that follow see only what i
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def lower_quantized(graph: Graph) -> None:
         return
     grids = model_grids(graph)
     layers = _layers(graph, grids)
-    writer = _Writer(graph, stored_grids(graph, grids, layers))
+    writer = _Writer(graph, grids, stored_grids(graph, grids, layers))
     by_last_node = {(layer.nodes or [layer.conv])[-1]: layer for layer in layers}
     absorbed = {node for layer in layers for node in (layer.conv, *layer.nodes)}
     for node in list(graph.nodes):
@@ -44,12 +45,16 @@ def lower_quantized(graph: Graph) -> None:
 
 def _take_clip(reader: Node) -> None:
     """A Requantize clamps as the Clip that gave it its grid does."""
+    unclamped: list[Variable] = []
     while (node := reader.inputs[0].producer) is not None and reader.inputs[0].sole_reader:
         if node.grid is not None:
             reader.inputs[0] = node.inputs[0]
+            for tensor in unclamped:
+                tensor.origin, tensor.original = None, False
         if node.kind != "Transpose":
             return
         reader = node
+        unclamped += node.outputs
 
 
 def _layers(graph: Graph, grids: dict[Tensor, Grid]) -> list[Layer]:
@@ -89,8 +94,8 @@ def _clamp(name: str, bounds: Bounds, grid: Grid | None = None) -> dict[str, Any
 
 
 class _Writer:
-    def __init__(self, graph: Graph, wanted: dict[Tensor, Grid]) -> None:
-        self._graph, self._wanted = graph, wanted
+    def __init__(self, graph: Graph, own: dict[Tensor, Grid], wanted: dict[Tensor, Grid]) -> None:
+        self._graph, self._own, self._wanted = graph, own, wanted
         #: The bytes that a layer has made of each float tensor, or that were moved from those.
         self._stored: dict[Tensor, tuple[Variable, Grid]] = {}
         self._converted: dict[tuple[Tensor, Grid], Variable] = {}
@@ -166,6 +171,7 @@ class _Writer:
         if (tensor, grid) not in self._converted:
             y = self._converted[tensor, grid] = self._variable(tensor, onnx.TensorProto.UINT8)
             attrs = {"output_grid": grid.attribute, **_clamp("activation", grid.bounds, grid)}
+            self._record_origin(tensor, y, grid)
             if tensor in self._stored:
                 tensor, source = self._stored[tensor]
                 attrs["input_grid"] = source.attribute
@@ -179,10 +185,18 @@ class _Writer:
 
     def _store(self, y: Variable, stored: Variable, grid: Grid) -> None:
         self._stored[y] = stored, grid
+        self._record_origin(y, stored, grid)
         attrs: dict[str, Any] = {"input_grid": grid.attribute}
         if _channels(stored) != _channels(y):
             attrs |= {"input_start": 0, "input_channels": _channels(y)}
         self._graph.add(schema.REQUANTIZE, [stored, None, self._float16()], [y], attrs)
+
+    def _record_origin(self, y: Tensor, stored: Variable, grid: Grid) -> None:
+        """Bytes on a later tensor's grid may be coarser than `y`, or clamped further."""
+        own = self._own.get(y)
+        if y.origin and own and own.scale == grid.scale and grid.holds(own.bounds):
+            origin = replace(y.origin, channels=_channels(y), grid=tuple(grid.attribute))
+            stored.origin = stored.origin or origin
 
     def _variable(self, like: Tensor, dtype: int) -> Variable:
         shape = (*(like.shape or ())[:-1], padded(_channels(like)))

@@ -13,6 +13,7 @@ import onnx
 from onnxfuse.analysis.numerics import numpy_type
 from onnxfuse.ir.graph import FLOAT_TYPES, Array, Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ops.grid import Bounds, Grid
+from onnxfuse.ops.schema import TensorOrigin
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # The lowest and the highest value of each.
@@ -137,7 +138,7 @@ def _float_twin(
             return None
         x = _float_twin(graph, node.inputs[0], grid, twins, reach - 1)
         if x is not None and stored not in twins:
-            outputs = [graph.variable(f"{y.name}_values", x.dtype, y.shape) for y in node.outputs]
+            outputs = [_values_of(graph, y, x.dtype) for y in node.outputs]
             graph.add(node.op, [x, *node.inputs[1:]], outputs, node.attrs).source = node.source
             twins |= zip(node.outputs, outputs, strict=True)
         return x and twins[stored]
@@ -146,11 +147,18 @@ def _float_twin(
         return None
     if stored not in twins:
         x = _before_widening(node.inputs[0])
-        twins[stored] = y = graph.variable(f"{stored.name}_values", x.dtype, x.shape)
+        twins[stored] = y = _values_of(graph, stored, x.dtype)
+        y.shape = x.shape
         clip = graph.add("Clip", [x], [y])
         clip.keep_fp32 = node.keep_fp32
         set_grid(graph, clip, grid)
     return twins[stored]
+
+
+def _values_of(graph: Graph, stored: Tensor, dtype: int) -> Variable:
+    values = graph.variable(f"{stored.name}_values", dtype, stored.shape)
+    values.origin = TensorOrigin(stored.name) if stored.original else None
+    return values
 
 
 def set_grid(graph: Graph, clip: Node, grid: Grid) -> None:
