@@ -3,8 +3,9 @@
 import numbers
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import onnx
 
@@ -197,8 +198,12 @@ def optimize(
     uint8_input: Uint8Input | None = None,
     fp16_outputs: bool = False,
     function_bodies: bool = True,
+    spare: Callable[[onnx.ModelProto, Report], Mapping[str, str]] = lambda *_: {},
 ) -> OptimizeResult:
-    """`onnxfuse.optimize`, for a model that needs no calibration."""
+    """`onnxfuse.optimize`, for a model that needs no calibration.
+
+    At `keep`, `spare` names the quantized convs that are to run on floats, and says why.
+    """
     precision, sizes = checked_precision(precision), checked_shapes(shapes)
     patterns = (keep_fp32,) if isinstance(keep_fp32, str) else tuple(keep_fp32)
     report = Report(precision)
@@ -214,6 +219,7 @@ def optimize(
         return _finish(load_model(original), report, function_bodies)
     patterns = with_function_bodies(original, patterns)
     context = Context({}, report, patterns, _ELEMENT_TYPES.get(precision, 0), block_fusion)
+    context.spared = spare(adapted, report) if precision == "keep" else {}
     header, graph = import_model(in_pairs(adapted), context)
     outline = outline_of(adapted)
     del original, adapted  # A model that was read from a file is freed here.
@@ -269,6 +275,20 @@ def in_plain_float32(
         convert(graph, FLOAT)
     kept = {tensor.name for node in graph.nodes if node.keep_fp32 for tensor in node.outputs}
     return export_model(header, graph, frozen=False), kept
+
+
+def laid_out(
+    model: onnx.ModelProto, sizes: Mapping[str, Sequence[int]], keep_fp32: Sequence[str]
+) -> Graph:
+    """A quantized model's graph, as it is when its layers are put on bytes."""
+    context = Context({}, keep_fp32=with_function_bodies(model, tuple(keep_fp32)))
+    _, graph = import_model(in_pairs(model), context)
+    spread_keeping(graph)
+    if _prepare(graph, sizes, _OLDEST_OPSET):
+        _read_quantized(graph, "keep")
+        for phase in takewhile(lambda phase: phase.name != "quantized", PHASES):
+            phase.run(graph)
+    return graph
 
 
 def _prepare(graph: Graph, sizes: Mapping[str, Sequence[int]], opset: int) -> bool:

@@ -1,70 +1,38 @@
-"""Which convs of a float model gain from int8, and where their pairs belong.
+"""Where the pairs of a float model's convs belong: where the layer before can write bytes."""
 
-Bytes pay where the layer before can write them from its epilogue. A pass of its own to make them
-costs more than a light layer saves.
-"""
-
-import math
 from collections.abc import Collection, Container, Mapping
 
 import numpy as np
 import onnx
 
-from onnxfuse.analysis.convs import STEM_CHANNELS
 from onnxfuse.calibration.scheme import Scheme
 from onnxfuse.ops.grid import HIGHEST_BYTE, Bounds
 
 # These pass bytes on as they are, so their tensors share one grid.
 MOVES = ("Concat", "MaxPool", "Resize", "Slice", "Split")
 _EPILOGUE = ("Clip", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid")
-_PER_PIXEL = (*_EPILOGUE, "Add", "BatchNormalization", "Conv", "Mul")
-# The multiply-adds for each input element from which a layer pays for that pass.
-_HEAVY = 2048
 _SMALLEST_SCALE = float(np.finfo(np.float16).tiny)
 
 
 class Placement:
     """Of a model from `in_plain_float32`. Convs go by their results' names."""
 
-    def __init__(self, plain: onnx.ModelProto, kept: Container[str]) -> None:
+    def __init__(self, plain: onnx.ModelProto) -> None:
         self._nodes = list(plain.graph.node)
-        self._weights = {tensor.name: tuple(tensor.dims) for tensor in plain.graph.initializer}
+        self._weights = {tensor.name for tensor in plain.graph.initializer}
         self._makers = {name: node for node in self._nodes for name in node.output}
         self._readers: dict[str, list[onnx.NodeProto]] = {}
         for node in self._nodes:
             for name in node.input:
                 self._readers.setdefault(name, []).append(node)
-        self._kept = kept
-        self._pooled: set[str] = set()
+        convs = (node for node in self._nodes if node.op_type == "Conv" and not node.domain)
+        #: Those that have constant weights.
+        self.convs = [node.output[0] for node in convs if node.input[1] in self._weights]
         #: The most convs on a path to each tensor.
         self._depths: dict[str, int] = {}
         for node in self._nodes:
             depth = self._depths.get(self._deepest(node), 0) + (node.op_type == "Conv")
             self._depths |= dict.fromkeys(node.output, depth)
-            inputs = {name for name in node.input if name and name not in self._weights}
-            if _pools_globally(node) or (node.op_type in _PER_PIXEL and inputs <= self._pooled):
-                self._pooled.update(node.output)
-
-    def choose(self, excluded: Container[str] = ()) -> tuple[list[str], dict[str, str]]:
-        """The convs that gain, and why each other one does not."""
-        chosen: list[str] = []
-        reasons: dict[str, str] = {}
-        in_epilogue: set[str] = set()
-        free: set[str] = set()
-        for node in self._nodes:
-            y = node.output[0]
-            if node.op_type == "Conv" and node.input[1] in self._weights:
-                reason = self._obstacle(node, node.input[0] in free)
-                chosen += [y] * (reason is None and y not in excluded)
-                reasons |= {y: reason} if reason else {}
-                if reason is None or self._is_stem(node):
-                    in_epilogue.add(y)
-            elif self._joins_epilogue(node, in_epilogue):
-                in_epilogue.add(y)
-            elif (sources := self._moved(node)) and free.issuperset(sources):
-                free.update(node.output)
-            free.update(in_epilogue.intersection(node.output))
-        return chosen, reasons
 
     def scheme(self, convs: Collection[str], ranges: Mapping[str, Bounds]) -> Scheme:
         tensors = [self._makers[name].input[0] for name in convs]
@@ -84,39 +52,8 @@ class Placement:
                 grids |= dict.fromkeys(sources, _grid(min(*lows, 0), max(*highs, 0)))
         return Scheme(list(convs), grids)
 
-    def _obstacle(self, conv: onnx.NodeProto, is_input_free: bool) -> str | None:
-        filters, _, *kernel = self._weights[conv.input[1]]
-        if conv.output[0] in self._kept:
-            return "it matches a keep-fp32 pattern"
-        if self._is_stem(conv):
-            return "it is a stem, which is faster in fp16"
-        if conv.input[0] in self._pooled:
-            return "its input is a single pixel"
-        if self._is_depthwise(conv) or self._feeds_depthwise(conv.output[0]):
-            return "a depthwise convolution and its expansion are faster in fp16"
-        if not is_input_free and math.prod(kernel) * filters // _group(conv) < _HEAVY:
-            return "quantizing its input would cost more than it saves"
-        return None
-
     def _deepest(self, node: onnx.NodeProto) -> str:
         return max(node.input, key=lambda name: self._depths.get(name, 0), default="")
-
-    def _is_stem(self, conv: onnx.NodeProto) -> bool:
-        return bool(self._weights[conv.input[1]][1] * _group(conv) <= STEM_CHANNELS)
-
-    def _is_depthwise(self, node: onnx.NodeProto) -> bool:
-        weight = self._weights.get(node.input[1]) if node.op_type == "Conv" else None
-        return weight is not None and weight[1] == 1 < _group(node)
-
-    def _feeds_depthwise(self, tensor: str) -> bool:
-        return any(
-            self._is_depthwise(node)
-            or (
-                (node.op_type in (*_EPILOGUE, "BatchNormalization", "Mul"))
-                and self._feeds_depthwise(node.output[0])
-            )
-            for node in self._readers.get(tensor, ())
-        )
 
     def _joins_epilogue(self, node: onnx.NodeProto, in_epilogue: Container[str]) -> bool:
         inside = [name in in_epilogue for name in node.input if name and name not in self._weights]
@@ -148,15 +85,6 @@ class Placement:
                 linked = [*self._moved(node), *node.output] if self._moved(node) else []
                 family += [x for x in dict.fromkeys(linked) if name in linked and x not in family]
         return family
-
-
-def _pools_globally(node: onnx.NodeProto) -> bool:
-    """A ReduceMean ahead of a conv is nearly always a squeeze. Any other only loses its gain."""
-    return node.op_type in ("GlobalAveragePool", "GlobalMaxPool", "ReduceMean")
-
-
-def _group(conv: onnx.NodeProto) -> int:
-    return next((a.i for a in conv.attribute if a.name == "group"), 1)
 
 
 def _grid(low: float, high: float) -> tuple[float, int]:

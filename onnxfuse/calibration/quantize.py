@@ -1,5 +1,6 @@
 """From a float model and samples to a quantized model, with the layers that it spares."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import onnx
 
 from onnxfuse.analysis.kept import with_function_bodies
 from onnxfuse.calibration.accuracy import Accuracy, Judge
+from onnxfuse.calibration.gains import Gains
 from onnxfuse.calibration.placement import Placement
 from onnxfuse.calibration.ranges import ranges_of
 from onnxfuse.calibration.scheme import with_scheme
@@ -54,6 +56,7 @@ def quantize(
     fp16_outputs: bool,
     patterns: Sequence[str],
     data: InputSource,
+    gains: Gains,
     progress: Progress,
 ) -> Quantized:
     if is_optimized(original):
@@ -63,11 +66,22 @@ def quantize(
     adapted = with_interface(original, image, fp16_outputs)
     patterns = with_function_bodies(original, tuple(patterns))
     plain, kept = in_plain_float32(adapted, patterns)
-    placement, first = Placement(plain, kept), Samples()
+    placement, first = Placement(plain), Samples()
     samples = _watched(_one_by_one(data, input_specs(plain), first), first, progress)
-    chosen, reasons = placement.choose()
-    if not chosen:
-        next(samples)  # Bad data is an error, even where it is not needed.
+    samples = itertools.chain([next(samples)], samples)
+    shapes = {name: array.shape for name, array in first.feeds[0].items()}
+    reasons = {conv: "it matches a keep-fp32 pattern" for conv in placement.convs if conv in kept}
+
+    def choose() -> tuple[list[str], Sequence[str]]:
+        """Of the convs that have no reason against them yet."""
+        progress("timing each layer", 0, 1)
+        convs = [conv for conv in placement.convs if conv not in reasons]
+        judgement = gains.judge(_draft(plain, placement, convs), sample=shapes, is_draft=True)
+        named = ((conv, judgement.spared.get(f"{conv}_fused")) for conv in convs)
+        reasons.update((conv, reason) for conv, reason in named if reason)
+        return [conv for conv in convs if conv not in reasons], judgement.notes
+
+    chosen, notes = choose()
     ranges = ranges_of(plain, samples) if chosen else {}
 
     def quantized(convs: Sequence[str]) -> onnx.ModelProto:
@@ -79,23 +93,30 @@ def quantize(
         judge = Judge(plain, first.feeds)
         accuracy = judge(model := quantized(chosen))
     if accuracy and not accuracy.error <= _MOST_ERROR:
-        worst = []
         for index, conv in enumerate(chosen):
             progress("measuring each layer's error", index, len(chosen))
             error = judge(quantized([conv]), _JUDGED_BY_LAYER).error
             if not error <= _MOST_ERROR:
-                worst.append(conv)
                 reasons[conv] = f"int8 in it alone gives an error of {error:.0%}"
-        chosen = placement.choose(worst)[0]
+        chosen = choose()[0]
         accuracy = judge(model := quantized(chosen)) if chosen else None
 
     labels = {node.output[0]: node.name or node.output[0] for node in plain.graph.node}
-    spared = [Leftover(labels[conv], reason) for conv, reason in reasons.items()]
+    spared = [Leftover(labels[conv], reason) for conv in labels if (reason := reasons.get(conv))]
     if accuracy is None:
         note = "no convolution gains from int8 at a fair loss, so the model is in fp16"
-        return Quantized(adapted, patterns, spared, None, [*first.notes, note])
+        return Quantized(adapted, patterns, spared, None, [*first.notes, *notes, note])
     note = f"the error is over the first {len(first.feeds)} samples, with the pairs run on the CPU"
-    return Quantized(model, patterns, spared, accuracy, [*first.notes, note])
+    return Quantized(model, patterns, spared, accuracy, [*first.notes, *notes, note])
+
+
+def _draft(plain: onnx.ModelProto, placement: Placement, convs: Sequence[str]) -> onnx.ModelProto:
+    """Times do not depend on the ranges, so any will do. Each conv has its result's name."""
+    tensors = (name for node in plain.graph.node for name in (*node.input, *node.output))
+    draft = with_scheme(plain, placement.scheme(convs, dict.fromkeys(tensors, (-8.0, 8.0))))
+    for node in draft.graph.node:
+        node.name = node.output[0] if node.op_type == "Conv" else ""
+    return draft
 
 
 def _one_by_one(data: InputSource, specs: Sequence[InputSpec], notes: Samples) -> Iterator[Feeds]:

@@ -64,6 +64,8 @@ class Context:
     block_fusion: bool = True
     #: Whether quantized convs run on bytes, and not dequantized.
     runs_bytes: bool = False
+    #: The quantized convs that gain nothing on bytes, by their fused names, with the reasons.
+    spared: Mapping[str, str] = field(default_factory=dict)
     #: Whether the other convs and products keep their type, whatever `target_type` is.
     keeps_unquantized: bool = False
     tensor_names: Names = field(default_factory=Names)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxfuse.calibration.optimize import optimize
 from onnxfuse.calibration.scheme import is_calibrated
 from onnxfuse.errors import InputError
 from onnxfuse.files.atomic import scratch_folder
@@ -30,7 +31,7 @@ from onnxfuse.ops.exact_bodies import restore_bodies
 from onnxfuse.parity import probes
 from onnxfuse.parity.check import Progress, precision_of, verify
 from onnxfuse.parity.result import Verification
-from onnxfuse.pipeline import convert_precision, is_optimized, optimize
+from onnxfuse.pipeline import convert_precision, is_optimized
 from onnxfuse.report import Leftover
 from onnxfuse.runtime import environment
 

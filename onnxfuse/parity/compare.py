@@ -24,6 +24,7 @@ _MOST_SLICES = 2048
 # A weight that underflows is off by up to one subnormal step, and a sum has thousands of them.
 _SUBNORMAL_STEPS = 64
 _CHUNK_ELEMENTS = 1 << 20
+_MANY_VALUES = 512
 
 # "blank" is a match that shows nothing, and "unjudged" a tensor that no comparison could settle.
 Verdict = Literal["match", "mismatch", "blank", "unjudged"]
@@ -131,6 +132,25 @@ def deviation(reference: Array, other: Array) -> Magnitude:
         means.append(np.add.reduceat(squares[axis], starts) / counts)
         largest.append(np.maximum.reduceat(peaks[axis], starts))
     return Magnitude(np.sqrt(np.concatenate(means)), np.concatenate(largest))
+
+
+def drift(reference: Array, other: Array) -> float:
+    """The root mean square of the part of the difference that one scale and one shift explain.
+
+    It is of the values that have not saturated, and 0 if they are too few for errors to cancel.
+    """
+    sums, low, high = np.zeros(5), reference.min(), reference.max()
+    for index in _chunks(reference.shape):
+        inside = (low < reference[index]) & (reference[index] < high)
+        x = np.asarray(reference[index][inside], np.float64)
+        error = other[index][inside] - x
+        sums += x.size, x.sum(), np.square(x).sum(), error.sum(), (error * x).sum()
+    if sums[0] < _MANY_VALUES:
+        return 0.0
+    _, mean, square, shift, product = sums / sums[0]
+    variance = square - mean**2
+    scaled = (product - shift * mean) ** 2 / variance if variance > 1e-9 * square else 0.0
+    return math.sqrt(shift**2 + scaled)
 
 
 def judge(difference: Difference, draws: Sequence[Magnitude], arithmetic: Arithmetic) -> Comparison:

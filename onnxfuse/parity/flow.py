@@ -63,6 +63,12 @@ class Flow:
         #: Tensors that carry data, as against sizes, scales and thresholds, which stay exact.
         self.data = {v.name for v in graph.input if _may_be_image(v) and v.name not in stored}
         self._spread(graph, self.data)
+        #: Tensors that are no constants, if only because they follow from an input's size.
+        self.variable = {v.name for v in graph.input if v.name not in stored}
+        for node in nested_nodes(graph.node):
+            if not self.variable.isdisjoint(probes.reads(node)):
+                self.variable.update(node.output)
+        self.variable |= self.data
         #: Tensors that follow a product, and so do differ between two right models.
         self.inexact: set[str] = set()
         self._spread(graph, self.inexact)

@@ -1,5 +1,6 @@
 """Gives each case of a trial its verdict, by measuring how far rounding alone moves it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,7 +10,16 @@ import numpy as np
 from onnxfuse.harness.arrays import Results
 from onnxfuse.harness.runner import RunError, runtime_errors
 from onnxfuse.parity.arithmetic import ARITHMETIC
-from onnxfuse.parity.compare import NOT_FINITE, Comparison, Difference, Magnitude, deviation, judge
+from onnxfuse.parity.compare import (
+    NORM_MULTIPLE,
+    NOT_FINITE,
+    Comparison,
+    Difference,
+    Magnitude,
+    deviation,
+    drift,
+    judge,
+)
 from onnxfuse.parity.rounding import NoisyModel
 from onnxfuse.parity.trial import REWRITTEN, Case, Trial
 
@@ -22,6 +32,8 @@ _HOPELESS = {2: 100.0, 4: 10.0, 8: 3.0}
 # Enough labels that the share of them which rounding flips is a fair bound.
 _MANY_LABELS = 4096
 _RANDOM_REPEATS = 3
+# Rounding can move a flat tensor by half a step, and a wrong zero point moves it by a whole one.
+_DRIFT_STEPS = 0.75
 
 
 class NoiseError(RunError):
@@ -37,6 +49,7 @@ class _Jury:
         self._trial, self._pair = trial, trial.pair
         self._arithmetic = ARITHMETIC[trial.pair.precision]
         self._draws: defaultdict[tuple[int, str], list[Magnitude]] = defaultdict(list)
+        self._drifts: defaultdict[tuple[int, str], float] = defaultdict(float)
         self._random = self._random_tensors() if trial.pair.flow.is_random else set()
 
     def verdicts(self) -> list[tuple[Case, Comparison]]:
@@ -95,8 +108,11 @@ class _Jury:
             expected, moved = self._trial.expected[sample][name], results[sample].get(name)
             if moved is not None and moved.shape == expected.shape and expected.size:
                 noise = deviation(expected, moved)
-                is_stepped = self._trial.followed and name in self._pair.quantized.copies
-                self._draws[sample, name].append(noise.evened() if is_stepped else noise)
+                if self._trial.followed and name in self._pair.quantized.copies:
+                    noise = noise.evened()
+                    bounds = float(noise.rms[0]), NORM_MULTIPLE * drift(expected, moved)
+                    self._drifts[sample, name] = max(self._drifts[sample, name], *bounds)
+                self._draws[sample, name].append(noise)
 
     def _allow_for_rewrites(self, cases: Sequence[Case]) -> None:
         """The rewrites may change the original's own arithmetic, as they do a quantized model's."""
@@ -111,6 +127,15 @@ class _Jury:
         judged = ((case, self._verdict(case)) for case in cases)
         return [(case, found) for case, found in judged if found.verdict == "mismatch"]
 
+    def _unless_drifted(self, case: Case, found: Comparison) -> Comparison:
+        """Rounding scatters a quantized tensor's values. A wrong grid moves them all one way."""
+        step = self._pair.quantized.steps.get(case.name, math.inf)
+        allowed = max(_DRIFT_STEPS * step, self._drifts[case.sample, case.name])
+        if not case.drift > allowed or found.verdict == "mismatch":
+            return found
+        reason = f"its scale or zero point is off by {case.drift / step:.2g} steps"
+        return replace(found, verdict="mismatch", reason=f"{reason}, over {allowed / step:.2g}")
+
     def _verdict(self, case: Case) -> Comparison:
         found = case.found
         if isinstance(found, Comparison) and found.reason.endswith(NOT_FINITE):
@@ -119,6 +144,7 @@ class _Jury:
             return Comparison(case.name, "unjudged", RANDOM)
         if isinstance(found, Difference):
             found = judge(found, self._draws[case.sample, case.name], self._arithmetic)
+            found = self._unless_drifted(case, found)
         expected = self._trial.expected[case.sample]
         behind = self._pair.flow.behind.get(expected.sources[case.name], frozenset())
         if behind.isdisjoint(self._pair.unsettled):

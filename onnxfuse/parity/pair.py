@@ -17,7 +17,7 @@ from onnxfuse.parity.counterparts import Counterpart, Counterparts, Twin
 from onnxfuse.parity.flow import Flow
 from onnxfuse.parity.quantized import QuantizedTensors
 
-#: Values for the tensors that choices read, and for quantized ones, to use in place of the computed ones.
+#: Values for quantized tensors and those that choices read, to use in place of the computed ones.
 Pins = Mapping[str, Array]
 
 

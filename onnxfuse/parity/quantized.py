@@ -1,8 +1,8 @@
 """Finds the original's quantized tensors in the optimized model.
 
 A value that rounds the other way moves those after it across their own ties, so two right models
-drift apart until the quantization's whole noise lies between them. An original that goes on from the
-optimized model's values at each such tensor is never more than a layer or a block away from it.
+drift apart until the quantization's whole noise lies between them. An original that goes on from
+the optimized model's values at each such tensor is never more than a layer or a block away from it.
 """
 
 from collections.abc import Hashable, Iterable
@@ -11,6 +11,7 @@ from dataclasses import replace
 import onnx
 from onnx import numpy_helper
 
+from onnxfuse.harness.arrays import Array
 from onnxfuse.parity.counterparts import Counterpart
 
 
@@ -25,6 +26,8 @@ class QuantizedTensors:
         equals: dict[Hashable, list[str]] = {}
         #: For each, all that have its values: a quantizer may give each reader a pair of its own.
         self.copies: dict[str, list[str]] = {}
+        #: The scale of each that has a constant one.
+        self.steps: dict[str, float] = {}
         self._made_from: dict[str, list[str]] = {}
         for node in graph.node:
             if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
@@ -36,6 +39,8 @@ class QuantizedTensors:
                 self.copies[y] = equals.setdefault(recipes[y], [])
                 self.copies[y].append(y)
                 self._made_from.setdefault(x, []).append(y)
+                if (scale := self._array(node.input[1])) is not None and scale.size == 1 and scale:
+                    self.steps[y] = abs(float(scale.item()))
 
     def among(self, counterparts: Iterable[Counterpart]) -> list[Counterpart]:
         """One counterpart of each tensor that has any."""
@@ -48,8 +53,12 @@ class QuantizedTensors:
                 found.setdefault(first, replace(counterpart, tensor=first))
         return list(found.values())
 
-    def _value(self, name: str) -> Hashable:
+    def _array(self, name: str) -> Array | None:
         tensor = self._constants.get(name)
         if tensor is None or not tensor.data_type or tensor.external_data:
-            return name
-        return tensor.data_type, numpy_helper.to_array(tensor).tobytes()
+            return None
+        return numpy_helper.to_array(tensor)
+
+    def _value(self, name: str) -> Hashable:
+        array = self._array(name)
+        return name if array is None else (array.dtype, array.tobytes())

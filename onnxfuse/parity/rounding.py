@@ -118,7 +118,7 @@ class NoisyModel:
     def _shake(self, quantizer: onnx.NodeProto, nodes: list[onnx.NodeProto]) -> None:
         """Moves a quantizer's input by up to half a step, which is what its rounding does."""
         x, scale = quantizer.input[:2]
-        if x.removesuffix(probes.FED_SUFFIX) not in self._flow.data:
+        if x.removesuffix(probes.FED_SUFFIX) not in self._flow.variable:
             return
         apply = functools.partial(self._apply, nodes)
         # The low digits of each value are as good as random, and differ from draw to draw.

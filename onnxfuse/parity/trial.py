@@ -13,7 +13,7 @@ import onnx
 from onnxfuse.harness.arrays import Array, Feeds, Results
 from onnxfuse.harness.programs import AS_WRITTEN, Setting
 from onnxfuse.harness.runner import LoadError, RunError
-from onnxfuse.parity.compare import Comparison, Difference, Tolerance, examine, screen
+from onnxfuse.parity.compare import Comparison, Difference, Tolerance, drift, examine, screen
 from onnxfuse.parity.counterparts import Counterpart
 from onnxfuse.parity.pair import Pair, Pins, fetch
 from onnxfuse.runtime import environment, native
@@ -40,6 +40,8 @@ class Case:
     inner: Counterpart | None = None
     #: Whether the run was a second one, with default options.
     is_rewritten: bool = False
+    #: Of a followed tensor: the part of its error that a wrong grid would explain.
+    drift: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,10 @@ class Trial:
     def _inner_case(self, sample: int, inner: Counterpart) -> Case:
         actual = self.restored(sample, inner)
         found = self._examine(sample, inner.tensor, actual)
-        return Case(sample, inner.tensor, found, inner)
+        case = Case(sample, inner.tensor, found, inner)
+        if inner in self.followed and isinstance(found, Difference):
+            return replace(case, drift=drift(self.expected[sample][inner.tensor], actual))
+        return case
 
     def _add_outputs(
         self, sample: int, results: Results, outputs: Sequence[str], is_rewritten: bool = False

@@ -70,6 +70,20 @@ def detector():
     return build(body, IMAGE, opset=17, **weights, twice=[1.0, 1.0, 2.0, 2.0])
 
 
+def deep():
+    """A change grows from unit to unit, so rounding alone decides its answer."""
+    rng, body, weights = np.random.default_rng(0), "u0 = Conv (x, stem)\n", {}
+    for n in range(14):
+        body += f"""a{n} = Conv <pads = [1, 1, 1, 1]> (u{n}, v{n}, b) r{n} = Relu (a{n})
+            c{n} = Conv <pads = [1, 1, 1, 1]> (r{n}, w{n}, b) s{n} = Add (c{n}, u{n})
+            u{n + 1} = Clip (s{n}, low, high)\n"""
+        for name in (f"v{n}", f"w{n}"):
+            values = rng.standard_normal((16, 16, 3, 3), np.float32) / 4
+            weights[name] = values - values.mean((1, 2, 3), keepdims=True)
+    body += "y = Conv (u14, w0, b)"
+    return build(body, IMAGE, opset=17, stem=(16, 3, 1, 1), b=(16,), low=-2.0, high=6.0, **weights)
+
+
 NETWORKS = {"residual": residual, "mobile": mobile, "detector": detector}
 
 _UNSIGNED = quantization.QuantType.QUInt8
@@ -107,7 +121,7 @@ class _Reader(quantization.CalibrationDataReader):
 @functools.cache
 def quantized(network, form):
     """From ONNX Runtime's quantizer. Do not change the result."""
-    model = NETWORKS[network]()
+    model = (NETWORKS | {"deep": deep})[network]()
     # The quantizer gives a shared bias or weight one scale, whatever its readers need.
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:

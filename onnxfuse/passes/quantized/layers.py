@@ -10,7 +10,7 @@ from onnxfuse.analysis.activations import MAX_READERS, Activation
 from onnxfuse.analysis.chains import Affine, Residual, Step, describe, is_smaller, match_step
 from onnxfuse.analysis.convs import is_stem
 from onnxfuse.analysis.features import features, weight_shape
-from onnxfuse.ir.graph import Node, Tensor
+from onnxfuse.ir.graph import Graph, Node, Tensor
 from onnxfuse.ops import schema
 from onnxfuse.ops.grid import UNBOUNDED, Bounds, Grid, clamped
 from onnxfuse.passes.quantized.weights import groups_to_merge
@@ -38,7 +38,32 @@ class Layer:
     pattern: list[str] = field(default_factory=list)
 
 
-def obstacle(conv: Node, grids: Mapping[Tensor, Grid]) -> Refusal | None:
+def match_layers(
+    graph: Graph, grids: Mapping[Tensor, Grid]
+) -> tuple[list[Layer], dict[Node, Refusal]]:
+    """The convs with quantized weights that run on bytes, and why each other one does not."""
+    depth: dict[Node | None, int] = {None: 0}
+    convs, refused, spared = [], {}, graph.context.spared
+    for node in graph.nodes:
+        is_conv = node.kind in schema.CONV_OPS
+        depth[node] = is_conv + max((depth[tensor.producer] for tensor in node.inputs), default=0)
+        if is_conv and node.weight_steps is not None:
+            if refusal := _obstacle(node, grids):
+                refused[node] = refusal
+            elif node.name in spared:
+                refused[node] = Refusal(spared[node.name])
+            else:
+                convs.append(node)
+    claimed: set[Node] = set()
+    layers = []
+    # Where two convs meet at an Add, the one at the end of the longer path takes it.
+    for conv in sorted(convs, key=lambda node: -depth[node]):
+        layers.append(_match_layer(conv, grids, claimed))
+        claimed.update(layers[-1].nodes)
+    return layers, refused
+
+
+def _obstacle(conv: Node, grids: Mapping[Tensor, Grid]) -> Refusal | None:
     """Why a conv whose weights were quantized must run on float kernels."""
     assert conv.weight_steps is not None
     x, (_, *kernel, channels) = conv.inputs[0], weight_shape(conv)
@@ -66,7 +91,7 @@ def obstacle(conv: Node, grids: Mapping[Tensor, Grid]) -> Refusal | None:
     return None
 
 
-def match_layer(conv: Node, grids: Mapping[Tensor, Grid], claimed: Container[Node]) -> Layer:
+def _match_layer(conv: Node, grids: Mapping[Tensor, Grid], claimed: Container[Node]) -> Layer:
     layer = Layer(conv, conv.outputs[0])
     while True:
         x = layer.output

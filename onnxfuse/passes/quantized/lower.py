@@ -11,23 +11,21 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxfuse.analysis.channel_groups import is_depthwise
 from onnxfuse.ir.graph import Array, Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
 from onnxfuse.ops.grid import UNBOUNDED, Bounds, Grid, clamped
 from onnxfuse.passes.quantized.grids import joined, model_grids, moved, moves_bytes, stored_grids
-from onnxfuse.passes.quantized.layers import Layer, match_layer, obstacle
+from onnxfuse.passes.quantized.layers import Layer, match_layers
 from onnxfuse.passes.quantized.weights import constants_of, padded
 from onnxfuse.report import Leftover
-
-_DEPTHWISE = "depthwise layers are slower on bytes, so --precision fp16 may be faster"
 
 
 def lower_quantized(graph: Graph) -> None:
     if not graph.context.runs_bytes:
         return
     grids = model_grids(graph)
-    layers = _layers(graph, grids)
+    layers, refused = match_layers(graph, grids)
+    graph.context.report.float_convs += [Leftover(n.name, r.reason) for n, r in refused.items()]
     writer = _Writer(graph, grids, stored_grids(graph, grids, layers))
     by_last_node = {(layer.nodes or [layer.conv])[-1]: layer for layer in layers}
     absorbed = {node for layer in layers for node in (layer.conv, *layer.nodes)}
@@ -55,28 +53,6 @@ def _take_clip(reader: Node) -> None:
             return
         reader = node
         unclamped += node.outputs
-
-
-def _layers(graph: Graph, grids: dict[Tensor, Grid]) -> list[Layer]:
-    depth: dict[Node | None, int] = {None: 0}
-    convs = []
-    for node in graph.nodes:
-        is_conv = node.kind in schema.CONV_OPS
-        depth[node] = is_conv + max((depth[tensor.producer] for tensor in node.inputs), default=0)
-        if is_conv and node.weight_steps is not None:
-            if (refusal := obstacle(node, grids)) is None:
-                convs.append(node)
-            else:
-                graph.context.report.float_convs.append(Leftover(node.name, refusal.reason))
-    if any(map(is_depthwise, convs)) and _DEPTHWISE not in graph.context.report.notes:
-        graph.context.report.notes.append(_DEPTHWISE)
-    claimed: set[Node] = set()
-    layers = []
-    # Where two convs meet at an Add, the one at the end of the longer path takes it.
-    for conv in sorted(convs, key=lambda node: -depth[node]):
-        layers.append(match_layer(conv, grids, claimed))
-        claimed.update(layers[-1].nodes)
-    return layers
 
 
 def _channels(tensor: Tensor) -> int:

@@ -1,0 +1,48 @@
+"""The cheapest way to put things on one of two sides, as a minimum cut."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+#: These two are always on their own side.
+BYTES, FLOATS = object(), object()
+
+
+class Cut:
+    def __init__(self) -> None:
+        self._left: defaultdict[Hashable, defaultdict[Hashable, float]]
+        self._left = defaultdict(lambda: defaultdict(float))
+
+    def charge(
+        self, cost: float, on_bytes: Iterable[Hashable], on_floats: Iterable[Hashable]
+    ) -> None:
+        """The cost is paid once if any of the first is on bytes and any of the second on floats."""
+        start, end = object(), object()
+        self._left[start][end] = cost
+        for item in on_bytes:
+            self._left[item][start] = math.inf
+        for item in on_floats:
+            self._left[end][item] = math.inf
+
+    def on_bytes(self) -> set[Hashable]:
+        """The fewest things that must be on bytes for the lowest total."""
+        while FLOATS in (previous := self._reached()):
+            path = [FLOATS]
+            while path[-1] is not BYTES:
+                path.append(previous[path[-1]])
+            edges = list(zip(path[1:], path, strict=False))
+            flow = min(self._left[a][b] for a, b in edges)
+            for a, b in edges:
+                self._left[a][b] -= flow
+                self._left[b][a] += flow
+        return set(previous)
+
+    def _reached(self) -> dict[Hashable, Hashable]:
+        previous: dict[Hashable, Hashable] = {BYTES: BYTES}
+        queue: list[Hashable] = [BYTES]
+        for item in queue:  # The list grows as it is read.
+            for other, left in self._left[item].items():
+                if left > 0 and other not in previous:
+                    previous[other] = item
+                    queue.append(other)
+        return previous
