@@ -19,7 +19,7 @@ from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Context, Graph
 from onnxfuse.ir.importer import declare_inputs, import_model
 from onnxfuse.ir.interface import Uint8Input, require_channels_last, with_interface
 from onnxfuse.ir.operator_form import in_pairs
-from onnxfuse.ops import schema
+from onnxfuse.ops import links, schema
 from onnxfuse.ops.exact_bodies import replace_bodies
 from onnxfuse.passes import conditions
 from onnxfuse.passes.fuse.delay_shuffles import delay_shuffles
@@ -57,6 +57,7 @@ from onnxfuse.passes.quantized.lower import lower_quantized
 from onnxfuse.passes.quantized.pairs import has_quantized_convs, replace_pairs
 from onnxfuse.passes.target.blocks import fuse_blocks
 from onnxfuse.passes.target.byte_ends import fuse_byte_ends
+from onnxfuse.passes.target.conv_chains import form_chains
 from onnxfuse.passes.target.gated_units import fuse_gated_units
 from onnxfuse.passes.target.gather_shuffles import gather_shuffles
 from onnxfuse.passes.target.norm_blocks import fuse_norms
@@ -166,10 +167,13 @@ PHASES = (
     ),
     # A conv that stores another layout or type takes no pool, range or statistics.
     Phase("stores", (fuse_stores, fuse_byte_ends), conditions.types_are_final),
-    # Last, since a barrier hides its tensor from our passes too.
+    # This late, since a barrier hides its tensor from our passes too.
     Phase("shield", (shield_from_rewrites,), is_shielded),
+    # Last, so that a chain keeps its links out of nothing, and no pass need know of chains.
+    Phase("chains", (form_chains,), conditions.fits_specification),
 )
 
+_BLOCK_PHASES = ("blocks", "chains")
 _ELEMENT_TYPES = {"fp32": FLOAT, "tf32": FLOAT, "fp16": FLOAT16, "bf16": BFLOAT16}
 # Round came with it, and so did the inputs of Clip.
 _QUANTIZED_OPSET = 11
@@ -322,7 +326,9 @@ def _read_quantized(graph: Graph, precision: str) -> None:
 
 def _run_phases(graph: Graph, precision: str, block_fusion: bool) -> bool:
     """Return whether any type was converted."""
-    converted = [phase.run(graph) for phase in PHASES if block_fusion or phase.name != "blocks"]
+    converted = [
+        phase.run(graph) for phase in PHASES if block_fusion or phase.name not in _BLOCK_PHASES
+    ]
     for inner in graph.walk():
         _record(inner, precision)
     return any(converted)
@@ -389,9 +395,9 @@ def _check_already_optimized(
     types = {t.name: t.data_type for graph in all_graphs(model) for t in graph.initializer}
     found = {"keep"}
     for node in all_nodes(model, functions=False):
-        if node.domain == schema.DOMAIN and node.op_type == schema.QUANTIZED_CONV:
+        if links.runs_bytes(node):
             found.add("int8")
-        if node.domain == schema.DOMAIN and node.op_type in schema.TUNABLE_OPS:
+        elif node.domain == schema.DOMAIN and node.op_type in schema.PLANNED_OPS:
             exact = any(a.name == "math" and a.s == b"fp32" for a in node.attribute)
             dtype = types.get("".join(node.input[1:2]), FLOAT)
             found.add({FLOAT16: "fp16", BFLOAT16: "bf16"}.get(dtype, "fp32" if exact else "tf32"))

@@ -1,6 +1,6 @@
 #include "api/reply.hpp"
 #include "core/error.hpp"
-#include "ops/table.hpp"
+#include "ops/spec/table.hpp"
 
 namespace onnxfuse {
 

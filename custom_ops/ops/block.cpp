@@ -40,7 +40,7 @@ std::vector<Block> without_first_link(const Block& chain,
   Block first = std::move(links.front().block);
   links.erase(links.begin());
   Step &maker = first.steps.back(), &reader = links.front().block.entry();
-  if (!chain.steps[first.size() - 1].has_place())
+  if (!chain.steps[first.size() - 1].has_place() && !maker.buffers.output())
     maker.buffers[Operand::kY] = scratch(extent_of(maker.layer, Operand::kY).bytes());
   reader.offset = std::exchange(links.front().offset, 0);
   reader.read_at(maker.buffers.output());

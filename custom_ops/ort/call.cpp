@@ -115,6 +115,7 @@ Tensor Call::input(int index, std::string_view name) {
 }
 
 Tensor Call::optional_input(int index, std::string_view name) {
+  if (link && index == 0 && link->x) return link->x;
   Tensor tensor = peek(index, name);
   if (relocation) tensor.data = relocation->input(tensor.data);
   if (tensor) bytes_ += tensor.shape.elements() * element_bytes(tensor);
@@ -136,6 +137,15 @@ Tensor Call::peek(int index, std::string_view name) const {
 }
 
 void* Call::output(size_t index, const Shape& shape, DataType type) {
+  if (!link) return node_output(index, shape, type);
+  void* data = node_output(link->slot, shape, type);
+  link->has_output = data;
+  if (!data) data = link->held.emplace_back(scratch(shape.elements() * size_of(type))).get();
+  link->y = {"X", true, onnx_type_of(type), shape, data};
+  return data;
+}
+
+void* Call::node_output(size_t index, const Shape& shape, DataType type) {
   const int64_t bytes = shape.elements() * size_of(type);
   void* data = open_output(index, shape);
   if (data) bytes_ += bytes;
@@ -169,7 +179,7 @@ void Call::finish() {
 
 ConstantInputs::ConstantInputs(const Node& node, std::initializer_list<std::string_view> inputs) {
   for (const std::string_view name : inputs) {
-    const int input = node.spec().position_of(name);
+    const int input = node.position_of(name);
     if (input >= 0 && input < int(node.input_count()) && !node.is_constant(input))
       others_.push_back(input);
   }

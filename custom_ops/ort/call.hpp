@@ -58,6 +58,15 @@ struct Claim {
   const void* data;
 };
 
+// Makes a run of a ConvChain node look like one of a link alone.
+struct LinkView {
+  int slot;                    // indexes kLinkPrefixes
+  Tensor x;                    // the result before it; absent for the first link
+  Tensor y;                    // its own, once it is made
+  std::vector<Scratch>& held;  // the results that the node has no output for
+  bool has_output = false;
+};
+
 class Call {
  public:
   Call(const Placement& placement, OrtKernelContext* context);
@@ -70,7 +79,9 @@ class Call {
 
   // By their names in the op table. One that the op does not have is absent.
   bool has_input(std::string_view name) const { return has_input(position_of(name)); }
-  Tensor input(std::string_view name) { return input(placement_.spec.position_of(name), name); }
+  Tensor input(std::string_view name) {
+    return input(link ? position_of(name) : placement_.spec.position_of(name), name);
+  }
   Tensor optional_input(std::string_view name) { return optional_input(position_of(name), name); }
   void require_no_refused_input() const;
   // By position, with a name for messages.
@@ -110,10 +121,14 @@ class Call {
   std::vector<std::string> enclosing_blocks;
   // While this is set, each output and each piece of scratch is added to it.
   std::vector<Claim>* claims = nullptr;
+  // While this is set, inputs by name and output 0 are that link's.
+  LinkView* link = nullptr;
 
  private:
+  void* node_output(size_t index, const Shape& shape, DataType type);
   // Most nodes have few of their op's inputs, and the others cost no search and no call.
   int position_of(std::string_view name) const {
+    if (link) return link_position(placement_.spec, link->slot, name);
     return placement_.spec.position_of(name, placement_.input_count);
   }
 

@@ -1,5 +1,7 @@
 #include "ort/convolution.hpp"
 
+#include <utility>
+
 #include "core/error.hpp"
 #include "cpu/conv.hpp"
 #include "ops/block_text.hpp"
@@ -86,7 +88,10 @@ void* Convolver::scratch(size_t bytes) {
 }
 
 void Convolver::run(Block block) {
-  for (Step& step : block.steps) step.layer.aligned = all_aligned(step.layer, step.buffers);
+  flush();
+  for (Step& step : block.steps)
+    step.layer.aligned = all_aligned(step.layer, step.buffers) &&
+                         step.offset * size_of(step.layer.types.input) % 16 == 0;
   const Step& main = block.main();
   if (main.wiring.kind == StepKind::kNorm) return launch_statistics(call_, statistics_of(main));
   if (main.wiring.kind != StepKind::kConv)
@@ -107,12 +112,24 @@ void Convolver::run(Block block) {
       work);
 }
 
+void Convolver::flush() {
+  std::vector<Link> links = std::exchange(waiting, {});
+  if (!links.empty())
+    run(links.size() == 1 ? std::move(links[0].block) : chain_of(std::move(links)));
+}
+
 void Convolver::run_apart(Block block) {
   const bool traced = tracing();
   if (traced) call_.enclosing_blocks.push_back(to_text(block));
   for (Block& part : take_apart(std::move(block), [&](size_t bytes) { return scratch(bytes); }))
     run(std::move(part));
   if (traced) call_.enclosing_blocks.pop_back();
+}
+
+void Convolution::compute(Call& call) const {
+  Convolver convolver(call, planner_);
+  enqueue(call, convolver);
+  convolver.flush();
 }
 
 }  // namespace onnxfuse::ort

@@ -3,7 +3,8 @@
 
 #include <vector>
 
-#include "ort/call.hpp"
+#include "ops/chain.hpp"
+#include "ort/operator.hpp"
 #include "ort/window.hpp"
 #include "plan/planner.hpp"
 
@@ -59,8 +60,13 @@ class Convolver {
 
   // Aligned memory that lasts as long as this object.
   void* scratch(size_t bytes);
-  // Works out ConvProblem::aligned itself.
+  // Runs what waits, and then this block. Works out ConvProblem::aligned itself.
   void run(Block block);
+  // Runs what waits, as one block.
+  void flush();
+
+  // Blocks that have yet to run, each of which reads the result of the one before it.
+  std::vector<Link> waiting;
 
  private:
   void run_apart(Block block);
@@ -68,6 +74,19 @@ class Convolver {
   Call& call_;
   ConvPlanner& planner_;
   std::vector<Scratch> scratch_;
+};
+
+// An op with weights.
+class Convolution : public Operator {
+ public:
+  explicit Convolution(const Node& node) : planner_(node.texts("tuning")) {}
+
+  void compute(Call& call) const override;
+  // Does the work, but may leave the block that makes the output waiting.
+  virtual void enqueue(Call& call, Convolver& convolver) const = 0;
+
+ private:
+  mutable ConvPlanner planner_;
 };
 
 }  // namespace onnxfuse::ort

@@ -15,7 +15,7 @@ bool has_other_type(OrtStatus* failure) {
   return take_message(failure).find("type") != std::string::npos;
 }
 
-bool found(OrtStatus* status, const char* name, const char* type) {
+bool found(OrtStatus* status, const std::string& name, const char* type) {
   if (!status) return true;
   require(!has_other_type(status), "attribute ", name, " must be of type ", type);
   return false;
@@ -23,16 +23,27 @@ bool found(OrtStatus* status, const char* name, const char* type) {
 
 // A list getter presents an attribute of any other type as an empty list.
 template <class T, class Getter>
-std::optional<std::vector<T>> read_array(Getter get, const OrtKernelInfo* info, const char* name,
-                                         const char* type) {
+std::optional<std::vector<T>> read_array(Getter get, const OrtKernelInfo* info,
+                                         const std::string& name, const char* type) {
   size_t size = 0;
-  if (!found(get(info, name, nullptr, &size), name, type)) return {};
+  if (!found(get(info, name.c_str(), nullptr, &size), name, type)) return {};
   std::vector<T> values(size);
-  if (size > 0) check(get(info, name, values.data(), &size));
+  if (size > 0) check(get(info, name.c_str(), values.data(), &size));
   return values;
 }
 
 }  // namespace
+
+int link_position(const OpSpec& chain, int slot, std::string_view input) {
+  const int position = chain.position_of(input, 1 + kLinkInputs);
+  return position > 0 ? position + slot * kLinkInputs : position;
+}
+
+Node Node::link(const OpSpec& spec, int slot) const {
+  Node link(info_, spec);
+  link.chain_ = this, link.slot_ = slot;
+  return link;
+}
 
 std::string Node::name() const {
   size_t size = 0;
@@ -50,6 +61,7 @@ size_t Node::input_count() const {
 }
 
 size_t Node::output_count() const {
+  if (chain_) return 1;
   size_t count = 0;
   check(KernelInfo_GetOutputCount(info_, &count));
   return count;
@@ -63,18 +75,34 @@ bool Node::is_constant(size_t input) const {
   return constant != 0;
 }
 
+int Node::position_of(std::string_view input) const {
+  return chain_ ? link_position(chain_->spec_, slot_, input) : spec_.position_of(input);
+}
+
 bool Node::is_set(const char* name) const {
   int64_t value = 0;
-  OrtStatus* status = KernelInfoGetAttribute_int64(info_, name, &value);
+  OrtStatus* status = KernelInfoGetAttribute_int64(info_, full_name(name).c_str(), &value);
   return !status || has_other_type(status);
 }
 
-void Node::note(const char* name) const {
-  const auto listed = std::ranges::find(spec_.attributes, name);
-  if (listed != spec_.attributes.end())
-    read_[listed - spec_.attributes.begin()] = true;
-  else if (std::string_view(name) != "revision")
-    require(!is_set(name), "attribute ", name, " is set, but this op has none");
+std::string Node::note(const char* name) const {
+  const Node& owner = chain_ ? *chain_ : *this;
+  const std::vector<std::string>& names = owner.spec_.attributes;
+  std::string full = full_name(name);
+  const auto listed = std::ranges::find(names, full);
+  if (listed != names.end() && spec_.has_attribute(name))
+    owner.read_[listed - names.begin()] = true;
+  else if (full != "revision")
+    require(!is_set(name), "attribute ", full, " is set, but this op has none");
+  return full;
+}
+
+void Node::refuse_unread() const {
+  for (size_t i = 0; i < read_.size(); ++i) {
+    const std::string& name = spec_.attributes[i];
+    require(read_[i] || !is_set(name.c_str()), "attribute ", name, " is set, but has no use here");
+    read_[i] = true;
+  }
 }
 
 void Node::check_all_were_read() const {
@@ -84,29 +112,29 @@ void Node::check_all_were_read() const {
                              ", which is never read");
 }
 
-std::optional<int64_t> Node::integer(const char* name) const {
-  note(name);
+std::optional<int64_t> Node::integer(const char* attribute) const {
+  const std::string name = note(attribute);
   int64_t value = 0;
-  if (!found(KernelInfoGetAttribute_int64(info_, name, &value), name, "int")) return {};
+  if (!found(KernelInfoGetAttribute_int64(info_, name.c_str(), &value), name, "int")) return {};
   return value;
 }
 
-std::optional<float> Node::real(const char* name) const {
-  note(name);
+std::optional<float> Node::real(const char* attribute) const {
+  const std::string name = note(attribute);
   float value = 0;
-  if (!found(KernelInfoGetAttribute_float(info_, name, &value), name, "float")) return {};
+  if (!found(KernelInfoGetAttribute_float(info_, name.c_str(), &value), name, "float")) return {};
   return value;
 }
 
-std::optional<std::string> Node::text(const char* name) const {
-  note(name);
+std::optional<std::string> Node::text(const char* attribute) const {
+  const std::string name = note(attribute);
   const auto terminated = read_array<char>(KernelInfoGetAttribute_string, info_, name, "string");
   if (!terminated) return {};
   return std::string(terminated->begin(), terminated->end() - 1);
 }
 
-std::vector<int64_t> Node::integers(const char* name, int64_t lowest, int64_t highest) const {
-  note(name);
+std::vector<int64_t> Node::integers(const char* attribute, int64_t lowest, int64_t highest) const {
+  const std::string name = note(attribute);
   const auto values = read_array<int64_t>(KernelInfoGetAttributeArray_int64, info_, name, "ints");
   if (!values) return {};
   require(!values->empty(), "attribute ", name, " must be of type ints, and not empty");
@@ -116,22 +144,23 @@ std::vector<int64_t> Node::integers(const char* name, int64_t lowest, int64_t hi
   return *values;
 }
 
-std::vector<float> Node::floats(const char* name) const {
-  note(name);
+std::vector<float> Node::floats(const char* attribute) const {
+  const std::string name = note(attribute);
   const auto values = read_array<float>(KernelInfoGetAttributeArray_float, info_, name, "floats");
   if (!values) return {};
   for (const float value : *values) require(value == value, "attribute ", name, " holds NaN");
   return *values;
 }
 
-std::vector<std::string> Node::texts(const char* name) const {
-  note(name);
+std::vector<std::string> Node::texts(const char* attribute) const {
+  const std::string name = note(attribute);
   if (!reads_text_lists) return {};
   OrtAllocator* allocator = nullptr;
   check(GetAllocatorWithDefaultOptions(&allocator));
   char** items = nullptr;
   size_t count = 0;
-  OrtStatus* status = KernelInfoGetAttributeArray_string(info_, name, allocator, &items, &count);
+  OrtStatus* status =
+      KernelInfoGetAttributeArray_string(info_, name.c_str(), allocator, &items, &count);
   if (!found(status, name, "strings") || !items) return {};
   std::vector<std::string> values(items, items + count);
   for (size_t i = 0; i < count; ++i) check(AllocatorFree(allocator, items[i]));

@@ -16,12 +16,16 @@ class Operator {
   virtual void compute(Call& call) const = 0;
 };
 
+// The adapter of the node's op.
+std::unique_ptr<Operator> make_adapter(const Node& node);
+
 std::unique_ptr<Operator> make_fused_conv(const Node& node);
 std::unique_ptr<Operator> make_fused_conv_transpose(const Node& node);
 std::unique_ptr<Operator> make_fused_gemm(const Node& node);
 std::unique_ptr<Operator> make_quantized_conv(const Node& node);
 std::unique_ptr<Operator> make_requantize(const Node& node);
 std::unique_ptr<Operator> make_mobile_conv(const Node& node);
+std::unique_ptr<Operator> make_conv_chain(const Node& node);
 std::unique_ptr<Operator> make_pointwise(const Node& node);
 std::unique_ptr<Operator> make_fused_attention(const Node& node);
 std::unique_ptr<Operator> make_layer_norm(const Node& node);

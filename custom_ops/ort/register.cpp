@@ -18,28 +18,6 @@ namespace {
 
 constexpr const char* kDomain = "ai.onnxfuse";
 
-std::unique_ptr<Operator> make_adapter(const Node& node) {
-  const std::map<std::string_view, std::unique_ptr<Operator> (*)(const Node&)> makers = {
-      {"FusedConv", make_fused_conv},
-      {"FusedConvTranspose", make_fused_conv_transpose},
-      {"FusedGemm", make_fused_gemm},
-      {"QuantizedConv", make_quantized_conv},
-      {"Requantize", make_requantize},
-      {"MobileConv", make_mobile_conv},
-      {"Pointwise", make_pointwise},
-      {"FusedAttention", make_fused_attention},
-      {"LayerNorm", make_layer_norm},
-      {"NormStatistics", make_norm_statistics},
-      {"Pool", make_pool},
-      {"GlobalPool", make_global_pool},
-      {"ChannelConcat", make_channel_concat},
-      {"ChannelGather", make_channel_gather},
-      {"ChannelInsert", make_channel_insert},
-      {"ChannelSplit", make_channel_split},
-      {"SpatialResize", make_spatial_resize}};
-  return makers.at(node.spec().name)(node);
-}
-
 Presence presence_of(const Parameter& parameter) {
   if (parameter.arity == Arity::kOne) return kRequired;
   return parameter.arity == Arity::kOptional ? kOptional : kVariadic;
@@ -58,6 +36,10 @@ struct Registration : CustomOp {
         return onnx_type_of(signature.input);
       case Holds::kOutput:
         return onnx_type_of(signature.output);
+      case Holds::kWeights:
+        return onnx_type_of(signature.type == DataType::kUInt8 ? DataType::kInt8 : signature.type);
+      case Holds::kBias:
+        return signature.type == DataType::kUInt8 ? kInt32 : kFloat;
       case Holds::kInt8:
         return onnx_type_of(DataType::kInt8);
       case Holds::kFloat:
@@ -144,17 +126,19 @@ OrtStatus* compute(void* state, OrtKernelContext* context) {
   }
 }
 
-template <int kInput> size_t alias_output(int** inputs, int** outputs) {
-  static int input = kInput, output = 0;
-  *inputs = &input, *outputs = &output;
-  return 1;
+// In a chain, each further output has its destination one link further on.
+template <int kInput, size_t kCount> size_t alias_outputs(int** inputs, int** outputs) {
+  static int from[] = {kInput, kInput + kLinkInputs, kInput + 2 * kLinkInputs}, to[] = {0, 1, 2};
+  static_assert(kCount <= std::size(to));
+  *inputs = from, *outputs = to;
+  return kCount;
 }
 
 // The output takes over the memory of the input at `position`. The callback gets no argument that
 // could say which, so there is one for each.
-template <int... kPositions>
+template <size_t kCount, int... kPositions>
 auto alias_for(int position, std::integer_sequence<int, kPositions...>) {
-  return std::array{alias_output<kPositions>...}.at(position);
+  return std::array{alias_outputs<kPositions, kCount>...}.at(position);
 }
 
 Registration::Registration(const OpSpec& op_spec, Signature types, bool gpu)
@@ -186,7 +170,10 @@ Registration::Registration(const OpSpec& op_spec, Signature types, bool gpu)
   GetVariadicInputMinArity = GetVariadicOutputMinArity = [](Op) { return 1; };
   GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](Op) { return 1; };
   if (const int destination = spec.position_of("destination"); destination >= 0) {
-    GetAliasMap = alias_for(destination, std::make_integer_sequence<int, 16>{});
+    constexpr std::make_integer_sequence<int, 16> kPositions;
+    GetAliasMap = spec.position_of("conv1_destination") < 0
+                      ? alias_for<1>(destination, kPositions)
+                      : alias_for<std::size(kLinkPrefixes)>(destination, kPositions);
     ReleaseAliasMap = [](int*, int*) {};
   }
   CreateKernelV2 = create_kernel;
@@ -227,6 +214,20 @@ OrtStatus* refuse_old_runtime(const ApiBase& base) {
 }
 
 }  // namespace
+
+std::unique_ptr<Operator> make_adapter(const Node& node) {
+  const std::map<std::string_view, std::unique_ptr<Operator> (*)(const Node&)> makers = {
+      {"FusedConv", make_fused_conv},           {"FusedConvTranspose", make_fused_conv_transpose},
+      {"FusedGemm", make_fused_gemm},           {"QuantizedConv", make_quantized_conv},
+      {"Requantize", make_requantize},          {"MobileConv", make_mobile_conv},
+      {"ConvChain", make_conv_chain},           {"Pointwise", make_pointwise},
+      {"FusedAttention", make_fused_attention}, {"LayerNorm", make_layer_norm},
+      {"NormStatistics", make_norm_statistics}, {"Pool", make_pool},
+      {"GlobalPool", make_global_pool},         {"ChannelConcat", make_channel_concat},
+      {"ChannelGather", make_channel_gather},   {"ChannelInsert", make_channel_insert},
+      {"ChannelSplit", make_channel_split},     {"SpatialResize", make_spatial_resize}};
+  return makers.at(node.spec().name)(node);
+}
 
 extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
     OrtSessionOptions* options, const ApiBase* base) {

@@ -1,6 +1,6 @@
 """Write the editable graph back as ONNX messages, keeping what the passes did not touch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx
 from onnxfuse.files.protos import copy_without, standard_as_empty
 from onnxfuse.ir.graph import Constant, Graph, Node, Shape, Tensor, Variable
 from onnxfuse.ir.importer import decode_attribute
-from onnxfuse.ops import schema
+from onnxfuse.ops import links, schema
 from onnxfuse.ops.exact_bodies import replace_bodies
 from onnxfuse.ops.functions import Call, Functions, operand_position
 
@@ -115,13 +115,10 @@ def _write_node(node: Node, proto: onnx.NodeProto, functions: Functions) -> None
             proto.attribute.append(encode_attribute(node, name, value))
     ours = node.domain == schema.DOMAIN
     if ours:
-        types = tuple(tensor.dtype for tensor in node.inputs)
-        rank = len(node.inputs[0].shape or ())
-        operand = node.inputs[operand_position(node.op, types)]
-        call = Call(node.op, types, node.outputs[0].dtype, rank, node.attrs, operand.shape or ())
+        call = _call(node.op, node.inputs, node.attrs, node.outputs)
         proto.domain, proto.overload = schema.DOMAIN, functions.overload_for(call)
         revision = schema.revision_needed(node.op, node.attrs, len(node.inputs))
-        if onnx.TensorProto.UINT8 in types:
+        if onnx.TensorProto.UINT8 in call.input_types:
             revision = max(revision, schema.BYTES_REVISION)
         proto.attribute.append(onnx.helper.make_attribute("revision", revision))
     origins = {
@@ -131,6 +128,20 @@ def _write_node(node: Node, proto: onnx.NodeProto, functions: Functions) -> None
     }
     if origins:
         schema.record_origins(proto, origins)
+    if node.inner_tensors:
+        links.record_inner_tensors(proto, node.inner_tensors)
+
+
+def _call(
+    op: str, inputs: Sequence[Tensor], attrs: Mapping[str, Any], outputs: Sequence[Variable]
+) -> Call:
+    types, rank = tuple(tensor.dtype for tensor in inputs), len(inputs[0].shape or ())
+    if op == schema.CONV_CHAIN:
+        parts = links.links_of(inputs, attrs, Variable(""))
+        calls = tuple(_call(link.op, link.inputs, link.attrs, outputs) for link in parts)
+        return Call(op, types, outputs[0].dtype, rank, attrs, links=calls, outputs=len(outputs))
+    operand = inputs[operand_position(op, types)]
+    return Call(op, types, outputs[0].dtype, rank, attrs, operand.shape or ())
 
 
 def _write_value_info(variable: Variable, producer: Node, proto: onnx.GraphProto) -> None:

@@ -201,6 +201,8 @@ class Node(gs.Node):  # type: ignore[misc]
     keep_fp32 = False
     #: The original ops that the node replaces, in order.
     pattern: tuple[str, ...] = ()
+    #: Of a ConvChain: the original's tensors that pass between its links, and are no outputs.
+    inner_tensors: tuple[str, ...] = ()
     #: Why the node is still there, for the report.
     reason = ""
     #: Of a Clip that stands for a Q and its DQ, and whether its input is always within the bounds.

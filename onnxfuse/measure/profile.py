@@ -7,7 +7,6 @@ import onnx
 
 from onnxfuse.harness.arrays import Feeds
 from onnxfuse.harness.runner import Runner
-from onnxfuse.ops import schema
 from onnxfuse.runtime import cuda, native
 
 _RUNS = 9
@@ -45,7 +44,7 @@ def profile_layers(
     layers = []
     for repeats in zip(*traces, strict=False):
         first = repeats[0]
-        rate = flops_per_second * (2 if first.op == schema.QUANTIZED_CONV else 1)
+        rate = flops_per_second * (2 if "type=i8" in (first.problem or "").split() else 1)
         compute, memory = first.flops / rate, first.bytes / bytes_per_second
         layers.append(
             Layer(

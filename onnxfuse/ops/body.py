@@ -44,6 +44,9 @@ class Call:
     attrs: Mapping[str, Any]
     #: The shape of the input at `operand_position`.
     operand_shape: tuple[Any, ...] = ()
+    #: Of a ConvChain: its links, in order, and how many outputs it lists.
+    links: tuple["Call", ...] = ()
+    outputs: int = 1
 
     @property
     def type(self) -> int:

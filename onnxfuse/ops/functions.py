@@ -11,7 +11,7 @@ from collections.abc import Callable
 import onnx
 from onnx import helper
 
-from onnxfuse.ops import attention_body, conv_bodies, norm_bodies, quantized_bodies, schema
+from onnxfuse.ops import attention_body, conv_bodies, links, norm_bodies, quantized_bodies, schema
 from onnxfuse.ops.body import (
     FLOAT16,
     GEOMETRY,
@@ -52,14 +52,7 @@ class Functions:
         self._halves: dict[str, onnx.FunctionProto] = {}
 
     def overload_for(self, call: Call) -> str:
-        settings = {
-            name: None if name in GEOMETRY and not _is_built_in(call, name) else value
-            for name, value in sorted(call.attrs.items())
-            if name not in ("math", "tuning")
-        }
-        key = repr((call.op, call.input_types, call.output_type, call.rank, settings, call.widths))
-        if _extends_edges(call):
-            key += repr(call.operand_shape)
+        key = _key(call)
         if key not in self._functions:
             overload = hashlib.sha256(key.encode()).hexdigest()[:12]
             self._functions[key] = _build(call, self._opset, overload)
@@ -74,7 +67,22 @@ class Functions:
         return [*bodies, *(_guard([b for b in bodies if b.name == name]) for name in names)]
 
 
+def _key(call: Call) -> str:
+    """Calls with equal keys share a body."""
+    if call.links:
+        return repr((call.outputs, *map(_key, call.links)))
+    settings = {
+        name: None if name in GEOMETRY and not _is_built_in(call, name) else value
+        for name, value in sorted(call.attrs.items())
+        if name not in ("math", "tuning")
+    }
+    key = repr((call.op, call.input_types, call.output_type, call.rank, settings, call.widths))
+    return key + repr(call.operand_shape) if _extends_edges(call) else key
+
+
 def _suits_half(call: Call) -> bool:
+    if call.links:
+        return any(map(_suits_half, call.links))
     if call.op not in _HALF_OPS or call.type != FLOAT16 or call.attrs.keys() & _WIDE_ATTRIBUTES:
         return False
     given = (index for index, kind in enumerate(call.input_types) if kind)
@@ -166,12 +174,35 @@ def _spatial_resize(body: Body) -> list[str]:
     return [body.store(body.channels_last(y) if moves else y)]
 
 
+def _conv_chain(body: Body) -> list[str]:
+    """Its links' bodies, one after the other."""
+    x, results = "i0", {}
+    for call, slot in zip(body.call.links, links.slots(len(body.call.links)), strict=True):
+        inner, prefix = (
+            Body(call, body.opset, body.half and _suits_half(call)),
+            schema.LINK_PREFIXES[slot],
+        )
+        (y,) = _BODIES[call.op](inner)
+        names = {f"i{own}": f"i{at}" for own, at in links.positions(call.op, slot).items()}
+        names |= {"": "", "i0": x}
+        for node in inner.nodes:
+            node.input[:] = [names.get(name, prefix + name) for name in node.input]
+            node.output[0] = prefix + node.output[0]
+            for attribute in node.attribute:
+                if attribute.ref_attr_name:
+                    attribute.ref_attr_name = prefix + attribute.ref_attr_name
+        body.nodes += inner.nodes
+        x = results[slot] = prefix + y
+    return [results[slot] for slot in range(body.call.outputs)]
+
+
 _BODIES: dict[str, Callable[[Body], list[str]]] = {
     schema.FUSED_CONV: conv_bodies.fused_conv,
     schema.FUSED_CONV_TRANSPOSE: conv_bodies.fused_conv_transpose,
     schema.FUSED_GEMM: conv_bodies.fused_gemm,
     schema.MOBILE_CONV: conv_bodies.mobile_conv,
     schema.QUANTIZED_CONV: quantized_bodies.quantized_conv,
+    schema.CONV_CHAIN: _conv_chain,
     schema.REQUANTIZE: quantized_bodies.requantize,
     schema.POINTWISE: conv_bodies.pointwise,
     schema.LAYER_NORM: norm_bodies.layer_norm,

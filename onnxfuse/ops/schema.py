@@ -24,6 +24,7 @@ FUSED_GEMM = "FusedGemm"
 FUSED_ATTENTION = "FusedAttention"
 MOBILE_CONV = "MobileConv"
 QUANTIZED_CONV = "QuantizedConv"
+CONV_CHAIN = "ConvChain"
 REQUANTIZE = "Requantize"
 POINTWISE = "Pointwise"
 LAYER_NORM = "LayerNorm"
@@ -41,8 +42,8 @@ WEIGHTED_OPS = (*CONV_OPS, FUSED_GEMM)
 EPILOGUE_OPS = (*WEIGHTED_OPS, POINTWISE)
 # The ops that run convolution kernels on floats, and so take `math` and `tuning`.
 TUNABLE_OPS = (*WEIGHTED_OPS, MOBILE_CONV)
-# Those, and the one on bytes, which takes `tuning`.
-PLANNED_OPS = (*TUNABLE_OPS, QUANTIZED_CONV)
+# Those, the one on bytes and their chains, which take `tuning`.
+PLANNED_OPS = (*TUNABLE_OPS, QUANTIZED_CONV, CONV_CHAIN)
 BYTE_OPS = (QUANTIZED_CONV, REQUANTIZE)
 
 
@@ -199,6 +200,21 @@ _MOBILE_ACTIVATIONS = (
     for suffix in ("", "_params")
 )
 
+# What a link of a ConvChain may be, and have. Each link's names are behind one of the prefixes, of
+# which the last link has the first.
+LINK_OPS = (FUSED_CONV, FUSED_GEMM, MOBILE_CONV, QUANTIZED_CONV)
+LINK_PREFIXES = ("", "conv1_", "conv2_")
+LINK_INPUTS = (
+    *("W", "B", "Z", "destination", "shortcut", "shortcut_W", "expand_W", "expand_B"),
+    *("W_scale", "border_B", "shortcut_B", "shortcut_W_scale"),
+)
+_LAYER = (*_WINDOW, "group", "input_start", "residual_start", *_OUTPUT_RANGE, "shortcut_strides")
+_QUANTIZATION = ("pad_value", "sum_bounds", "activation_bounds", "residual_grid", "output_grid")
+LINK_ATTRIBUTES = (
+    *(*_LAYER, "auto_pad", *_EPILOGUE, *_QUANTIZATION),
+    *("expand_activation", "expand_activation_params"),
+)
+
 SPECS = {
     FUSED_CONV: OpSpec(_CONV_INPUTS, (*_CONV, "auto_pad"), ("Y", "norm"), added=_CONV_ADDED),
     FUSED_CONV_TRANSPOSE: OpSpec(
@@ -218,12 +234,21 @@ SPECS = {
     QUANTIZED_CONV: OpSpec(
         ("X", "W", "B", "Z", "W_scale", "border_B", "destination", "output_like", *_BYTE_SHORTCUT),
         (
-            *(*_WINDOW, "group", "pad_value", "sum_bounds", "activation_bounds", *_EPILOGUE[:4]),
-            *("residual_grid", "output_grid", "input_start", "residual_start", *_OUTPUT_RANGE),
-            *("shortcut_strides", "tuning"),
+            *(*_WINDOW, "group", *_QUANTIZATION[:3], *_EPILOGUE[:4], *_QUANTIZATION[3:]),
+            *("input_start", "residual_start", *_OUTPUT_RANGE, "shortcut_strides", "tuning"),
         ),
         since=5,
         added=dict.fromkeys((*_BYTE_SHORTCUT, "shortcut_strides"), 6),
+    ),
+    CONV_CHAIN: OpSpec(
+        ("X", *(prefix + name for prefix in LINK_PREFIXES for name in LINK_INPUTS)),
+        (
+            *(prefix + name for prefix in LINK_PREFIXES for name in ("op", *LINK_ATTRIBUTES)),
+            *(f"{prefix}transient" for prefix in LINK_PREFIXES[1:]),
+            "tuning",
+        ),
+        tuple(f"{prefix}Y" for prefix in LINK_PREFIXES),
+        since=7,
     ),
     REQUANTIZE: OpSpec(
         ("X", "destination", "output_like"),

@@ -27,7 +27,7 @@ from onnxfuse.harness.sandbox import open_sandbox
 from onnxfuse.harness.supplied import InputSource, load_samples
 from onnxfuse.harness.textures import patchy_noise, printed_page
 from onnxfuse.ir.interface import with_interface_of
-from onnxfuse.ops import schema
+from onnxfuse.ops import links, schema
 from onnxfuse.ops.exact_bodies import restore_bodies
 from onnxfuse.parity import probes
 from onnxfuse.parity.compare import Tolerance
@@ -249,7 +249,7 @@ def checked_tolerance(rtol: float | None, atol: float | None) -> Tolerance | Non
 
 def precision_of(optimized: onnx.ModelProto, device: str) -> str:
     """The coarsest arithmetic that running the model on `device` involves."""
-    if any(node.op_type == schema.QUANTIZED_CONV for node in all_nodes(optimized)):
+    if any(map(links.runs_bytes, all_nodes(optimized))):
         return "int8"
     types = probes.element_types(optimized)
     if onnx.TensorProto.BFLOAT16 in types:

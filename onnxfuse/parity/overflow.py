@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from onnxfuse.files.protos import all_nodes, subgraphs
-from onnxfuse.ops import schema
+from onnxfuse.ops import links, schema
 from onnxfuse.parity import probes
 from onnxfuse.parity.pair import Pair
 from onnxfuse.parity.result import Divergence, Overflow
@@ -33,6 +33,9 @@ def find_overflow(pair: Pair, extents: Mapping[str, Extent]) -> Overflow | None:
         if pair.optimized_types.get(_typed_like(stored, maker)) == TensorProto.FLOAT16
         for counterpart in counterparts.through_casts(stored)
     }
+    for node in pair.optimized.graph.node:
+        if pair.optimized_types.get("".join(node.output[:1])) == TensorProto.FLOAT16:
+            narrow |= dict.fromkeys(links.inner_tensors(node), probes.label(node))
     makers = {name: probes.label(node) for node in nodes for name in node.output}
     main = {name for node in pair.reference.graph.node for name in node.output}
     # What becomes of a subgraph's tensors is not recorded.

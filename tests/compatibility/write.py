@@ -14,6 +14,7 @@ import onnxfuse
 from onnxfuse.measure import tuning
 from onnxfuse.ops import schema
 from tests.support import graphs
+from tests.support.chain_graphs import Net, exact_bottlenecks
 from tests.support.quantized_graphs import exact_shortcut
 
 PRECISIONS = ("fp32", "fp16")
@@ -294,19 +295,38 @@ def quantized() -> onnx.ModelProto:
     )
 
 
+def chains() -> onnx.ModelProto:
+    """Chains of each kind of link, with stored, transient and wide results."""
+    net = Net()
+    x = net.stem(16)
+    x = net.add(net.conv(net.depthwise(net.conv(x, 32)), 16, then=""), x)
+    inner, side = net.conv(x, 40, 3, stride=2), net.conv(x, 32, then="", stride=2)
+    left, right = net.halves(net.add(net.conv(inner, 32, then=""), side, "Relu"))
+    inner = net.add(net.conv(net.conv(right, 16), 16, 3, "Silu"), right)
+    x = net.conv(net.concat(left, net.conv(inner, 16)), 16)
+    x = net.op("Transpose <perm = [0, 2, 3, 1]>", net.conv(x, 16, 3))
+    x = net.op("Relu", net.op("MatMul", x, net.constant((16, 32))))
+    model = net.model(net.op("Transpose <perm = [0, 3, 1, 2]>", x, width=32))
+    for dim, size in zip(
+        model.graph.input[0].type.tensor_type.shape.dim, (2, 3, 9, 7), strict=True
+    ):
+        dim.dim_value = size
+    return model
+
+
 def main() -> None:
     folder = Path(__file__).with_name(sys.argv[1])
     folder.mkdir()  # Fails on a name that is taken: saved files are never replaced.
-    models = {
-        build.__name__: build for build in (original, overhang, norms, quantized, exact_shortcut)
-    }
+    on_bytes = (quantized, exact_shortcut, exact_bottlenecks)
+    models = {build.__name__: build for build in (original, overhang, norms, chains, *on_bytes)}
     build = models[(sys.argv[2:] or ["original"])[0]]
     model = build()
     feeds = graphs.feeds(model)
     names = [output.name for output in model.graph.output]
     np.savez(folder / "inputs.npz", **feeds)
     np.savez(folder / "outputs.npz", **dict(zip(names, graphs.run(model, feeds), strict=True)))
-    for precision in ["keep"] if build in (quantized, exact_shortcut) else PRECISIONS:
+    floats = ["fp16"] if build is chains else PRECISIONS
+    for precision in ["keep"] if build in on_bytes else floats:
         result = onnxfuse.optimize(model, precision=precision)
         node = next(n for n in result.model.graph.node if n.op_type in schema.PLANNED_OPS)
         tuning.record(node, "1|Another GPU|0.0.0|another problem", "another_kernel")

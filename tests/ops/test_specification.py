@@ -59,6 +59,7 @@ def test_the_page_names_every_input_and_attribute(op):
     words = {*re.findall(r"\w+", text), *(RANGES if "#channel-ranges" in text else ())}
     if "_params" in words:
         words |= {f"{word}_params" for word in words}
+    words |= {prefix + word for prefix in words & {*schema.LINK_PREFIXES} for word in words}
     assert {*SPECS[op].inputs, *SPECS[op].attributes} - {""} - words == set()
 
 

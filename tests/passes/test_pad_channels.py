@@ -10,7 +10,17 @@ import onnxfuse
 from onnxfuse.ops import schema
 from onnxfuse.runtime import native
 from tests.support.channel_graphs import MODELS, Network, random_network
-from tests.support.graphs import attributes, build, check, feeds, initializer, nodes, ops, run
+from tests.support.graphs import (
+    attributes,
+    build,
+    check,
+    feeds,
+    initializer,
+    layers,
+    nodes,
+    ops,
+    run,
+)
 
 COUNT = int(os.environ.get("ONNXFUSE_RANDOM_GRAPHS", 100))
 SIZES = {"N": 2, "H": 5, "W": 7}
@@ -18,7 +28,7 @@ SIZES = {"N": 2, "H": 5, "W": 7}
 
 def weights(result):
     """The filters and columns of each node's W."""
-    weighted = (node for node in result.model.graph.node if node.op_type in schema.TUNABLE_OPS)
+    weighted = (node for node in layers(result.model) if node.op_type in schema.TUNABLE_OPS)
     shapes = (initializer(result.model, node.input[1]).shape for node in weighted)
     return [(shape[0], shape[-1]) for shape in shapes]
 

@@ -10,6 +10,8 @@ import onnxruntime
 from onnxfuse.files.protos import all_graphs, all_nodes
 from onnxfuse.pipeline import optimize
 from onnxfuse.runtime.library import get_library_path
+from tests.support.links import attributes as attributes
+from tests.support.links import link_nodes
 from tests.support.races import assert_no_races
 
 # Unequal sizes, so that a wrong axis shows.
@@ -150,17 +152,17 @@ def check(model, sizes=None, inputs=None, tolerance=None, modes=USUAL_MODES, **o
     return result
 
 
+def layers(model):
+    """Its nodes, with each chain's links in the chain's place."""
+    return [link for node in all_nodes(model, functions=False) for link in link_nodes(node)]
+
+
 def ops(result):
-    return Counter(node.op_type for node in all_nodes(result.model, functions=False))
+    return Counter(node.op_type for node in layers(result.model))
 
 
 def nodes(result, op):
-    return [node for node in all_nodes(result.model, functions=False) if node.op_type == op]
-
-
-def attributes(node):
-    values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+    return [node for node in layers(result.model) if node.op_type == op]
 
 
 def initializer(model, name):

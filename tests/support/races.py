@@ -11,6 +11,7 @@ import onnx
 from onnxfuse.files.protos import all_nodes
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
+from tests.support.links import link_nodes, unchained
 
 _UNWEIGHTED = (schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT, schema.NORM_STATISTICS)
 # ONNX Runtime may replace these by constants, and then they order nothing.
@@ -111,8 +112,9 @@ class _Memory:
 
 
 def assert_no_races(model):
-    if any(_destination(node) for node in all_nodes(model, functions=False)):
-        _check(onnx.shape_inference.infer_shapes(model, data_prop=True).graph, {})
+    nodes = (link for node in all_nodes(model, functions=False) for link in link_nodes(node))
+    if any(map(_destination, nodes)):
+        _check(unchained(onnx.shape_inference.infer_shapes(model, data_prop=True)).graph, {})
 
 
 def _check(graph, outer_shapes):

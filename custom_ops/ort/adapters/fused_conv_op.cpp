@@ -37,7 +37,7 @@ Shape fit_gemm(const Tensor& x, const Tensor& w, ConvProblem& problem) {
 // One run of a node, as it is filled in.
 struct Job {
   Call& call;
-  Convolver convolver;
+  Convolver& convolver;
   ConvProblem problem;
   ConvBuffers buffers;
   Shape shape;  // of the product
@@ -49,7 +49,7 @@ struct Job {
     return convolver.scratch(tensor.elements() * size_of(problem.types.weights));
   }
 
-  void run(void* output) {
+  Block block_for(void* output) const {
     Block block(problem, buffers);
     if (shortcut) {
       add_shortcut(block, shortcut->layer.channels, shortcut->layer.axes);
@@ -58,14 +58,14 @@ struct Job {
     add_max_pool(block, pool);
     if (norm) add_norm(block, *norm);
     block.address("", Operand::kY) = output;
-    convolver.run(std::move(block));
+    return block;
   }
 };
 
 // Z is the larger operand, so the steps from Z on run over its shape, as a second kernel.
 void run_in_two(Job& job, Pointwise tail, const Stored& y) {
   void* product = job.scratch(job.shape);
-  job.run(product);
+  job.convolver.run(job.block_for(product));
   tail.input = product;
   tail.epilogue.first = {};
   tail.bias = tail.slope = tail.frequency = {};
@@ -75,17 +75,17 @@ void run_in_two(Job& job, Pointwise tail, const Stored& y) {
   if (!in_place) store_result(job.call, tail.output, tail.output_shape, tail.type, y);
 }
 
-class FusedConv final : public Operator {
+class FusedConv final : public Convolution {
  public:
   FusedConv(const Node& node, Form form)
-      : form_(form),
+      : Convolution(node),
+        form_(form),
         geometry_(node, form == Form::kTranspose),
         epilogue_(read_epilogue(node)),
         math_(node),
         constants_(node,
                    {"W", "B", "scale", "shift", "slope", "slope2", "input_scale", "input_shift",
                     "shortcut_W", "frequency", "frequency2", "input_slope", "input_frequency"}),
-        planner_(node.texts("tuning")),
         input_start_(read_channel(node, "input_start")),
         residual_start_(read_channel(node, "residual_start")),
         output_(node),
@@ -106,8 +106,8 @@ class FusedConv final : public Operator {
     require(form != Form::kGemm || !epilogue_.has_snake(), "neither activation can be Snake");
   }
 
-  void compute(Call& call) const override {
-    Job job{call, {call, planner_}};
+  void enqueue(Call& call, Convolver& convolver) const override {
+    Job job{call, convolver};
     ConvProblem& problem = job.problem;
     bind_operands(job);
     const Tensor z = call.has_input("shortcut") || call.has_input("shortcut_W")
@@ -138,11 +138,12 @@ class FusedConv final : public Operator {
       buffers[Operand::kScale] = tail.scale.values;
       buffers[Operand::kShift] = tail.shift.values;
       if (y.is_plain) std::swap(job.norm, norm);
-      job.run(y.range.data);
+      convolver.waiting.push_back({job.block_for(y.range.data)});
     } else {
       run_in_two(job, tail, y);
     }
     if (!norm) return;
+    convolver.flush();
     norm->input = y.range.data, norm->input_gap = y.range.gap;
     launch_statistics(call, *norm);
   }
@@ -245,7 +246,6 @@ class FusedConv final : public Operator {
   Epilogue epilogue_;
   Math math_;
   ConstantInputs constants_;
-  mutable ConvPlanner planner_;
   bool channels_first_ = false;
   Activation input_activation_;
   std::optional<int64_t> input_start_, residual_start_;

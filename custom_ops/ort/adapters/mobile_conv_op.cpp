@@ -41,10 +41,11 @@ void bind_layer(Call& call, const LayerInputs& inputs, const Tensor& w, Block& b
   block.address(inputs.step, Operand::kB) = channel_input(call, inputs.bias, w.shape[0]);
 }
 
-class MobileConv final : public Operator {
+class MobileConv final : public Convolution {
  public:
   explicit MobileConv(const Node& node)
-      : geometry_(node, false),
+      : Convolution(node),
+        geometry_(node, false),
         activation_(read_plain_activation(node, "activation")),
         expand_activation_(read_plain_activation(node, "expand_activation")),
         squeeze_activation_(read_plain_activation(node, "squeeze_activation")),
@@ -53,10 +54,9 @@ class MobileConv final : public Operator {
         input_start_(read_channel(node, "input_start")),
         outputs_(node.output_count()),
         constants_(node, {"W", "B", kExpand.weights, kExpand.bias, kSqueeze.weights, kSqueeze.bias,
-                          kExcite.weights, kExcite.bias}),
-        planner_(node.texts("tuning")) {}
+                          kExcite.weights, kExcite.bias}) {}
 
-  void compute(Call& call) const override {
+  void enqueue(Call& call, Convolver& convolver) const override {
     Tensor x = call.input("X");
     const Tensor w = call.input("W"), expand = layer_weights(call, kExpand);
     const DataType type = w.type();
@@ -93,7 +93,7 @@ class MobileConv final : public Operator {
       const void* result = block.address(kExcite.step, Operand::kY) = call.output(1, gate, type);
       require(result || gate.elements() == 0, "the output gate has no name");
     }
-    if (shape.elements()) Convolver(call, planner_).run(std::move(block));
+    if (shape.elements()) convolver.waiting.push_back({std::move(block)});
   }
 
  private:
@@ -109,7 +109,6 @@ class MobileConv final : public Operator {
   std::optional<int64_t> input_start_;
   size_t outputs_;
   ConstantInputs constants_;
-  mutable ConvPlanner planner_;
 };
 
 }  // namespace

@@ -34,10 +34,11 @@ const void* vector_input(Call& call, const char* name, DataType type, const Shap
   return vector.data;
 }
 
-class QuantizedConv final : public Operator {
+class QuantizedConv final : public Convolution {
  public:
   explicit QuantizedConv(const Node& node)
-      : geometry_(node, false),
+      : Convolution(node),
+        geometry_(node, false),
         epilogue_{read_activation(node, "activation"), read_clamp(node, "activation2")},
         before_(read_bounds(node, "sum_bounds")),
         after_(read_bounds(node, "activation_bounds")),
@@ -47,7 +48,6 @@ class QuantizedConv final : public Operator {
         constants_(node, {"W", "B", "W_scale", "border_B", "shortcut_W", "shortcut_B",
                           "shortcut_W_scale"}),
         shortcut_(node),
-        planner_(node.texts("tuning")),
         input_start_(read_channel(node, "input_start")),
         residual_start_(read_channel(node, "residual_start")),
         destination_(node) {
@@ -58,7 +58,7 @@ class QuantizedConv final : public Operator {
     require(output_grid_ || !destination_.is_range(), "attribute output_start needs output_grid");
   }
 
-  void compute(Call& call) const override {
+  void enqueue(Call& call, Convolver& convolver) const override {
     using enum Operand;
     Tensor x = call.input("X"), z = call.optional_input("Z");
     const Tensor w = call.input("W");
@@ -113,7 +113,7 @@ class QuantizedConv final : public Operator {
       add_shortcut(block, side->layer.channels, side->layer.axes);
       block.steps.front().buffers = side->buffers;
     }
-    Convolver(call, planner_).run(std::move(block));
+    convolver.waiting.push_back({std::move(block)});
   }
 
  private:
@@ -124,7 +124,6 @@ class QuantizedConv final : public Operator {
   int64_t pad_value_;
   ConstantInputs constants_;
   Shortcut shortcut_;
-  mutable ConvPlanner planner_;
   std::optional<int64_t> input_start_, residual_start_;
   Destination destination_;
 };

@@ -63,5 +63,13 @@ def takes_expansion(layer: Node) -> bool:
     return channels % _VECTOR == 0 and channels <= min(filters, _MAX_EXPANSION_INPUT)
 
 
+def has_one_tap(node: Node) -> bool:
+    return (
+        set(weight_shape(node)[1:-1]) <= {1}
+        and not any(node.attrs.get("pads", ()))
+        and node.attrs.get("group", 1) == 1
+    )
+
+
 def _is_16_bit(conv: Node) -> bool:
     return conv.outputs[0].dtype in (FLOAT16, BFLOAT16)

@@ -53,18 +53,10 @@ def _is_simple(node: Node, dtype: int) -> bool:
     )
 
 
-def _has_one_tap(node: Node) -> bool:
-    return (
-        set(weight_shape(node)[1:-1]) <= {1}
-        and not any(node.attrs.get("pads", ()))
-        and node.attrs.get("group", 1) == 1
-    )
-
-
 def _is_one_by_one(node: Node, dtype: int, *, strided: bool = False) -> bool:
     return (
         _is_simple(node, dtype)
-        and _has_one_tap(node)
+        and block_kernels.has_one_tap(node)
         and (strided or set(node.attrs.get("strides", ())) <= {1})
     )
 
@@ -118,7 +110,7 @@ def _take_quantized_shortcut(graph: Graph, conv: Node) -> None:
     side = z.producer if z is not None and z.sole_reader else None
     if side is None or side.kind != schema.QUANTIZED_CONV or conv.inputs[Input.X] is z:
         return
-    if not side.attrs.keys() <= {*_GEOMETRY, "output_grid"} or not _has_one_tap(side):
+    if not side.attrs.keys() <= {*_GEOMETRY, "output_grid"} or not block_kernels.has_one_tap(side):
         return
     if side.attrs["output_grid"] != conv.attrs["residual_grid"]:
         return

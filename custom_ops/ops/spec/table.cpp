@@ -1,4 +1,4 @@
-#include "ops/table.hpp"
+#include "ops/spec/table.hpp"
 
 namespace onnxfuse {
 namespace {
@@ -11,12 +11,12 @@ std::vector<Item> operator+(std::vector<Item> first, const std::vector<Item>& se
   return first;
 }
 
-Parameter tensor(std::string_view name, Arity arity = Arity::kOne) {
+Parameter tensor(const std::string& name, Arity arity = Arity::kOne) {
   return {name, Holds::kT, arity};
 }
-Parameter optional(std::string_view name) { return tensor(name, Arity::kOptional); }
-Parameter floats(std::string_view name) { return {name, Holds::kFloat, Arity::kOptional}; }
-Parameter refused(std::string_view name) {
+Parameter optional(const std::string& name) { return tensor(name, Arity::kOptional); }
+Parameter floats(const std::string& name) { return {name, Holds::kFloat, Arity::kOptional}; }
+Parameter refused(const std::string& name) {
   return {name, Holds::kFloat, Arity::kOptional, false, true};
 }
 
@@ -25,6 +25,33 @@ Names activation(const std::string& name) { return {name, name + "_params"}; }
 Names prefixed(const std::string& prefix, Names names) {
   for (std::string& name : names) name = prefix + name;
   return names;
+}
+
+// `attributes` are those of one link.
+[[gnu::cold]] OpSpec chain_spec(const Names& attributes) {
+  using enum DataType;
+  const auto weights = [](const char* name) {
+    return Parameter{name, Holds::kWeights, Arity::kOptional};
+  };
+  const auto bias = [](const char* name) {
+    return Parameter{name, Holds::kBias, Arity::kOptional};
+  };
+  const Parameter inputs[kLinkInputs] = {weights("W"),         bias("B"),
+                                         optional("Z"),        optional("destination"),
+                                         optional("shortcut"), weights("shortcut_W"),
+                                         weights("expand_W"),  bias("expand_B"),
+                                         floats("W_scale"),    bias("border_B"),
+                                         bias("shortcut_B"),   floats("shortcut_W_scale")};
+  OpSpec spec{"ConvChain", {tensor("X")}, {}, {"tuning"}, {}};
+  for (const DataType type : {kFloat16, kBFloat16, kUInt8})
+    spec.signatures.push_back({type, type, type});
+  for (const std::string prefix : kLinkPrefixes) {
+    for (const Parameter& input : inputs) spec.inputs.emplace_back(input).name.insert(0, prefix);
+    spec.outputs.push_back(prefix.empty() ? tensor("Y") : optional(prefix + "Y"));
+    spec.attributes = spec.attributes + prefixed(prefix, attributes);
+    if (!prefix.empty()) spec.attributes.push_back(prefix + "transient");
+  }
+  return spec;
 }
 
 [[gnu::cold]] std::vector<OpSpec> make_table() {
@@ -91,6 +118,10 @@ Names prefixed(const std::string& prefix, Names names) {
                                    {"shortcut_W", Holds::kInt8, Arity::kOptional},
                                    {"shortcut_B", Holds::kInt32, Arity::kOptional},
                                    floats("shortcut_W_scale")};
+  const Names quantized = {"pad_value", "sum_bounds", "activation_bounds", "residual_grid",
+                           "output_grid"};
+  const Names layer =
+      window + output_range + Names{"group", "input_start", "residual_start", "shortcut_strides"};
   return {
       {"FusedConv", conv_inputs, conv_outputs, conv + Names{"auto_pad"}, conv_types},
       {"FusedConvTranspose", conv_inputs, conv_outputs, conv + Names{"output_padding"}, conv_types},
@@ -98,9 +129,7 @@ Names prefixed(const std::string& prefix, Names names) {
       {"QuantizedConv",
        quantized_inputs,
        {conv_outputs.front()},
-       window + activation("activation") + activation("activation2") + output_range +
-           Names{"group", "pad_value", "sum_bounds", "activation_bounds", "residual_grid",
-                 "output_grid", "input_start", "residual_start", "shortcut_strides", "tuning"},
+       layer + quantized + activation("activation") + activation("activation2") + Names{"tuning"},
        from_bytes},
       {"Requantize",
        {{"X", Holds::kInput}, destination, output_like},
@@ -114,6 +143,8 @@ Names prefixed(const std::string& prefix, Names names) {
        window + planning + Names{"auto_pad", "group", "input_start"} + activation("activation") +
            activation("expand_activation") + activation("squeeze_activation") +
            activation("excite_activation")},
+      chain_spec(layer + quantized + epilogue + activation("expand_activation") +
+                 Names{"auto_pad", "op"}),
       {"Pointwise",
        Inputs{x, floats("W")} + tail +
            Inputs{refused("input_scale"), refused("input_shift"), optional("input_gate"),
