@@ -119,7 +119,7 @@ class Network:
 
     def conv(self, *arguments, **options) -> Tensor:
         fields, y = self.describe(*arguments, **options)
-        self.layers[_layer(fields)] += 1
+        self.layers[layer_of(fields)] += 1
         return y
 
     def depthwise(self, x: Tensor, *arguments, **options) -> Tensor:
@@ -133,18 +133,22 @@ class Network:
         fields, y = self.describe(x, filters, 7, 2, RELU)
         size = tuple((n + 1) // 2 for n in y.size)
         pool = _axes("pool_", y.size, size, (3, 3), (2, 2), (1, 1), (1, 1))
-        self.layers[_layer(fields | pool, _layer(fields))] += 1
+        self.layers[layer_of(fields | pool, layer_of(fields))] += 1
         return Tensor(size, y.channels)
+
+    @staticmethod
+    def shortcut(side: Tensor, y: Tensor, stride: int) -> dict[str, object]:
+        axes = _axes("shortcut_", side.size, y.size, (1, 1), (stride,) * 2, (1, 1), (0, 0))
+        return {"shortcut": side.channels, **axes}
 
     def with_shortcut(
         self, x: Tensor, filters: int, kernel: int, side: Tensor, stride: int, **options
     ) -> Tensor:
         """A convolution that is added to a 1x1 projection of `side`."""
         fields, y = self.describe(x, filters, kernel, **options)
-        parts = _layer(self.describe(side, filters, 1, stride)[0]), _layer(fields | _ADDS)
+        parts = layer_of(self.describe(side, filters, 1, stride)[0]), layer_of(fields | _ADDS)
         if self.is_half and len(x.size) == 2 and x.channels > 32:
-            axes = _axes("shortcut_", side.size, y.size, (1, 1), (stride,) * 2, (1, 1), (0, 0))
-            self.layers[_layer(fields | axes | {"shortcut": side.channels}, *parts)] += 1
+            self.layers[layer_of(fields | self.shortcut(side, y, stride), *parts)] += 1
         else:
             self.layers.update(parts)
         return y
@@ -169,24 +173,24 @@ class Network:
         expansion, wide = self.describe(x, width, 1, 1, activation) if width else (None, x)
         window = (kernel, stride, "" if linear else activation)
         fields, y = self.describe(wide, wide.channels, *window, groups=groups or wide.channels)
-        layers = [_layer(fields)]
+        layers = [layer_of(fields)]
         if gate:
             hidden, first, second = gate
             squeeze, squeezed = self.describe(y.flat(), hidden, 1, 1, first)
             excite, _ = self.describe(squeezed, y.channels, 1, 1, second, exact=True)
-            layers += [_layer(squeeze), _layer(excite)]
+            layers += [layer_of(squeeze), layer_of(excite)]
             fields |= {
                 "squeeze": squeezed.channels,
                 "squeeze_activation": first,
                 "excite_activation": second,
             }
-            layers = [_layer(fields, *layers)] if joins else layers
+            layers = [layer_of(fields, *layers)] if joins else layers
         if expansion:
-            layers.insert(0, _layer(expansion))
+            layers.insert(0, layer_of(expansion))
             if joins and x.channels <= 192:
                 fields |= {"expand": x.channels, "expand_activation": activation}
                 fields["input_gap"] = x.gap
-                layers = [_layer(fields, *layers)]
+                layers = [layer_of(fields, *layers)]
         self.layers.update(layers)
         return y.read(input_gate=1) if gate else y
 
@@ -194,7 +198,7 @@ class Network:
 _ADDS = {"residual": "Add"}
 
 
-def _layer(fields: dict[str, object], *parts: Layer) -> Layer:
+def layer_of(fields: dict[str, object], *parts: Layer) -> Layer:
     names = _FIELDS.split()
     given = sorted(fields.items(), key=lambda field: names.index(field[0]))
     text = " ".join(

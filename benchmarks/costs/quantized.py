@@ -30,16 +30,18 @@ SETTINGS = {
 
 _KEPT = {"constant", "batch", "channels", "filters", "groups", "h", "w", "residual"}
 _SHORTCUT = {"shortcut", "shortcut_h", "shortcut_w"}
+_RANGES = {"input_gap", "residual_gap", "output_gap"}
 _CURVES = ("Silu", "HardSwish", "LeakyRelu", "Gelu")
 
 
-def _in_int8(layer: Layer) -> Iterator[Layer]:
+def in_int8(layer: Layer, ranges: bool = False) -> Iterator[Layer]:
     given = dict(field.split("=") for field in layer.problem.split())
-    parts = [each for part in layer.parts for each in _in_int8(part)]
+    parts = [each for part in layer.parts for each in in_int8(part)]
     if layer.parts and "shortcut" not in given:
         yield from parts
         return
-    fields = {name: value for name, value in given.items() if name in _KEPT | _SHORTCUT}
+    kept = _KEPT | _SHORTCUT | (_RANGES if ranges else set())
+    fields = {name: value for name, value in given.items() if name in kept}
     channels, filters, groups = (int(given.get(n, 1)) for n in ("channels", "filters", "groups"))
     if channels <= 4 or "w" not in given or "transposed" in given:
         return
@@ -61,7 +63,7 @@ def workloads() -> list[Workload]:
             ARCHITECTURES[name][0](network)
             counts: Counter[Layer] = Counter()
             for layer, count in network.layers.items():
-                for each in _in_int8(layer):
+                for each in in_int8(layer):
                     counts[each] += count
             found.append(Workload(f"{name} {size} batch {batch} i8", dict(counts)))
     return found

@@ -7,6 +7,7 @@ namespace onnxfuse {
 namespace sm90 { void add_f16(KernelTable&), add_bf16(KernelTable&), add_tf32(KernelTable&); }
 namespace sm90 { void add_int8(KernelTable&); }
 namespace sm90::patch { void add_kernels(KernelTable&); }
+namespace sm90_chain { void add_f16(KernelTable&), add_bf16(KernelTable&), add_int8(KernelTable&); }
 namespace sm90_image { void add_kernels(KernelTable&); }
 namespace sm90_stem { void add_kernels(KernelTable&); }
 namespace sm90_depthwise { void add_f16(KernelTable&), add_bf16(KernelTable&); }
@@ -14,6 +15,7 @@ namespace sm90_depthwise { void add_expand_f16(KernelTable&), add_expand_bf16(Ke
 namespace sm90_band { void add_kernels(KernelTable&); }
 namespace sm80 { void add_half(KernelTable&), add_float(KernelTable&); }
 namespace sm80_gemm { void add_kernels(KernelTable&); }
+namespace sm80_chain { void add_kernels(KernelTable&); }
 namespace sm80_image { void add_kernels(KernelTable&); }
 namespace sm80_depthwise { void add_kernels(KernelTable&); }
 namespace strip { void add_kernels(KernelTable&); }
@@ -31,13 +33,14 @@ const KernelTable& conv_kernels() {
     for (auto add : {sm90::add_f16, sm90::add_bf16, sm90::add_tf32, sm90::add_int8,
                      sm90::patch::add_kernels, sm90_image::add_kernels, sm90_stem::add_kernels,
                      sm90_depthwise::add_f16, sm90_depthwise::add_bf16, sm90_band::add_kernels,
-                     sm90_depthwise::add_expand_f16, sm90_depthwise::add_expand_bf16})
+                     sm90_depthwise::add_expand_f16, sm90_depthwise::add_expand_bf16,
+                     sm90_chain::add_f16, sm90_chain::add_bf16, sm90_chain::add_int8})
       add(table);
 #endif
     for (auto add :
          {sm80::add_half, sm80::add_float, sm80_gemm::add_kernels, sm80_image::add_kernels,
           sm80_depthwise::add_kernels, strip::add_kernels, narrow::add_kernels, head::add_kernels,
-          unfold::add_kernels, dot::add_kernels, direct::add_kernels})
+          unfold::add_kernels, dot::add_kernels, direct::add_kernels, sm80_chain::add_kernels})
       add(table);
     return table;
   }();

@@ -16,9 +16,11 @@ from collections import defaultdict
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
 from tests.gpu.test_byte_kernels import byte_results, stem_results
+from tests.gpu.test_chain_kernels import Trial
 from tests.gpu.test_kernels import outputs
 from tests.support import (
     byte_cases,
+    chain_cases,
     conv_shapes,
     conv_shapes_passes,
     conv_shapes_patch,
@@ -78,6 +80,11 @@ def run_stem(case, source):
     return stem_results(case, source, writes_bytes=source != "f16")[0]
 
 
+def run_chain(chain):
+    trial = Trial(chain)
+    return [trial.run(kernel.name) for kernel in native.kernels(chain.text)]
+
+
 def work():
     """Each problem's text, and what runs it."""
     for case, names in chosen(listed_cases(), traits):
@@ -87,6 +94,8 @@ def work():
         yield case.text, functools.partial(run_bytes, case, names)
     for case, source in itertools.product(byte_cases.STEMS, ("u8", "f16", "f32")):
         yield f"{case.text}, from {source}", functools.partial(run_stem, case, source)
+    for chain in chain_cases.typed(chain_cases.CHAINS, ("f16", "i8")):
+        yield chain.text, functools.partial(run_chain, chain)
 
 
 def main(share=0, shares=1):

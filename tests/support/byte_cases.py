@@ -109,17 +109,19 @@ def values(case, operands, bias):
     return ACTIVATIONS[layer.activation2](y)
 
 
+def stored(case, y):
+    if case.halves:
+        return y.astype(np.float16)
+    return np.clip(np.rint(y / STEP) + case.output_zero, 0, 255)
+
+
 def wrong_elements(case, actual, meant):
     """Only behind a curved activation may a value near a tie fall either way."""
     # The hardware's tanh is good to 2^-11 of the activation's input, which stays within 16.
     margin = 2.0**-7 if case.layer.activation in CURVED else 0.0
 
-    def stored(y):
-        if case.halves:
-            return y.astype(np.float16)
-        return np.clip(np.rint(y / STEP) + case.output_zero, 0, 255)
-
-    return np.argwhere(~((stored(meant - margin) <= actual) & (actual <= stored(meant + margin))))
+    low, high = (stored(case, meant + change) for change in (-margin, margin))
+    return np.argwhere(~((low <= actual) & (actual <= high)))
 
 
 _WINDOW = ByteCase(Case(2, (13, 11), 64, 80, 3, pad=1))

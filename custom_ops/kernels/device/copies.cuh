@@ -44,10 +44,13 @@ __device__ __forceinline__ void copy_or_clear_word(void* to, const void* from, b
 
 // And for 16 bytes that every warp reads. Past L1, they would all queue for the same lines of L2.
 __device__ __forceinline__ void copy_or_clear_common(void* to, const void* from, bool exists) {
-  asm volatile(
-      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
-      "cp.async.ca.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(to)),
-      "l"(from), "r"(int(exists)));
+  if constexpr (kTuring)
+    copy_or_clear(to, from, exists);
+  else
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+        "cp.async.ca.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(to)),
+        "l"(from), "r"(int(exists)));
 }
 
 // Ends a group of copies.

@@ -12,6 +12,18 @@
 
 namespace onnxfuse {
 
+// Calls `body` with `index` as a constant, which registers need.
+template <int kBegin, int kEnd, class Body>
+__device__ __forceinline__ void select(int index, Body body) {
+  constexpr int kMiddle = (kBegin + kEnd) / 2;
+  if constexpr (kEnd - kBegin == 1)
+    body(std::integral_constant<int, kBegin>{});
+  else if (index < kMiddle)
+    select<kBegin, kMiddle>(index, body);
+  else
+    select<kMiddle, kEnd>(index, body);
+}
+
 // The tile is kTilesM blocks of 16 rows in each warp, by kColumns. With kShuffles, an aligned store
 // follows the stage's Shuffle.
 template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Accumulator {
@@ -255,18 +267,6 @@ template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Acc
         if (pixels[row] >= 0 && first_filter + chunk * kChunk < end_filter)
           visit(row, chunk, from + chunk * kChunk);
     }
-  }
-
-  // Calls `body` with `index` as a constant, which registers need.
-  template <int kBegin, int kEnd, class Body>
-  static __device__ __forceinline__ void select(int index, Body body) {
-    constexpr int kMiddle = (kBegin + kEnd) / 2;
-    if constexpr (kEnd - kBegin == 1)
-      body(std::integral_constant<int, kBegin>{});
-    else if (index < kMiddle)
-      select<kBegin, kMiddle>(index, body);
-    else
-      select<kMiddle, kEnd>(index, body);
   }
 };
 

@@ -1,6 +1,5 @@
 #include "kernels/epilogue/byte_stage.hpp"
 
-#include <algorithm>
 #include <utility>
 
 #include "ops/bytes/borders.hpp"

@@ -233,11 +233,12 @@ template <class Sums, int kParts = kAnyParts> class Results {
   float values_[kRows * kRun];
 };
 
-// The whole epilogue of a GEMM's tile, whose copies have landed. kStraight adds code without
-// branches for the usual ones, for a kernel with too few warps to hide them.
-template <bool kStraight, class Sums, class FactorsOf>
-__device__ __forceinline__ void store(Sums& tile, const OutputStage& out, const ByteStage& stage,
-                                      const FactorsOf& factors, const void* slots) {
+// The epilogue of a GEMM's tile, whose copies have landed. `emit` takes each chunk's Results.
+// kStraight adds code without branches for the usual ones, for a kernel with too few warps to hide
+// them.
+template <bool kStraight, class Sums, class FactorsOf, class Emit>
+__device__ __forceinline__ void finish(Sums& tile, const OutputStage& out, const ByteStage& stage,
+                                       const FactorsOf& factors, const void* slots, Emit emit) {
   using enum ByteStage::Part;
   if (stage.border_bias)
     add_borders(tile, stage, out.filters,
@@ -248,7 +249,7 @@ __device__ __forceinline__ void store(Sums& tile, const OutputStage& out, const 
     for (int chunk = 0; chunk < Sums::kChunks; ++chunk) {
       Results<Sums, kParts> results(tile, stage, chunk, factors);
       results.finish(out, slots, [] {});
-      results.has(kHalves) ? results.store_halves(out) : results.store_bytes(out);
+      emit(results);
     }
     return true;
   };
@@ -260,6 +261,14 @@ __device__ __forceinline__ void store(Sums& tile, const OutputStage& out, const 
                                    kResidual | kLowClamp, kAnyParts>{});
   else
     with(std::integral_constant<int, kAnyParts>{});
+}
+
+template <bool kStraight, class Sums, class FactorsOf>
+__device__ __forceinline__ void store(Sums& tile, const OutputStage& out, const ByteStage& stage,
+                                      const FactorsOf& factors, const void* slots) {
+  finish<kStraight>(tile, out, stage, factors, slots, [&](const auto& results) {
+    results.has(ByteStage::kHalves) ? results.store_halves(out) : results.store_bytes(out);
+  });
 }
 
 // The sums of a shortcut become the tile's residual, and the tile starts again.

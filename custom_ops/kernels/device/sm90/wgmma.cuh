@@ -30,6 +30,7 @@ namespace gmma = cute::SM90::GMMA;
   };                                                            \
   template <> struct WgmmaAtoms<int8_t, N> {                    \
     using Shared = gmma::MMA_64x##N##x32_S32U8S8_SS_TN;         \
+    using Registers = gmma::MMA_64x##N##x32_S32U8S8_RS_TN;      \
   };
 ONNXFUSE_WGMMA_ATOMS(32)
 ONNXFUSE_WGMMA_ATOMS(64)

@@ -37,12 +37,16 @@ template <class S> struct WeightCopier : RowCopies<S, S::kColumns> {
   int offsets[kCopies];  // negative past the last filter
 
   __device__ __forceinline__ void aim(const Source& source, const Place& place) {
+    aim(place.first_filter, place.end_filter, source.filter_units);
+  }
+
+  __device__ __forceinline__ void aim(int first_filter, int end_filter, int filter_units) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const unsigned column = ((S::warp() * kCopies + i) * 32 + S::lane()) / S::kUnits;
-      const int filter = place.first_filter + column / S::kWarpColumns * S::kWarpColumns +
+      const int filter = first_filter + column / S::kWarpColumns * S::kWarpColumns +
                          S::template Sums<>::filter_in(column % S::kWarpColumns);
-      offsets[i] = filter < place.end_filter ? filter * source.filter_units : -1;
+      offsets[i] = filter < end_filter ? filter * filter_units : -1;
     }
   }
 

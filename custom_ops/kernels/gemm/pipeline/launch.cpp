@@ -18,9 +18,6 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   p.out = OutputStage(problem, buffers), p.bytes = ByteStage(problem, buffers);
   if (p.out.join == Residual::kNone && std::exchange(p.out.broadcast, 0))
     p.out.residual_pitch = int(p.out.residual_strides[0]);
-  const auto connect = [](Source& source, const ConvBuffers& to) {
-    source.input = to.get(Operand::kX), source.weights = to.get(Operand::kW);
-  };
   connect(p.sources[0], buffers);
   if (const Step* shortcut = shortcut_of(block)) {
     connect(p.sources[1], shortcut->buffers);
@@ -35,8 +32,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   const Step* norm = norm_of(block);
   if (norm) p.partials = static_cast<PartialSums*>(queue.workspace);
   p.input_gate = problem.prologue.gate ? buffers.get(Operand::kInputGate) : nullptr;
-  const bool backwards = !last_launch_went_backwards;
-  p.tile_origin = backwards ? plan.row_tiles - 1 : 0, p.tile_step = backwards ? -1 : 1;
+  const bool backwards = choose_direction(plan.row_tiles, p);
   launch(variant.function,
          {.grid = dim3(plan.blocks),
           .block = dim3(variant.threads(), variant.teams),
@@ -93,6 +89,16 @@ Declaration declare(const Variant& variant) {
 }
 
 }  // namespace
+
+void connect(Source& source, const ConvBuffers& buffers) {
+  source.input = buffers.get(Operand::kX), source.weights = buffers.get(Operand::kW);
+}
+
+bool choose_direction(int row_tiles, Params& p) {
+  const bool backwards = !last_launch_went_backwards;
+  p.tile_origin = backwards ? row_tiles - 1 : 0, p.tile_step = backwards ? -1 : 1;
+  return backwards;
+}
 
 void add_variants(KernelTable& table, const Instance& instance) {
   for (const Variant& variant : variants_of(instance))

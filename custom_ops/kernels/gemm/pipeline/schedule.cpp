@@ -151,10 +151,10 @@ void lay_out(const Variant& variant, int stages, bool turing, Schedule& plan) {
 // Resident blocks come first, as far as the grid has them. Then come a halo that serves more taps,
 // an early residual and more stages.
 std::optional<Schedule> best_layout(const Variant& variant, const ConvProblem& problem,
-                                    const Device& device, Schedule plan) {
+                                    const Device& device, Room room, Schedule plan) {
   const bool turing = family_of(device) == Family::kSm75;
   const int threads = most_threads(variant.feed, variant.thread_sums(), turing);
-  const int wanted = std::min({ceil_div(plan.blocks, device.multiprocessors), kMostBlocks,
+  const int wanted = std::min({ceil_div(plan.blocks, device.multiprocessors), room.most_blocks,
                                threads / (variant.threads() * variant.teams)});
   if (wanted == 0) return {};
   const ResidualRead first_read = plan.params.residual_read;
@@ -166,7 +166,8 @@ std::optional<Schedule> best_layout(const Variant& variant, const ConvProblem& p
       plan.params.residual_read = read;
       for (const int stages : turing ? std::span<const int>(kTuringStageCounts) : kStageCounts) {
         lay_out(variant, stages, turing, plan);
-        plan.resident = std::min(wanted, device.blocks_that_fit(plan.shared_bytes));
+        plan.resident =
+            std::min(wanted, device.blocks_that_fit(plan.shared_bytes + room.other_bytes));
         if (plan.resident == wanted) return plan;
         if (plan.resident > (best ? best->resident : 0)) best = plan;
       }
@@ -198,6 +199,11 @@ std::vector<Variant> variants_of(const Instance& instance) {
 }
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
+  return schedule_within(variant, block, device, {kMostBlocks, 0});
+}
+
+std::optional<Schedule> schedule_within(const Variant& variant, const Block& block,
+                                        const Device& device, Room room) {
   const ConvProblem problem = whole_sum(block);
   if (!accepts(variant, problem)) return {};
   Schedule plan{};
@@ -247,7 +253,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   if (variant.teams > 1 && (plan.blocks > 4 * device.multiprocessors ||
                             2 * length * kUnitBytes <= variant.teams * variant.row_bytes))
     return {};
-  return best_layout(variant, problem, device, plan);
+  return best_layout(variant, problem, device, room, plan);
 }
 
 }  // namespace onnxfuse::sm80_gemm

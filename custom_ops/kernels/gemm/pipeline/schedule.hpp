@@ -29,6 +29,18 @@ std::vector<Variant> variants_of(const Instance& instance);
 
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device);
 
+// The same for a kernel that does more, and so has fewer blocks resident and less shared memory.
+struct Room {
+  int most_blocks, other_bytes;
+};
+std::optional<Schedule> schedule_within(const Variant& variant, const Block& block,
+                                        const Device& device, Room room);
+
+void connect(Source& source, const ConvBuffers& buffers);
+
+// Sets the order of the rows of tiles, and returns whether it is backwards.
+bool choose_direction(int row_tiles, Params& p);
+
 // Microseconds.
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& pricing);

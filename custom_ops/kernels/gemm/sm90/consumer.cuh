@@ -42,20 +42,28 @@ struct Consumer {
 
   // Multiplies the next stage of weights, at `b`, by each block m of 64 rows, whose descriptor has
   // the halves `layout` and `a + block_offset(m)`.
-  //
-  // The tensor cores queue only a product or two. So the work between one step and the next is done
-  // in pieces, each in the shadow of one of this step's products, and the last piece is `advance`.
   template <class Mma, int kProducts, class Sum, int kTilesM, int kCount, class BlockOffset,
             class Advance>
   __device__ __forceinline__ void multiply_step(Sum (&sums)[kTilesM][kCount], uint32_t layout,
                                                 uint32_t a, uint32_t b, BlockOffset block_offset,
                                                 Advance advance) {
     const auto product = [&](int k) {
-      if (k >= kProducts) return;
 #pragma unroll
       for (int m = 0; m < kTilesM; ++m)
         Mma::from_shared(sums[m], uint64_t{layout} << 32 | (a + block_offset(m) + 2 * k),
                          uint64_t{rings.descriptor} << 32 | (b + 2 * k));
+    };
+    step<kProducts>(product, advance);
+  }
+
+  // The same for any products of that stage, `issue(k)`.
+  //
+  // The tensor cores queue only a product or two. So the work between one step and the next is done
+  // in pieces, each in the shadow of one of this step's products, and the last piece is `advance`.
+  template <int kProducts, class Issue, class Advance>
+  __device__ __forceinline__ void step(Issue issue, Advance advance) {
+    const auto product = [&](int k) {
+      if (k < kProducts) issue(k);
     };
     if (!weight_ready) await_weights();
     cute::warpgroup_arrive();

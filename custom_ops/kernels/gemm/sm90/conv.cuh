@@ -23,14 +23,6 @@ __device__ __forceinline__ int scattered(const Params& p, int row, int tap) {
   return pixel + row * pitch;
 }
 
-// The output pixel of a position in the walk, or -1.
-__device__ __forceinline__ int pixel_at(const Params& p, int row) {
-  if (!p.halo) return row < p.pixels ? row : -1;
-  const int x = p.walked[0].peel(row), y = p.walked[1].peel(row);
-  const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
-  return x < width && y < height && row < p.planes ? (row * height + y) * width + x : -1;
-}
-
 // Four sums to another block. Each type keeps to its own registers: a copy between the two kinds
 // makes the assembler wait for every product before it starts the next.
 template <class Sum>
@@ -112,9 +104,9 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
                                 warp * (kSums / Sums::kRun * 32) + threadIdx.x % 32
                           : nullptr;
   const int consumer = warp / 4;
-  const bool alternates = p.warpgroups == 2 && !p.paired;
+  const bool alternates = p.warpgroups == 2 && !p.partners;
   Mainloop<T, kTilesM, kColumns> mainloop{
-      {p, shared}, p, share, p.paired ? consumer * kTilesM * 64 : 0};
+      {p, shared}, p, share, p.partners ? consumer * kTilesM * 64 : 0};
   int index = share.first_tile;
   if (alternates && consumer == 1) index += p.clusters, mainloop.skip_tile();
   if (!p.constant_weights) wait_for_inputs();
@@ -210,9 +202,10 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
     if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_dealloc<40>();
     if (warp > consumer_warps + 1 || !cute::elect_one_sync()) return;
     if (warp == consumer_warps)
-      produce_inputs<kPrologue, sizeof(T) == 1>(p, shared, share);
+      produce_inputs<kPrologue, sizeof(T) == 1>(p, shared, share, [](auto&&...) {});
     else
-      produce_weights<sizeof(T) == 1>(p, shared, share, kColumns, run_length(sizeof(T), kColumns));
+      produce_weights<sizeof(T) == 1>(p, shared, share, kColumns, run_length(sizeof(T), kColumns),
+                                      [](RingPosition&) {});
   } else {
     if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_alloc<232>();
     consume<T, kTilesM, kColumns, kPrologue>(p, shared, share, warp);

@@ -42,6 +42,41 @@ void describe_tensors(const Variant& variant, const Schedule& plan, const Block&
   }
 }
 
+void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
+  // The largest tiles take registers from the producers, which must then be a whole warpgroup.
+  const int threads = variant.warpgroups() * 128 + (variant.sums() > 64 ? 128 : 64);
+  const bool backwards = !last_launch_went_backwards;
+  launch(variant.function,
+         {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant.split, backwards},
+         queue.device, queue.stream, make_params(variant, plan, block, backwards));
+}
+
+Declaration declare(const Variant& variant) {
+  using enum Feature;
+  Abilities needs = {Ability::kAsyncCopy, Ability::kTma, Ability::kWgmma};
+  needs.add(Ability::kClusters, variant.split > 1);
+  needs.add(Ability::kRegisterTrading, variant.sums() > 64);
+  if (variant.type == DataType::kInt8) {
+    std::vector<Pattern> patterns = {{{kQuantizedLayer}}};
+    if (variant.columns >= 64 && variant.split == 1) patterns.push_back(with_quantized_shortcut());
+    return {variant.name(), needs, patterns};
+  }
+  const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
+  const Features sum = operands | kPlanarWindow | Features{kInputRange, kDepth};
+  if (variant.prologue) return {variant.name(), needs, {{{sum | kPrologue | kGeneralEpilogue}}}};
+  Features alone = sum | kGeneralEpilogue | kGroups;
+  alone.add(kSnake, variant.type == DataType::kFloat16);
+  alone.add(kTransposed, !variant.halo);
+  // With an activation before the addition, the two would no longer be one sum.
+  const Pattern with_shortcut = {
+      {operands | kStride, {.stored = false}},
+      {sum | Features{kBias, kResidual, kActivation2, kUncommonEpilogue, kOutputRange},
+       {.residual = 1}}};
+  return {variant.name(), needs, {{{alone}}, with_shortcut}};
+}
+
+}  // namespace
+
 Params make_params(const Variant& variant, const Schedule& plan, const Block& block,
                    bool backwards) {
   const ConvProblem problem = whole_sum(block);
@@ -108,44 +143,9 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
   return p;
 }
 
-void run(const Variant& variant, Schedule& plan, const Block& block, const Queue& queue) {
-  // The largest tiles take registers from the producers, which must then be a whole warpgroup.
-  const int threads = variant.warpgroups() * 128 + (variant.sums() > 64 ? 128 : 64);
-  const bool backwards = !last_launch_went_backwards;
-  launch(variant.function,
-         {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant.split, backwards},
-         queue.device, queue.stream, make_params(variant, plan, block, backwards));
-}
-
-Declaration declare(const Variant& variant) {
-  using enum Feature;
-  Abilities needs = {Ability::kAsyncCopy, Ability::kTma, Ability::kWgmma};
-  needs.add(Ability::kClusters, variant.split > 1);
-  needs.add(Ability::kRegisterTrading, variant.sums() > 64);
-  if (variant.type == DataType::kInt8) {
-    std::vector<Pattern> patterns = {{{kQuantizedLayer}}};
-    if (variant.columns >= 64 && variant.split == 1) patterns.push_back(with_quantized_shortcut());
-    return {variant.name(), needs, patterns};
-  }
-  const Features operands = {on_tensor_cores(variant.type), kVariableWeights};
-  const Features sum = operands | kPlanarWindow | Features{kInputRange, kDepth};
-  if (variant.prologue) return {variant.name(), needs, {{{sum | kPrologue | kGeneralEpilogue}}}};
-  Features alone = sum | kGeneralEpilogue | kGroups;
-  alone.add(kSnake, variant.type == DataType::kFloat16);
-  alone.add(kTransposed, !variant.halo);
-  // With an activation before the addition, the two would no longer be one sum.
-  const Pattern with_shortcut = {
-      {operands | kStride, {.stored = false}},
-      {sum | Features{kBias, kResidual, kActivation2, kUncommonEpilogue, kOutputRange},
-       {.residual = 1}}};
-  return {variant.name(), needs, {{{alone}}, with_shortcut}};
-}
-
-}  // namespace
-
 Rings rings_of(const Variant& variant, const Schedule& plan) {
   Rings p{};
-  p.warpgroups = variant.warpgroups(), p.paired = variant.consumers == Consumers::kPaired;
+  p.warpgroups = variant.warpgroups(), p.partners = variant.consumers == Consumers::kPaired;
   p.row_bytes = plan.row_bytes, p.chunk_channels = plan.row_bytes / size_of(variant.type);
   p.descriptor = tile_descriptor(plan.row_bytes) >> 32;
   p.input_stages = plan.input_stages, p.input_stage_bytes = plan.input_stage_bytes;
@@ -162,15 +162,21 @@ Rings rings_of(const Variant& variant, const Schedule& plan) {
 }
 
 // The three middle axes put the filters in the order of Accumulator::column_of.
+CUtensorMap weight_map(const ConvProblem& layer, const void* weights, int64_t pitch, int columns,
+                       int box_channels) {
+  const int run = run_length(size_of(layer.types.weights), columns);
+  const int64_t taps = layer.taps();
+  return tiled_map(layer.types.weights, weights,
+                   {{layer.group_channels(), 1, box_channels},
+                    {2, taps * pitch, 2},
+                    {layer.filters / run, run * taps * pitch, columns / run},
+                    {run / 2, 2 * taps * pitch, run / 2},
+                    {taps, pitch, 1}});
+}
+
 CUtensorMap weight_map(const Variant& variant, const Schedule& plan, const Step& step) {
-  const int size = size_of(variant.type), run = run_length(size, variant.columns);
-  const int64_t length = step.layer.group_channels(), taps = step.layer.taps();
-  return tiled_map(variant.type, step.buffers.get(Operand::kW),
-                   {{length, 1, plan.row_bytes / size},
-                    {2, taps * length, 2},
-                    {step.layer.filters / run, run * taps * length, variant.columns / run},
-                    {run / 2, 2 * taps * length, run / 2},
-                    {taps, length, 1}});
+  return weight_map(step.layer, step.buffers.get(Operand::kW), step.layer.group_channels(),
+                    variant.columns, plan.row_bytes / size_of(variant.type));
 }
 
 Prefetch prefetch_of(const Schedule& plan, const Step& step) {

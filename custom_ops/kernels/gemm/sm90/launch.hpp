@@ -5,10 +5,16 @@
 
 namespace onnxfuse::sm90 {
 
+Params make_params(const Variant& variant, const Schedule& plan, const Block& block,
+                   bool backwards);
+
 Rings rings_of(const Variant& variant, const Schedule& plan);
 
 // Copies a chunk of one tap of a tile's filters.
 CUtensorMap weight_map(const Variant& variant, const Schedule& plan, const Step& step);
+// The same for a range of channels, in weights whose taps are `pitch` elements apart.
+CUtensorMap weight_map(const ConvProblem& layer, const void* weights, int64_t pitch, int columns,
+                       int box_channels);
 
 Prefetch prefetch_of(const Schedule& plan, const Step& step);
 

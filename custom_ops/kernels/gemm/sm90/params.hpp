@@ -17,8 +17,8 @@ struct Prefetch {
 
 // The consumers, the two rings that feed them, and the rest of a block's shared memory.
 struct Rings {
-  int warpgroups, paired;
-  uint32_t descriptor;  // the upper half of tile_descriptor(row_bytes)
+  int warpgroups, partners;  // the latter read each stage along with the first
+  uint32_t descriptor;       // the upper half of tile_descriptor(row_bytes)
   int row_bytes, chunk_channels;
   int input_stages, input_stage_bytes, copy_bytes;
   int weight_stages, weight_stage_bytes, resident_weights;

@@ -194,9 +194,9 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, i
                 threadIdx.x % 32
           : nullptr;
   const int consumer = warp / 4, step = p.consumers.value();
-  const bool alternates = p.warpgroups == 2 && !p.paired;
+  const bool alternates = p.warpgroups == 2 && !p.partners;
   Mainloop<T, kTilesM, kColumns, kStacks> mainloop{
-      {p, shared}, p, p.paired ? consumer * kTilesM : 0};
+      {p, shared}, p, p.partners ? consumer * kTilesM : 0};
   RunningMoments<T, Sums> moments;
   if (!p.constant_weights) wait_for_inputs();
 
@@ -228,7 +228,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, i
     // A consumer's items of one sample are `step` apart, and the first of them numbers its part.
     int earlier_samples = index, place = p.items_per_sample.peel(earlier_samples);
     if (place + step < p.items_per_sample.value()) continue;
-    const int part = (p.consumers.peel(place) << p.paired) + p.paired * consumer;
+    const int part = (p.consumers.peel(place) << p.partners) + p.partners * consumer;
     write_part<kColumns>(p, shared, warp, first_filter, moments, accumulator,
                          p.partials + item.sample * p.parts * p.out.filters + part);
   }

@@ -60,13 +60,14 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
     const int begin = p.first_taps[phase], end = p.first_taps[phase + 1];
 #pragma unroll 1
     for (int chunk = 0; chunk < p.side_chunks; ++chunk)
-      load_weights(p, shared, ring, p.side_weights, chunk * p.chunk_channels, first_run, 0);
+      load_weights(p, shared, ring, p.side_weights, p.weight_stage_bytes, chunk * p.chunk_channels,
+                   first_run, 0);
 #pragma unroll 1
     for (int channel = 0; channel < p.channels; channel += p.chunk_channels) {
 #pragma unroll 1
       for (int tap = begin; tap < end; ++tap)
-        load_weights<kTaps>(p, shared, ring, p.weights, channel, first_run, p.tap_numbers[tap],
-                            p.stack_step);
+        load_weights<kTaps>(p, shared, ring, p.weights, p.weight_stage_bytes, channel, first_run,
+                            p.tap_numbers[tap], p.stack_step);
     }
     if (p.resident_weights) break;
   }

@@ -10,8 +10,9 @@
 namespace onnxfuse::sm90::patch {
 namespace {
 
-constexpr int kMaxInputStages = 8, kMaxWeightStages = 64;
-constexpr int kBarrierBytes = (3 * kMaxInputStages + 2 * kMaxWeightStages + 4) * kBytesPerBarrier;
+constexpr int kMostInputStages = 8, kMostWeightStages = 64;
+constexpr int kAllBarrierBytes =
+    (3 * kMostInputStages + 2 * kMostWeightStages + 4) * kBytesPerBarrier;
 constexpr int kTransformWarps = 6;  // with the two that load, they make two warpgroups
 constexpr int kMaxBoxSide = 256, kMaxReach = 1024;
 
@@ -109,7 +110,7 @@ bool plan_rings(const Variant& variant, const ConvProblem& problem, int room, in
   plan.steps = plan.chunks * plan.steps_per_copy + plan.shortcut_copies;
 
   const int items = plan.tiles / plan.tiles_n, turns = ceil_div(items, plan.walkers);
-  const int useful = int(std::min<int64_t>(int64_t{plan.copies} * turns, kMaxInputStages));
+  const int useful = int(std::min<int64_t>(int64_t{plan.copies} * turns, kMostInputStages));
   // One stage is in use, and the others cover the clocks from a request to a ready box.
   const int latency = (plan.transform_warps ? 4000 : 1500) + input / 32;
   const int taps = plan.steps_per_copy * variant.taps_per_step();
@@ -121,7 +122,7 @@ bool plan_rings(const Variant& variant, const ConvProblem& problem, int room, in
   const int steady = turns == 1 ? plan.walkers : plan.walkers / plan.phase_count * plan.phase_count;
   const bool alike = turns == 1 || taps * plan.phase_count == problem.taps();
   plan.resident_weights = alike && steady > 0 && ceil_div(items, steady) == turns &&
-                          plan.steps <= kMaxWeightStages &&
+                          plan.steps <= kMostWeightStages &&
                           plan.steps * weights + wanted * input <= room;
   if (plan.resident_weights) {
     plan.walkers = steady, plan.weight_stages = plan.steps;
@@ -131,7 +132,7 @@ bool plan_rings(const Variant& variant, const ConvProblem& problem, int room, in
   const int fewest_weights = std::max(plan.steps_per_copy > 1 ? 4 : wanted, (16 << 10) / weights);
   plan.input_stages = std::min(wanted, (room - fewest_weights * weights) / input);
   plan.input_stages = std::max(plan.input_stages, std::min(useful, 2));
-  plan.weight_stages = std::min((room - plan.input_stages * input) / weights, kMaxWeightStages);
+  plan.weight_stages = std::min((room - plan.input_stages * input) / weights, kMostWeightStages);
   if (turns == 1) plan.weight_stages = std::min(plan.weight_stages, std::max(plan.steps, 4));
   if (plan.weight_stages < 4) return false;
   while (!alike && std::gcd(plan.walkers, plan.phase_count) > 1) --plan.walkers;
@@ -189,7 +190,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
     plan.residual_bytes = variant.warpgroups() * variant.rows * variant.columns * 2;
   else if (norm_of(block))
     plan.residual_bytes = 4 * variant.warpgroups() * variant.columns * sizeof(PartialSums);
-  const int fixed = plan.residual_bytes + kBarrierBytes;
+  const int fixed = plan.residual_bytes + kAllBarrierBytes;
   const int room = shared_budget(variant, device) - fixed;
   // A row that is half zeros is slow to copy, and a stack is a long enough step on half a row.
   const bool halves = variant.stacks && (problem.channels - 1) % 64 < 32;

@@ -6,9 +6,10 @@
 
 namespace onnxfuse::sm90 {
 
-template <bool kPrologue, bool kSideFirst>
+// `go_on(ring, position, sample)` may fill further stages for each tile.
+template <bool kPrologue, bool kSideFirst, class GoOn>
 __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& shared,
-                                               const Share& share) {
+                                               const Share& share, GoOn go_on) {
   cute::prefetch_tma_descriptor(&p.input);
   if (p.gated || p.main_copies < p.copies) cute::prefetch_tma_descriptor(&p.side_input);
   int first_chunk = share.begin, first_taps[3];
@@ -76,6 +77,7 @@ __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& sh
       }
       channel += p.chunk_channels;
     }
+    go_on(ring, position, sample);
   }
 }
 
@@ -90,10 +92,11 @@ __device__ __forceinline__ void prefetch_share(const Prefetch& range) {
 template <int kTaps = 1>
 __device__ __forceinline__ void load_weights(const Rings& p, const Shared& shared,
                                              RingPosition& ring, const CUtensorMap& map,
-                                             int channel, int first_run, int tap, int step = 0) {
+                                             int total_bytes, int channel, int first_run, int tap,
+                                             int step = 0) {
   shared.weight_empty[ring.stage].wait(ring.phase);
-  shared.weight_full[ring.stage].arrive_and_expect_tx(p.weight_stage_bytes);
-  const int bytes = p.weight_stage_bytes / kTaps;
+  shared.weight_full[ring.stage].arrive_and_expect_tx(total_bytes);
+  const int bytes = total_bytes / kTaps;
 #pragma unroll
   for (int i = 0; i < kTaps; ++i)
     cute::SM90_TMA_LOAD_5D::copy(&map, word_of(shared.weight_full[ring.stage]), kEvictNormal,
@@ -102,10 +105,12 @@ __device__ __forceinline__ void load_weights(const Rings& p, const Shared& share
   ring.advance(p.weight_stages);
 }
 
-// Constant weights are loaded while the kernel ahead is still running.
-template <bool kSideFirst>
+// Constant weights are loaded while the kernel ahead is still running. `go_on(ring)` may fill
+// further stages for each tile.
+template <bool kSideFirst, class GoOn>
 __device__ __forceinline__ void produce_weights(const Params& p, const Shared& shared,
-                                                const Share& share, int columns, int run) {
+                                                const Share& share, int columns, int run,
+                                                GoOn go_on) {
   if (!p.constant_weights) wait_for_inputs();
   const int taps = p.copies_per_chunk.value() * p.steps_per_copy;
   const int main_steps = max(min(share.end, p.main_copies) - share.begin, 0) * p.steps_per_copy;
@@ -120,7 +125,7 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
     const Tile tile(p, index, columns);
     const int first_run = tile.first_filter / run;
     const auto load = [&](const CUtensorMap& map, int channel, int tap) {
-      load_weights(p, shared, ring, map, channel, first_run, tap);
+      load_weights(p, shared, ring, map, columns * p.row_bytes, channel, first_run, tap);
     };
     const auto load_side = [&] {
 #pragma unroll 1
@@ -135,6 +140,7 @@ __device__ __forceinline__ void produce_weights(const Params& p, const Shared& s
       if (++tap == taps) tap = 0, channel += p.chunk_channels;
     }
     if (!kSideFirst) load_side();
+    go_on(ring);
     if (p.resident_weights) break;
   }
 }

@@ -3,13 +3,10 @@
 #include <algorithm>
 
 #include "core/error.hpp"
-#include "kernels/device/sm90/shared_layout.hpp"
 
 namespace onnxfuse::sm90 {
 namespace {
 
-constexpr int kMaxInputStages = 12, kMaxWeightStages = 36;
-constexpr int kBarrierBytes = (2 * (kMaxInputStages + kMaxWeightStages) + 4) * kBytesPerBarrier;
 constexpr int kMaxGateRows = 8;
 
 bool prologue_fits(const ConvProblem& problem) {
@@ -83,16 +80,10 @@ bool plan_walk(const Variant& variant, const ConvProblem& problem, Schedule& pla
   return std::max(pitch * problem.batch, tiles) < 1 << 30;
 }
 
-// The shortcut's input is walked over the same positions, with its own strides.
 bool plan_shortcut(const ConvProblem& shortcut, Schedule& plan) {
   const int64_t bytes = shortcut.channels * size_of(shortcut.types.weights);
   if (plan.row_bytes < (shortcut.types.is_quantized() ? 64 : 128) || bytes % 16 != 0) return false;
-  for (int i = 0; i < 2; ++i) {
-    const Axis& axis = shortcut.axes[2 - i];
-    const int64_t last = (plan.walked[i] - 1) * axis.stride;
-    plan.shortcut_walk[i] = {axis.input, 0, last - (axis.input - 1), axis.stride};
-    if (!fits_im2col(plan.shortcut_walk[i], 0, 2)) return false;
-  }
+  if (!walk_beside(shortcut, plan, plan.shortcut_walk)) return false;
   plan.shortcut_copies = int(ceil_div<int64_t>(bytes, plan.row_bytes));
   plan.copies += plan.shortcut_copies, plan.steps += plan.shortcut_copies;
   return true;
@@ -154,9 +145,17 @@ std::vector<Variant> variants_of(const Instance& instance) {
   return variants;
 }
 
-std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
+bool walk_beside(const ConvProblem& layer, const Schedule& plan, WalkedAxis (&walk)[2]) {
+  for (int i = 0; i < 2; ++i) {
+    const Axis& axis = layer.axes[2 - i];
+    const int64_t last = (plan.walked[i] - 1) * axis.stride;
+    walk[i] = {axis.input, 0, last - (axis.input - 1), axis.stride};
+  }
+  return fits_im2col(walk[0], 0, 2) && fits_im2col(walk[1], 0, 2);
+}
+
+std::optional<Schedule> plan_tiles(const Variant& variant, const Block& block) {
   const ConvProblem& given = block.layer();
-  if (!accepts(variant, given)) return {};
   ConvProblem problem = whole_sum(block);
   if (given.transposed)
     for (Axis& axis : problem.axes) axis = {axis.input, axis.input};
@@ -186,7 +185,15 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   plan.input_stage_bytes =
       plan.phases * round_up((plan.copy_rows + plan.gate_rows) * plan.row_bytes, 1024);
   plan.weight_stage_bytes = variant.columns * plan.row_bytes;
+  return plan;
+}
 
+std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
+  const auto tiling = accepts(variant, block.layer()) ? plan_tiles(variant, block) : std::nullopt;
+  if (!tiling) return {};
+  Schedule plan = *tiling;
+  const ConvProblem problem = whole_sum(block);
+  const int64_t channel_bytes = problem.group_channels() * size_of(problem.types.weights);
   const int slots = device.multiprocessors * variant.blocks_per_sm;
   plan.blocks = std::min(plan.tiles, slots);
   if (variant.split > 1) {  // one tile to a cluster

@@ -6,12 +6,17 @@
 #include <vector>
 
 #include "core/device.hpp"
+#include "kernels/device/sm90/shared_layout.hpp"
 #include "kernels/device/sm90/tensor_map.hpp"
 #include "kernels/gemm/fusions.hpp"
 #include "kernels/gemm/sm90/params.hpp"
 #include "ops/block.hpp"
 
 namespace onnxfuse::sm90 {
+
+inline constexpr int kMaxInputStages = 12, kMaxWeightStages = 36;
+inline constexpr int kBarrierBytes =
+    (2 * (kMaxInputStages + kMaxWeightStages) + 4) * kBytesPerBarrier;
 
 enum class Consumers {
   kSolo,      // one warpgroup; other blocks on the SM hide its epilogue
@@ -65,6 +70,14 @@ inline int row_bytes_for(int64_t channel_bytes) {
   return channel_bytes > 64 ? 128 : channel_bytes > 32 ? 64 : 32;
 }
 
+// Walks a 1x1 convolution's input over the same positions as the plan's, with its own strides.
+// Returns whether TMA can.
+bool walk_beside(const ConvProblem& layer, const Schedule& plan, WalkedAxis (&walk)[2]);
+
+// The tiles, the copies and the sizes of the stages.
+std::optional<Schedule> plan_tiles(const Variant& variant, const Block& block);
+
+// The same with the rings and the blocks.
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device);
 
 // Microseconds.

@@ -28,7 +28,7 @@ struct Shared {
 
   // One arrival fills a stage, and each warp that reads it arrives to empty it.
   __device__ __forceinline__ int arrivals_at(const Barrier* barrier, const Rings& p) const {
-    return barrier >= input_empty ? 4 << p.paired : barrier < exchanged ? 4 : 1;
+    return barrier >= input_empty ? 4 + 4 * p.partners : barrier < exchanged ? 4 : 1;
   }
 };
 
@@ -55,5 +55,13 @@ struct Tile {
     first_row = p.row_origin + index * p.row_step;
   }
 };
+
+// The output pixel of a position in the walk, or -1.
+__device__ __forceinline__ int pixel_at(const Params& p, int row) {
+  if (!p.halo) return row < p.pixels ? row : -1;
+  const int x = p.walked[0].peel(row), y = p.walked[1].peel(row);
+  const int width = p.out.extents[2].value(), height = p.out.extents[1].value();
+  return x < width && y < height && row < p.planes ? (row * height + y) * width + x : -1;
+}
 
 }  // namespace onnxfuse::sm90

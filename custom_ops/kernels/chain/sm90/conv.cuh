@@ -1,0 +1,233 @@
+// A chain of dense convolutions on Hopper. kernels/chain/layers.hpp names its parts.
+//
+// The head is the implicit GEMM's own main loop, and the other layers go on through its two rings.
+// Each consumer warpgroup has 64 rows of a tile, and all read the same weights.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/chain/rows.cuh"
+#include "kernels/chain/sm90/params.hpp"
+#include "kernels/gemm/sm90/mainloop.cuh"
+#include "kernels/gemm/sm90/producers.cuh"
+
+namespace onnxfuse::sm90_chain {
+
+using chain::kPiece, chain::kPieceBytes, chain::kProducts;
+using sm90::Share, sm90::Shared;
+
+// The products of the body and the tail, for Rows::run_body_and_tail().
+template <class T, int kLast> struct Engine {
+  static constexpr uint64_t kLayout = tile_descriptor(kPieceBytes<T>);
+  static constexpr int kBlockBytes = 64 * kPieceBytes<T>;  // a warpgroup's rows of a piece
+  using PieceSums = SumOf<T>[1][kPiece / 2];
+  using TailSums = SumOf<T>[1][kLast / 2];
+
+  const chain::Layers& p;
+  sm90::Consumer& ring;
+  const int warpgroup;
+
+  // The head's result, piece by piece.
+  __device__ __forceinline__ char* made(int piece) const {
+    return reinterpret_cast<char*>(ring.shared.exchange) +
+           (warpgroup * p.head.pieces + piece) * kBlockBytes;
+  }
+
+  __device__ __forceinline__ void start(PieceSums& sums, TailSums& tail,
+                                        chain::Operands<T>& operands) {
+    pin_registers(sums), pin_registers(tail), pin_registers(operands);
+  }
+
+  __device__ __forceinline__ void finish(PieceSums& sums, TailSums& tail,
+                                         chain::Operands<T>& operands) {
+    ring.drain(sums), pin_registers(tail), pin_registers(operands);
+  }
+
+  __device__ __forceinline__ void multiply_operands(TailSums& tail,
+                                                    const chain::Operands<T>& operands) {
+    const uint32_t b = ring.weights_at(ring.weight.stage);
+    ring.step<kProducts<T>>(
+        [&](int k) {
+          Wgmma<T, kLast>::from_registers(tail[0], operands[k], kLayout | (b + 2 * k));
+        },
+        [] {});
+  }
+
+  __device__ __forceinline__ void multiply_shortcut(PieceSums& sums) {
+    multiply_held(sums, 0, p.shortcut_pieces);
+  }
+
+  __device__ __forceinline__ void multiply_body(PieceSums& sums) {
+    multiply_held(sums, sizeof(T) == 1 ? p.shortcut_pieces : 0, p.held_pieces);
+#pragma unroll 1
+    for (int piece = p.head.first_read / kPiece; piece * kPiece < p.head.end_read; ++piece)
+      multiply<kPiece>(sums, made(piece), [] {});
+  }
+
+  // It also lets the body's stages go.
+  __device__ __forceinline__ void multiply_far_tail(TailSums& tail) {
+#pragma unroll 1
+    for (int piece = 0; piece < p.held_pieces; ++piece) {
+      ring.release(ring.shared.input_empty + ring.input.stage);
+      ring.input.advance(ring.rings.input_stages);
+    }
+    if (!p.far_tail_pieces) return;
+    pin_registers(tail);
+#pragma unroll 1
+    for (int piece = 0; piece < p.far_tail_pieces; ++piece) {
+      ring.await_input();
+      multiply<kLast>(tail, rows_in(ring.input.stage), [&] { ring.next_input(); });
+    }
+    ring.drain(tail);
+  }
+
+ private:
+  __device__ __forceinline__ const char* rows_in(int stage) const {
+    return ring.shared.inputs + stage * ring.rings.input_stage_bytes + warpgroup * kBlockBytes;
+  }
+
+  __device__ __forceinline__ void multiply_held(PieceSums& sums, int begin, int end) {
+#pragma unroll 1
+    for (int piece = begin; piece < end; ++piece) {
+      RingPosition at = ring.input;
+      at.skip({piece, 0}, ring.rings.input_stages);
+      ring.shared.input_full[at.stage].wait(at.phase);
+      multiply<kPiece>(sums, rows_in(at.stage), [] {});
+    }
+  }
+
+  template <int kWidth, class Advance>
+  __device__ __forceinline__ void multiply(SumOf<T> (&sums)[1][kWidth / 2], const char* rows,
+                                           Advance advance) {
+    const uint32_t a = shared_address(rows) / 16, b = ring.weights_at(ring.weight.stage);
+    ring.step<kProducts<T>>(
+        [&](int k) {
+          Wgmma<T, kWidth>::from_shared(sums[0], kLayout | (a + 2 * k), kLayout | (b + 2 * k));
+        },
+        advance);
+  }
+};
+
+template <class T, int kFirst, int kLast>
+__device__ __forceinline__ void consume(const Params& params, const Shared& shared,
+                                        const Share& share, int warp) {
+  using Rows = chain::Rows<T>;
+  const sm90::Params& walk = params.head;
+  const chain::Layers& p = params.layers;
+  const int warpgroup = warp / 4, lane = threadIdx.x % 32;
+  sm90::Mainloop<T, 1, kFirst> mainloop{{walk, shared}, walk, share, warpgroup * 64};
+  Engine<T, kLast> engine{p, mainloop, warpgroup};
+  Rows rows{p, reinterpret_cast<uint4*>(shared.affine),
+            reinterpret_cast<uint4*>(shared.residuals) + warp * Rows::kRuns * 32};
+  const auto synchronize = [&] { cutlass::arch::NamedBarrier::sync(128, 1 + warpgroup); };
+
+  if (!p.constant_weights) wait_for_inputs();
+  rows.fetch_factors(warp, 4 * walk.warpgroups);
+  commit_copies(), await_copies<0>();
+  cutlass::arch::NamedBarrier::sync(128 * walk.warpgroups, 0);
+  wait_for_inputs();
+
+#pragma unroll 1
+  for (int index = share.first_tile; index < walk.tiles; index += walk.clusters) {
+    const int row = walk.row_origin + index * walk.row_step + warp * 16 + lane / 4;
+    rows.pixels[0] = pixel_at(walk, row), rows.pixels[1] = pixel_at(walk, row + 8);
+    rows.request_first();
+    if (p.head.pieces) {
+      Accumulator<T, 1, kFirst> head;
+      rows.start(head, p.head);
+      mainloop.multiply(head.sums, [] {});
+      synchronize();  // after the last tile's products on the same memory
+      rows.finish_head(head, [&](int piece) {
+        return engine.made(piece) + warp % 4 * chain::kWarpRows * kPieceBytes<T>;
+      });
+      cutlass::arch::fence_view_async_shared();
+      synchronize();
+    }
+    rows.template run_body_and_tail<kLast>(engine);
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void produce_inputs(const Params& p, const Shared& shared,
+                                               const Share& share) {
+  sm90::produce_inputs<false, false>(
+      p.head, shared, share, [&](RingPosition& ring, const int (&position)[3], int sample) {
+        const auto load = [&](const Far& far) {
+#pragma unroll 1
+          for (int piece = 0; piece < far.pieces; ++piece, ring.advance(p.head.input_stages)) {
+            shared.input_empty[ring.stage].wait(ring.phase);
+            shared.input_full[ring.stage].arrive_and_expect_tx(p.head.tile_rows * kPieceBytes<T>);
+            cute::SM90_TMA_LOAD_IM2COL_4D::copy(
+                &far.input, word_of(shared.input_full[ring.stage]),
+                shared.inputs + ring.stage * p.head.input_stage_bytes, piece * kPiece,
+                position[0] * far.strides[0], position[1] * far.strides[1], sample, 0, 0);
+          }
+        };
+        load(p.body_far[0]), load(p.body_far[1]), load(p.tail_far);
+      });
+}
+
+// In the order of Rows::run_body_and_tail().
+template <class T, int kFirst, int kLast>
+__device__ __forceinline__ void produce_weights(const Params& params, const Shared& shared,
+                                                const Share& share) {
+  constexpr int kRun = chain::Piece<T>::kRun;
+  const chain::Layers& p = params.layers;
+  if (!p.constant_weights) wait_for_inputs();
+  for (const sm90::Prefetch& range : params.prefetches) prefetch_share(range);
+  sm90::produce_weights<false>(params.head, shared, share, kFirst, kRun, [&](RingPosition& ring) {
+    const auto load = [&](const CUtensorMap& map, int columns, int begin, int end, int piece) {
+#pragma unroll 1
+      for (int channel = begin; channel < end; channel += kPiece)
+        load_weights(params.head, shared, ring, map, columns * kPieceBytes<T>, channel,
+                     piece * (kPiece / kRun), 0);
+    };
+#pragma unroll 1
+    for (int piece = 0; piece < p.body.pieces; ++piece) {
+      for (const Far& far : params.body_far)
+        load(far.weights, kPiece, 0, far.pieces * kPiece, piece);
+      load(params.body_weights, kPiece, -(p.head.first_read % kPiece),
+           p.head.end_read - p.head.first_read, piece);
+      const int channel = piece * kPiece - p.body.first_read;
+      if (p.body.passes_on(piece)) load(params.tail_weights, kLast, channel, channel + 1, 0);
+    }
+    load(params.tail_far.weights, kLast, 0, params.tail_far.pieces * kPiece, 0);
+  });
+}
+
+template <class T, int kFirst, int kLast, int kWarpgroups = most_warpgroups(kFirst, kLast)>
+__global__ __launch_bounds__(128 * (kWarpgroups + 1),
+                             1) void conv(const __grid_constant__ Params p) {
+  extern __shared__ __align__(1024) char memory[];
+  const Shared shared(memory, p.head);
+  const Share share(p.head);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), consumer_warps = 4 * p.head.warpgroups;
+  release_next_kernel();
+  if (Barrier* barrier = shared.turn + threadIdx.x; barrier <= shared.spare) {
+    barrier->init(shared.arrivals_at(barrier, p.head));
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+
+  if (warp >= consumer_warps) {
+    cutlass::arch::warpgroup_reg_dealloc<(kWarpgroups > 2 ? 32 : 40)>();
+    if (warp > consumer_warps + 1 || !cute::elect_one_sync()) return;
+    if (warp == consumer_warps)
+      produce_inputs<T>(p, shared, share);
+    else
+      produce_weights<T, kFirst, kLast>(p, shared, share);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<(kWarpgroups == 4 ? 112 : kWarpgroups == 3 ? 160 : 232)>();
+    consume<T, kFirst, kLast>(p, shared, share, warp);
+  }
+}
+
+template <class T> void add_tiles(KernelTable& table) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    (add_variants(table, {kDataTypeOf<T>, kWidths[kIndex].head, kWidths[kIndex].tail,
+                          conv<T, kWidths[kIndex].head, kWidths[kIndex].tail>}),
+     ...);
+  }(std::make_index_sequence<std::size(kWidths)>{});
+}
+
+}  // namespace onnxfuse::sm90_chain

@@ -1,0 +1,87 @@
+// The cost model of Hopper's kernel for chains. See plan/cost.hpp.
+#include "plan/cost.hpp"
+
+#include "kernels/chain/sm90/schedule.hpp"
+
+namespace onnxfuse::sm90_chain {
+namespace {
+
+using namespace cost;
+using chain::kPiece;
+
+constexpr int kWgmmaRows = 64;
+
+const Model model{"sm90_chain"};
+
+// A factor on the tensor cores' time, and the clocks to read 64 rows from shared memory.
+const Term kTensorShare = model("tensor_share", 1);
+const Term kSharedOperand = model("shared_operand", 8);
+// Clocks for each byte from L2, and for each row of an input.
+const Term kLoadByte = model("load_byte", 0.015);
+const Term kLoadRow = model("load_row", 1);
+// Clocks for each of a pixel's sums: of a warpgroup by itself, and of the multiprocessor.
+const Term kSum = model("sum", 5);
+const Term kBusySum = model("busy_sum", 2.5);
+// What an epilogue's parts add, in plain sums.
+const chain::SumTerms kSumTerms{model("curved_sum", 0.4), model("residual_sum", 0.4),
+                                model("stored_sum", 0.4)};
+// The way through one warpgroup, in clocks.
+const Term kStepIssue = model("step_issue", 100);
+const Term kWeightLatency = model("weight_latency", 900);
+const Term kInputLatency = model("input_latency", 800);
+const Term kPieceLatency = model("piece_latency", 150);
+const Term kResidualLatency = model("residual_latency", 200);
+const Term kHeadLatency = model("head_latency", 400);
+const Term kTileLatency = model("tile_latency", 400);
+// The share of the other warpgroups' products that one waits for.
+const Term kWaitShare = model("wait_share", 0.5);
+// Microseconds, and factors on the bytes from L2 and on the time to move each operand once.
+const Term kStart = model("start", 2.8);
+const Term kWarpgroupStart = model("warpgroup_start", 0.1);
+const Term kL2 = model("l2", 0.4);
+const Term kMemory = model("memory", 0.8);
+const Term kFewWarpsMemory = model("few_warps_memory", 0.2);
+
+}  // namespace
+
+double estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                const Pricing& price) {
+  const chain::Form& form = plan.form;
+  const chain::Layers& layers = form.layers;
+  const double piece_bytes = kPiece * size_of(variant.type), warpgroups = variant.warpgroups;
+  // Each layer's steps, a warpgroup's products in each, and the weights that they read.
+  double products = 0, issue = 0, weight_bytes = 0, steps = 0;
+  const auto add = [&](int count, int columns, double row_bytes, bool from_shared) {
+    const double clocks =
+        price[kTensorShare] * tensor_clocks(kWgmmaRows * columns, row_bytes, price) +
+        price[kSharedOperand] * from_shared * row_bytes / kProductBytes;
+    products += count * clocks, steps += count, weight_bytes += count * columns * row_bytes;
+    issue +=
+        count * overlapped(clocks * (1 + price[kWaitShare] * (warpgroups - 1)), price[kStepIssue]);
+  };
+  add(plan.steps, variant.head_columns, plan.row_bytes, true);
+  add(form.body_steps(), kPiece, piece_bytes, true);
+  add(form.tail_steps(), variant.tail_columns, piece_bytes, false);
+
+  const int far_pieces = layers.held_pieces + layers.far_tail_pieces;
+  const double head_rows = 1.0 * plan.copies * plan.phases * plan.copy_rows;
+  const double loaded = head_rows * plan.row_bytes + far_pieces * variant.rows() * piece_bytes +
+                        !plan.resident_weights * weight_bytes;
+  const double loads =
+      price[kLoadByte] * loaded + price[kLoadRow] * (head_rows + far_pieces * variant.rows());
+  const double waits =
+      overlapped(!plan.resident_weights * price[kWeightLatency] * steps / (plan.weight_stages - 1),
+                 price[kInputLatency] * (plan.copies + far_pieces) / plan.input_stages);
+  const double sums = epilogue_work(form, kSumTerms, price);
+  const double way =
+      overlapped(issue, waits) + price[kSum] * sums + price[kTileLatency] +
+      form.head.has_value() * price[kHeadLatency] +
+      layers.body.pieces * (price[kPieceLatency] + layers.body.adds * price[kResidualLatency]);
+  const double tile = overlapped(way, warpgroups * (products + price[kBusySum] * sums), loads);
+  return price[kStart] + price[kWarpgroupStart] * warpgroups +
+         overlapped(from_clocks(ceil_div(plan.tiles, plan.blocks) * tile, price),
+                    price[kL2] * l2_traffic(loaded * plan.tiles, price),
+                    (price[kMemory] + price[kFewWarpsMemory] / warpgroups) * memory(block, price));
+}
+
+}  // namespace onnxfuse::sm90_chain

@@ -1,0 +1,67 @@
+// The host side of Hopper's kernel for chains: a schedule and buffers become a launch.
+#include "kernels/gemm/sm90/launch.hpp"
+
+#include "kernels/chain/sm90/schedule.hpp"
+#include "kernels/device/launch.hpp"
+
+namespace onnxfuse::sm90_chain {
+namespace {
+
+using chain::kPiece, chain::Terms;
+
+CUtensorMap weight_map(const Terms& terms, int columns) {
+  return sm90::weight_map(terms.layer, terms.weights, terms.filter_length, columns, kPiece);
+}
+
+Far far_of(const Variant& variant, const Schedule& plan, const Terms& terms, int columns) {
+  const ConvProblem& layer = terms.layer;
+  WalkedAxis walk[2];
+  sm90::walk_beside(layer, plan, walk);
+  const Samples samples{layer.batch, layer.input_area() * layer.input_pitch()};
+  return {im2col_map(variant.type, terms.input, samples, layer.channels, layer.input_pitch(), walk,
+                     kPiece, variant.rows()),
+          weight_map(terms, columns),
+          terms.pieces(),
+          {int(walk[0].step), int(walk[1].step)}};
+}
+
+void run(const Variant& variant, Schedule& plan, const Block&, const Queue& queue) {
+  const auto& [head, tail, body, layers] = plan.form;
+  const bool backwards = !last_launch_went_backwards;
+  Params p{sm90::make_params(variant.of_head(), plan,
+                             Block(plan.walked_step.layer, plan.walked_step.buffers), backwards),
+           layers};
+  p.head.warpgroups = variant.warpgroups, p.head.partners = variant.warpgroups - 1;
+  p.head.constant_weights = layers.constant_weights;
+  p.prefetches[0] = sm90::prefetch_of(plan, body.step);
+  if (body.near) p.body_weights = weight_map(*body.near, kPiece);
+  for (size_t i = 0; i < body.far.size(); ++i)
+    p.body_far[i] = far_of(variant, plan, body.far[i], kPiece);
+  if (tail) {
+    p.prefetches[1] = sm90::prefetch_of(plan, tail->step);
+    p.tail_weights = weight_map(*tail->near, variant.tail_columns);
+    for (const Terms& terms : tail->far)
+      p.tail_far = far_of(variant, plan, terms, variant.tail_columns);
+  }
+  launch(variant.function,
+         {dim3(plan.blocks), dim3(128 * (variant.warpgroups + 1)), plan.shared_bytes, 1, backwards},
+         queue.device, queue.stream, p);
+}
+
+}  // namespace
+
+void add_variants(KernelTable& table, const Instance& instance) {
+  using enum Ability;
+  const int most = most_warpgroups(instance.head_columns, instance.tail_columns);
+  for (int warpgroups = 1; warpgroups <= most; ++warpgroups)
+    for (const bool halo : {false, true}) {
+      const Variant variant{instance, warpgroups, halo};
+      table.add({chain::name_of("sm90", variant.type, variant.rows(),
+                                {variant.head_columns, variant.tail_columns}, halo),
+                 {kAsyncCopy, kTma, kWgmma, kRegisterTrading},
+                 chain::patterns_of(variant.type)},
+                variant, KernelFunctions{schedule, estimate, run});
+    }
+}
+
+}  // namespace onnxfuse::sm90_chain
