@@ -30,6 +30,12 @@ from benchmarks.turns import medians_ms
 from onnxfuse.pipeline import OptimizeResult
 
 DEFAULT_CASES = [*(f"{name}:32" for name in SUITE), "resnet50:256", "resnet50:512"]
+COLUMNS = {
+    "int8": "Calibrated",
+    "qdq": "ORT's QDQ",
+    "qdq_int8": "The same, all int8",
+    "qdq_fp16": "The same, all fp16",
+}
 
 
 def variants(case: Case) -> dict[str, OptimizeResult]:
@@ -48,6 +54,8 @@ def variants(case: Case) -> dict[str, OptimizeResult]:
             "fp16": onnxfuse.optimize(model, precision="fp16", shapes=shapes),
             "int8": onnxfuse.optimize(model, precision="int8", shapes=shapes, calibration=[sample]),
             "qdq": onnxfuse.optimize(path, shapes=shapes),
+            "qdq_int8": onnxfuse.optimize(path, precision="int8", shapes=shapes),
+            "qdq_fp16": onnxfuse.optimize(path, precision="fp16", shapes=shapes),
         }
 
 
@@ -67,11 +75,16 @@ def table(rows: list[dict[str, Any]]) -> str:
             ", ".join(filter(None, (row["model"], row["family"]))),
             str(row["shape"][0]),
             f"{row['fp16']:.3f}",
-            *(f"{row[name]:.3f} ({row['fp16'] / row[name]:.2f}x)" for name in ("int8", "qdq")),
+            *(
+                f"{row[name]:.3f} ({row['fp16'] / row[name]:.2f}x)"
+                for name in COLUMNS
+                if name in row
+            ),
         ]
         for row in rows
     ]
-    return markdown(["Model", "Batch", "fp16", "Calibrated", "ORT's QDQ"], lines)
+    titles = (title for name, title in COLUMNS.items() if name in rows[0])
+    return markdown(["Model", "Batch", "fp16", *titles], lines)
 
 
 def main() -> None:

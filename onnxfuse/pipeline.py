@@ -56,6 +56,7 @@ from onnxfuse.passes.prepare.unroll_sums import unroll_sums
 from onnxfuse.passes.quantized.clamps import drop_idle_clamps, simplify_clamps
 from onnxfuse.passes.quantized.lower import lower_quantized
 from onnxfuse.passes.quantized.pairs import has_quantized_convs, replace_pairs
+from onnxfuse.passes.quantized.preactivations import fold_early_clamps
 from onnxfuse.passes.target.blocks import fuse_blocks
 from onnxfuse.passes.target.byte_ends import fuse_byte_ends
 from onnxfuse.passes.target.conv_chains import form_chains
@@ -94,7 +95,11 @@ PHASES = (
     # Everything after this sees the channel axis last, for convs and Gemms alike.
     Phase("layout", (gather_norms, assign_layout), conditions.convs_are_ours),
     # While each conv is bare, and each pair is still a Clip.
-    Phase("quantized", (lower_quantized, drop_idle_clamps), conditions.fits_specification),
+    Phase(
+        "quantized",
+        (lower_quantized, drop_idle_clamps, fold_early_clamps),
+        conditions.fits_specification,
+    ),
     Phase(
         "lower",
         (

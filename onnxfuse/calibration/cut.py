@@ -12,6 +12,7 @@ class Cut:
     def __init__(self) -> None:
         self._left: defaultdict[Hashable, defaultdict[Hashable, float]]
         self._left = defaultdict(lambda: defaultdict(float))
+        self._total = 0.0
 
     def charge(
         self, cost: float, on_bytes: Iterable[Hashable], on_floats: Iterable[Hashable]
@@ -24,18 +25,19 @@ class Cut:
         for item in on_floats:
             self._left[end][item] = math.inf
 
-    def on_bytes(self) -> set[Hashable]:
-        """The fewest things that must be on bytes for the lowest total."""
+    def solve(self) -> tuple[float, set[Hashable]]:
+        """The lowest total, and the fewest things that must be on bytes for it."""
         while FLOATS in (previous := self._reached()):
             path = [FLOATS]
             while path[-1] is not BYTES:
                 path.append(previous[path[-1]])
             edges = list(zip(path[1:], path, strict=False))
             flow = min(self._left[a][b] for a, b in edges)
+            self._total += flow
             for a, b in edges:
                 self._left[a][b] -= flow
                 self._left[b][a] += flow
-        return set(previous)
+        return self._total, set(previous)
 
     def _reached(self) -> dict[Hashable, Hashable]:
         previous: dict[Hashable, Hashable] = {BYTES: BYTES}

@@ -28,8 +28,9 @@ NO_GAIN = "it is faster in fp16, with the conversions that bytes would need"
 
 # Open sizes stand for 32 images of 3x224x224, or as many values in a batch of up to 256.
 _OPEN_SIZE, _OPEN_ELEMENTS, _LARGEST_BATCH = 224, 32 * 3 * 224 * 224, 256
-# Times are good to some percent, and floats lose nothing, so a near tie goes to them.
-_MARGIN = 1.05
+# Times are good to some percent, and floats lose nothing, so a near tie goes to them: in a
+# layer, and again in the whole model.
+_MARGIN = 1.03
 _ACTIVATIONS = ("Clip", "HardSwish", "LeakyRelu", "Mul", "Relu")
 
 
@@ -111,18 +112,20 @@ class _Part:
                 self._readers.setdefault(source, []).append(layer.conv)
 
     def idle(self, clock: Clock) -> list[Layer]:
-        cut = Cut()
+        cut, all_floats = Cut(), 0.0
         for layer in self.layers:
             cut.charge(_MARGIN * self._on_bytes(layer, clock), [layer.conv], [FLOATS])
-            cut.charge(self._on_floats(layer, clock), [BYTES], [layer.conv])
+            cut.charge(time := self._on_floats(layer, clock), [BYTES], [layer.conv])
+            all_floats += time
             if expansion := self._expansion(layer):
                 apart = clock.on_floats(expansion) + clock.on_floats(layer)
                 saving = max(apart - clock.on_floats(layer, expansion), 0)
                 cut.charge(saving, [expansion.conv, layer.conv], [FLOATS])
         for tensor, readers in self._readers.items():
             self._charge_conversions(cut, clock, tensor, readers)
-        chosen = cut.on_bytes()
-        return [layer for layer in self.layers if layer.conv not in chosen]
+        total, chosen = cut.solve()
+        is_tie = _MARGIN * total > all_floats
+        return [layer for layer in self.layers if is_tie or layer.conv not in chosen]
 
     def _on_bytes(self, layer: Layer, clock: Clock) -> float:
         conv, y = layer.conv, layer.output

@@ -16,7 +16,7 @@ from onnxfuse.ops.grid import UNBOUNDED, Bounds, Grid, clamped
 from onnxfuse.passes.quantized.weights import groups_to_merge
 from onnxfuse.report import Refusal
 
-_PLAIN = {"X", "W", "B", "strides", "dilations", "pads", "group"}
+PLAIN = {"X", "W", "B", "strides", "dilations", "pads", "group"}
 _ACTIVATIONS = ("LeakyRelu", "Silu", "HardSwish", "Gelu")
 # The longest sum that cannot pass 2^30, which leaves as much again to its bias.
 _MOST_TERMS = 2**30 // (255 * 128)
@@ -79,7 +79,7 @@ def _obstacle(conv: Node, grids: Mapping[Tensor, Grid]) -> Refusal | None:
         return Refusal("its input is not quantized")
     if not conv.weight_steps.size:
         return Refusal("its weights do not fit int8 with a zero point of 0 and a scale per filter")
-    if not features(conv) <= _PLAIN:
+    if not features(conv) <= PLAIN:
         return Refusal("its padding is not a known amount of zeros")
     reaches = [k // 2 * d for k, d in zip(kernel, conv.attrs["dilations"], strict=True)]
     if any(pad > reach for pad, reach in zip(conv.attrs["pads"], reaches * 2, strict=True)):
