@@ -11,13 +11,17 @@ from onnxfuse.runtime import native
 _HALVES_IN_A_VECTOR = 8
 
 
+def has_gpu() -> bool:
+    return native.info().device is not None
+
+
 class Clock:
     """Microseconds. Raises `OnnxfuseError` without a library that has the CUDA kernels."""
 
     def __init__(self, may_measure: bool) -> None:
         """It estimates for this GPU, or for an H100 if there is none, unless it can measure."""
         facts = native.call("OnnxfuseDeviceFacts")
-        self._measures = may_measure and native.info().device is not None
+        self._measures = may_measure and has_gpu()
         self._bandwidth = float(facts["memory_bytes_per_microsecond"])
         self._times: dict[str, float] = {}
         self.source = f"{'timed on' if self._measures else 'estimated for'} {facts['name']}"

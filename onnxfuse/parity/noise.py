@@ -84,8 +84,11 @@ class _Jury:
         if not cases:
             return
         trial, pair, sandbox = self._trial, self._pair, self._pair.sandbox
+        steps = pair.unsettled_steps(trial.followed)
         with runtime_errors():
-            noisy = NoisyModel(trial.reference(), pair.flow, self._arithmetic, pair.kept_quantizers)
+            noisy = NoisyModel(
+                trial.reference(), pair.flow, self._arithmetic, pair.kept_quantizers, steps
+            )
         program, feeds = (
             sandbox.prepare(noisy.model),
             pair.reference_feeds(trial.samples, trial.pins),

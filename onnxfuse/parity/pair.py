@@ -11,6 +11,7 @@ from onnxfuse.harness.programs import Setting
 from onnxfuse.harness.runner import LoadError, runtime_errors
 from onnxfuse.harness.sandbox import Sandbox
 from onnxfuse.ir.operator_form import in_pairs
+from onnxfuse.ops import schema
 from onnxfuse.ops.exact_bodies import restore_bodies
 from onnxfuse.parity import probes, rounding
 from onnxfuse.parity.counterparts import Counterpart, Counterparts, Twin
@@ -70,6 +71,17 @@ class Pair:
             readers += [(position, name) for name in copies.intersection(probes.reads(node))]
         fed = probes.with_fed(self.reference, readers, _fed(pins, self.flow.types))
         return probes.with_outputs(fed, watched)
+
+    def unsettled_steps(self, followed: Iterable[Counterpart]) -> dict[str, float]:
+        """Of the tensors that start as floats: one reader may get them rounded, and another not."""
+        steps: dict[str, float] = {}
+        for counterpart in followed if self.precision == "int8" else ():
+            step = self.quantized.steps.get(counterpart.tensor)
+            is_bytes = counterpart.origin is not None and counterpart.origin.grid
+            maker = self.counterparts.makers[counterpart.stored]
+            if step and (not is_bytes or maker.op_type == schema.REQUANTIZE):
+                steps |= dict.fromkeys(self.quantized.copies[counterpart.tensor], step)
+        return steps
 
     def reference_feeds(self, samples: Sequence[Feeds], pins: Sequence[Pins]) -> list[Feeds]:
         return [

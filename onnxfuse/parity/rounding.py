@@ -67,9 +67,12 @@ class NoisyModel:
         flow: Flow,
         arithmetic: Arithmetic,
         kept_quantizers: Container[str] = (),
+        fed_steps: Mapping[str, float] | None = None,
     ) -> None:
-        """A quantizer that is not among the kept ones may round elsewhere, or not at all."""
+        """A quantizer that is not among the kept ones may round elsewhere, or not at all. So may
+        each reader of a fed tensor that has a step."""
         self._kept_quantizers = kept_quantizers
+        self._fed_steps = {name + probes.FED_SUFFIX: s for name, s in (fed_steps or {}).items()}
         self.model = copy_of(reference)
         self._flow, self._arithmetic = flow, arithmetic
         self._names = (f"onnxfuse/rounding/{number}" for number in itertools.count())
@@ -100,10 +103,15 @@ class NoisyModel:
         multiplied = {frozenset(node.input) for node in graph.node if node.op_type == "Mul"}
         for node in map(copy_of, graph.node):
             is_product = flow.is_product(node)
+            source = "".join(node.input[:1]).removesuffix(probes.FED_SUFFIX)
+            for position, name in enumerate(node.input):
+                if name in self._fed_steps:
+                    node.input[position] = self._shaken(name, self._fed_steps[name], nodes)
             for position in (0, 1) if is_product else ():
                 node.input[position] = self._operand(node.input[position], nodes)
-            if node.op_type == "QuantizeLinear" and node.output[0] not in self._kept_quantizers:
-                self._shake(node, nodes)
+            is_moved = node.op_type == "QuantizeLinear" and source in flow.variable
+            if is_moved and node.output[0] not in self._kept_quantizers:
+                node.input[0] = self._shaken(node.input[0], node.input[1], nodes)
             is_fed = any(name.endswith(probes.FED_SUFFIX) for name in probes.reads(node))
             # Rounding inside a subgraph that was fed would upset the choices in it again.
             for inner in subgraphs(node) if not is_fed or flow.has_product(node) else ():
@@ -115,17 +123,16 @@ class NoisyModel:
                     self._result(node, position, is_gate, nodes)
         probes.set_nodes(graph, nodes)
 
-    def _shake(self, quantizer: onnx.NodeProto, nodes: list[onnx.NodeProto]) -> None:
-        """Moves a quantizer's input by up to half a step, which is what its rounding does."""
-        x, scale = quantizer.input[:2]
-        if x.removesuffix(probes.FED_SUFFIX) not in self._flow.variable:
-            return
+    def _shaken(self, x: str, step: str | float, nodes: list[onnx.NodeProto]) -> str:
+        """Moved by up to half a step, which is what a quantizer's rounding does."""
         apply = functools.partial(self._apply, nodes)
         # The low digits of each value are as good as random, and differ from draw to draw.
-        phase = apply("Mul", apply("Div", x, scale), apply("Mul", DITHER_INPUT, _SHAKE_FREQUENCY))
+        phase = apply("Mul", apply("Div", x, step), apply("Mul", DITHER_INPUT, _SHAKE_FREQUENCY))
         phase = apply("Clip", phase, -_LARGEST_PHASE, _LARGEST_PHASE)
         offset = apply("Sub", apply("Sub", phase, apply("Floor", phase)), 0.5)
-        quantizer.input[0] = apply("Add", x, apply("Mul", apply("Mul", offset, 0.999), scale))
+        if isinstance(step, float):  # No quantizer follows, to bring a 0 back.
+            offset = apply("Mul", offset, apply("Sign", x))
+        return apply("Add", x, apply("Mul", apply("Mul", offset, 0.999), step))
 
     def _operand(self, name: str, nodes: list[onnx.NodeProto]) -> str:
         if name in self._already_rounded:

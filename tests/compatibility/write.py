@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-import onnxfuse
+from onnxfuse import pipeline
 from onnxfuse.measure import tuning
 from onnxfuse.ops import schema
 from tests.support import graphs
@@ -327,7 +327,7 @@ def main() -> None:
     np.savez(folder / "outputs.npz", **dict(zip(names, graphs.run(model, feeds), strict=True)))
     floats = ["fp16"] if build is chains else PRECISIONS
     for precision in ["keep"] if build in on_bytes else floats:
-        result = onnxfuse.optimize(model, precision=precision)
+        result = pipeline.optimize(model, precision=precision)
         node = next(n for n in result.model.graph.node if n.op_type in schema.PLANNED_OPS)
         tuning.record(node, "1|Another GPU|0.0.0|another problem", "another_kernel")
         result.save(folder / f"{precision}.onnx")

@@ -9,6 +9,7 @@ from onnxfuse.runtime import native
 from tests.gpu.test_blocks_on_gpu import run_on_gpu
 from tests.support import chain_graphs
 from tests.support.chain_graphs import MODELS
+from tests.support.clocks import favour_bytes
 from tests.support.families import hold_to, skip_bf16_on_turing
 from tests.support.graphs import TOLERANCE, assert_close, feeds, run
 from tests.support.links import unchained
@@ -62,7 +63,8 @@ def test_a_chain_keeps_its_result(name, family, precision, monkeypatch):
     assert assert_runs_whole_and_apart(model, feeds(model, SIZES), precision)
 
 
-def test_a_chain_of_bytes_is_exact():
+def test_a_chain_of_bytes_is_exact(monkeypatch):
+    favour_bytes(monkeypatch)
     model = chain_graphs.exact_bottlenecks()
     assert assert_runs_whole_and_apart(model, feeds(model), "keep")
 

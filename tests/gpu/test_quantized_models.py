@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import onnxfuse
+from onnxfuse import pipeline
 from onnxfuse.harness.runner import Runner
 from onnxfuse.runtime import native
 from tests.gpu.serving import CUDA
 from tests.support import quantized_graphs as networks
+from tests.support.clocks import favour_bytes
 from tests.support.families import hold_to
 from tests.support.graphs import feeds, run
 from tests.support.quantized_graphs import NETWORKS, SIZES, quantized
@@ -30,7 +32,7 @@ def on_the_gpu(model, inputs):
 def test_integers_are_exact(name):
     model = networks.exact_shortcut() if name == "shortcut" else networks.exact(name)
     inputs = feeds(model)
-    [found] = on_the_gpu(onnxfuse.optimize(model).model, inputs)
+    [found] = on_the_gpu(pipeline.optimize(model).model, inputs)
     np.testing.assert_array_equal(found, run(model, inputs)[0])
 
 
@@ -40,13 +42,14 @@ def test_integers_are_exact(name):
 def test_the_kernels_agree_with_the_cpus(network, form, family, monkeypatch):
     hold_to(family, monkeypatch)
     model = quantized(network, form)
-    optimized, inputs = onnxfuse.optimize(model).model, feeds(model, SIZES)
+    optimized, inputs = pipeline.optimize(model).model, feeds(model, SIZES)
     [found], [wanted] = on_the_gpu(optimized, inputs), run(optimized, inputs, library=True)
     assert np.linalg.norm(found - wanted) < 0.02 * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize("network", ["residual", "detector"])
-def test_a_calibrated_model_passes_replays_and_tunes(network):
+def test_a_calibrated_model_passes_replays_and_tunes(network, monkeypatch):
+    favour_bytes(monkeypatch)
     model = NETWORKS[network]()
     optimized = onnxfuse.optimize(
         model, precision="int8", calibration=networks.samples(model)

@@ -8,6 +8,7 @@ from onnxfuse.ops import links
 from onnxfuse.runtime import native
 from tests.support import chain_graphs
 from tests.support.chain_graphs import MODELS, SIZES, Net
+from tests.support.clocks import favour_bytes
 from tests.support.graphs import ALL_MODES, attributes, build, check, feeds, run
 from tests.support.links import link_nodes, unchained
 
@@ -62,7 +63,8 @@ def test_a_network_gets_its_chains(name):
     assert empty.shape[0] == 0
 
 
-def test_bfloat16_and_bytes_have_chains_too():
+def test_bfloat16_and_bytes_have_chains_too(monkeypatch):
+    favour_bytes(monkeypatch)
     result = check(MODELS["cross_stage"](), SIZES, precision="bf16")
     assert chains(result) == EXPECTED["cross_stage"]
     model = chain_graphs.exact_bottlenecks()

@@ -1,4 +1,4 @@
-"""Quantized models as the quantizers write them."""
+"""Quantized models as the quantizers write them, with every layer that can be on bytes."""
 
 import numpy as np
 import onnx
@@ -7,6 +7,7 @@ import pytest
 import onnxfuse
 from onnxfuse.ir.operator_form import in_pairs
 from onnxfuse.ops.schema import QuantizedInput
+from onnxfuse.pipeline import optimize
 from tests.support import quantized_graphs as networks
 from tests.support.graphs import build, feeds, run
 from tests.support.quantized_graphs import FORMS, NETWORKS, SIZES, quantized
@@ -30,7 +31,7 @@ def assert_passes(model, result):
 @pytest.mark.parametrize("library", [False, True])
 def test_integers_are_exact(name, library):
     model = networks.exact(name)
-    result = onnxfuse.optimize(model)
+    result = optimize(model)
     assert result.report.quantized_convs == 2
     inputs = feeds(model)
     [wanted] = run(model, inputs)
@@ -42,7 +43,7 @@ def test_integers_are_exact(name, library):
 @pytest.mark.parametrize("library", [False, True])
 def test_a_shortcut_joins_the_conv_that_adds_it_and_is_still_rounded(library, blocks):
     model = networks.exact_shortcut()
-    result = onnxfuse.optimize(model, block_fusion=blocks)
+    result = optimize(model, block_fusion=blocks)
     assert result.report.ops["QuantizedConv"] == 4 - blocks
     inputs = feeds(model)
     [wanted] = run(model, inputs)
@@ -61,7 +62,7 @@ def test_a_shortcut_joins_the_conv_that_adds_it_and_is_still_rounded(library, bl
 )
 def test_the_library_names_a_shortcuts_wrong_input(position, source, message):
     model = networks.exact_shortcut()
-    fused = onnxfuse.optimize(model).model
+    fused = optimize(model).model
     [node] = [node for node in fused.graph.node if len(node.input) == len(QuantizedInput)]
     node.input[position] = "" if source is None else node.input[source]
     with pytest.raises(Exception, match=f"onnxfuse: QuantizedConv.*{message}"):
@@ -71,7 +72,7 @@ def test_the_library_names_a_shortcuts_wrong_input(position, source, message):
 @pytest.mark.parametrize(("network", "form"), EVERY_FORM)
 def test_every_form_is_fused_whole(network, form):
     model = quantized(network, form)
-    result = onnxfuse.optimize(model)
+    result = optimize(model)
     report = result.report
     assert not report.ops.keys() & LEFT_OUT
     assert report.quantized_convs + len(report.float_convs) == report.convs
@@ -85,14 +86,14 @@ def test_every_form_is_fused_whole(network, form):
 @pytest.mark.parametrize("form", ["default", "symmetric", "unsigned", "operators", "float_weights"])
 @pytest.mark.parametrize("network", ["residual", "mobile"])
 def test_tensors_stay_bytes_wherever_the_pairs_are(network, form):
-    report = onnxfuse.optimize(quantized(network, form)).report
+    report = optimize(quantized(network, form)).report
     assert report.ops["Requantize"] == 0
     assert report.fusions["QuantizedConv+Add"] == (2 if network == "residual" else 1)
 
 
 @pytest.mark.parametrize("form", ["default", "symmetric"])
 def test_pools_resizes_and_concats_run_on_bytes(form):
-    result = onnxfuse.optimize(quantized("detector", form))
+    result = optimize(quantized("detector", form))
     types = {v.name: v.type.tensor_type.elem_type for v in result.model.graph.value_info}
     moves = [n for n in result.model.graph.node if n.op_type in ("Pool", "SpatialResize")]
     assert [types[node.output[0]] for node in moves] == [onnx.TensorProto.UINT8] * 2
@@ -101,7 +102,7 @@ def test_pools_resizes_and_concats_run_on_bytes(form):
 
 
 def test_bytes_that_are_never_negative_need_no_borders():
-    model = onnxfuse.optimize(quantized("residual", "symmetric")).model
+    model = optimize(quantized("residual", "symmetric")).model
     assert not [a for node in model.graph.node for a in node.attribute if a.name == "pad_value"]
 
 
@@ -109,7 +110,7 @@ def test_bytes_that_are_never_negative_need_no_borders():
 @pytest.mark.parametrize(("network", "form"), [("residual", "operators"), ("detector", "default")])
 def test_another_precision_dequantizes_the_model_whole(network, form, precision):
     model = quantized(network, form)
-    result = onnxfuse.optimize(model, precision=precision)
+    result = optimize(model, precision=precision)
     assert not result.report.ops.keys() & {*LEFT_OUT, "QuantizedConv", "Requantize"}
     assert f"now runs in {precision}" in str(result.report)
     assert_passes(model, result)
@@ -131,7 +132,7 @@ def test_the_operator_form_means_its_pairs(network):
 def test_inputs_far_outside_the_calibrated_range_saturate_as_before(network, precision):
     model = quantized(network, "default")
     inputs = {"x": feeds(model, SIZES)["x"] * 8 + 3}
-    optimized = onnxfuse.optimize(model, precision=precision).model
+    optimized = optimize(model, precision=precision).model
     assert relative_error(run(optimized, inputs)[0], run(model, inputs)[0]) < 0.05
     assert relative_error(run(NETWORKS[network](), inputs)[0], run(model, inputs)[0]) > 0.5
 
@@ -139,12 +140,12 @@ def test_inputs_far_outside_the_calibrated_range_saturate_as_before(network, pre
 @pytest.mark.parametrize("network", NETWORKS)
 def test_without_blocks_and_with_frozen_shapes(network):
     model = quantized(network, "default")
-    assert_passes(model, onnxfuse.optimize(model, block_fusion=False, shapes={"x": (2, 3, 32, 40)}))
+    assert_passes(model, optimize(model, block_fusion=False, shapes={"x": (2, 3, 32, 40)}))
 
 
 def test_a_kept_layer_runs_in_float32():
     model = quantized("residual", "default")
-    result = onnxfuse.optimize(model, keep_fp32="d")
+    result = optimize(model, keep_fp32="d")
     assert [item.reason for item in result.report.float_convs][1:] == [
         "it matches a keep-fp32 pattern"
     ]
@@ -175,7 +176,7 @@ def layer(rest, outputs="float[?,?,?,?] y", opset=18, **weights):
 )
 def test_a_layer_without_a_kernel_runs_on_floats_and_says_why(rest, reason):
     model = layer(rest)
-    result = onnxfuse.optimize(model)
+    result = optimize(model)
     assert [item.reason for item in result.report.float_convs] == [reason]
     assert_passes(model, result)
 
@@ -183,7 +184,7 @@ def test_a_layer_without_a_kernel_runs_on_floats_and_says_why(rest, reason):
 def test_a_conv_that_is_not_quantized_keeps_its_type_unless_int8_is_asked_for():
     model = layer("c = Conv (xd, w) y = Conv (c, v)", v=(4, 16, 1, 1))
     for precision, dtype in (("keep", onnx.TensorProto.FLOAT), ("int8", onnx.TensorProto.FLOAT16)):
-        result = onnxfuse.optimize(model, precision=precision)
+        result = optimize(model, precision=precision)
         [conv] = (node for node in result.model.graph.node if node.op_type == "FusedConv")
         types = {tensor.name: tensor.data_type for tensor in result.model.graph.initializer}
         assert types[conv.input[1]] == dtype
@@ -195,7 +196,7 @@ def test_a_tensor_may_be_an_output_and_have_readers_on_two_grids():
     rest += """k = QuantizeLinear (c, fine, o) f = DequantizeLinear (k, fine, o)
         a = Conv (cd, w) b = Conv (f, w) y = Sub (a, b)"""
     model = layer(rest, "float[?,?,?,?] y, float[?,?,?,?] cd", fine=0.004)
-    result = onnxfuse.optimize(model)
+    result = optimize(model)
     assert result.report.quantized_convs == 3
     assert_passes(model, result)
 
@@ -205,15 +206,43 @@ def test_a_batch_norm_and_a_dead_filters_bias_fold_in():
     rest = "v = DequantizeLinear <axis = 0> (q, steps) c = Conv (xd, v, b)"
     rest += " n = BatchNormalization (c, g, b, b, var) y = Relu (n)"
     model = layer(rest, steps=steps, b=[1.5, *[0.1] * 15], g=(16,), var=[0.7] * 16)
-    result = onnxfuse.optimize(model)
+    result = optimize(model)
     assert result.report.fusions == {"QuantizedConv+BatchNorm+Relu": 1}
     inputs = feeds(model)
     np.testing.assert_allclose(run(result.model, inputs)[0], run(model, inputs)[0], 1e-3, 1e-4)
 
 
+@pytest.mark.parametrize("relu", ["Relu", "Identity"])
+def test_a_prologue_does_the_work_of_a_concats_clamp(relu):
+    """The channels have scales of both signs and of 0, and one is always below the second clamp."""
+    body = """c = Conv (x, first) j = Concat <axis = 1> (c, c)
+        jq = QuantizeLinear (j, fine, o) jd = DequantizeLinear (jq, fine, o)
+        n = BatchNormalization (jd, gain, shift, shift, var)"""
+    body += f" r = {relu} (n) {_PAIR.format('r')} w = DequantizeLinear (q, t) y = Conv (rd, w)"
+    gain = np.array([0, 0.01, *np.linspace(-9, 9, 14)], np.float32)
+    constants = _CONSTANTS | {"q": _CONSTANTS["q"][..., :1, :1], "gain": gain, "var": [1.0] * 16}
+    constants |= {"first": (8, 16, 1, 1), "fine": 0.004, "shift": [0.3, -5.0, *[0.1] * 14]}
+    model = build(body, "float[2,16,6,7] x", opset=18, **constants)
+    result, inputs = optimize(model, precision="fp32"), feeds(model)
+    assert result.report.fusions["BatchNorm+Clip+Conv"] == 1
+    assert not result.report.ops["Pointwise"]
+    assert relative_error(run(result.model, inputs)[0], run(model, inputs)[0]) < 0.01
+
+
+def test_a_pair_on_values_that_follow_from_sizes_may_go():
+    """A detector's anchors are such values. The first pair rounds them coarsely."""
+    rest = """c = Conv (xd, w) size = Shape <start = 3> (c) f = Cast <to = 1> (size)
+        k = QuantizeLinear (f, coarse, o) a = DequantizeLinear (k, coarse, o) y = Add (c, a)"""
+    model = layer(rest, coarse=0.9)
+    model.graph.input[0].type.tensor_type.shape.dim[3].dim_param = "w"
+    inputs = feeds(model, {"w": 7})
+    parity = onnxfuse.verify(model, optimize(model).model, inputs=inputs, device="cpu")
+    assert parity.status != "failed", str(parity)
+
+
 def test_opset_10_is_raised():
     model = layer("y = Conv (xd, w)", opset=10)
-    result = onnxfuse.optimize(model)
+    result = optimize(model)
     assert result.report.quantized_convs == 1
     assert_passes(model, result)
 
@@ -230,7 +259,7 @@ def test_a_float16_model_with_pairs(opset):
     body += f" {pair.format('r')} y = {conv.format('rd')}"
     dtype = np.float16 if opset == 19 else np.float32
     model = build(body, "float16[2,16,6,7] x", "float16[?,?,?,?] y", opset, "", dtype, **_CONSTANTS)
-    result = onnxfuse.optimize(model)
+    result = optimize(model)
     assert (result.report.quantized_convs, result.report.ops["Requantize"]) == (2, 1)
     assert result.report.ops["Cast"] == 0
     assert_passes(model, result)
@@ -239,7 +268,7 @@ def test_a_float16_model_with_pairs(opset):
 @pytest.mark.parametrize("attribute", ["output_grid", "residual_grid"])
 def test_parity_catches_a_wrong_grid(attribute):
     model = quantized("detector", "default")
-    result = onnxfuse.optimize(model, function_bodies=True)
+    result = optimize(model, function_bodies=True)
     constants = [
         a.t
         for function in result.model.functions
@@ -268,7 +297,7 @@ def test_bytes_may_be_dequantized_for_an_output_and_again_for_a_conv():
     model = with_conv("""b = QuantizeLinear(x, s, o) seen = DequantizeLinear(b, s, o)
         m = Transpose<perm=[0,1,3,2]>(b) f = DequantizeLinear(m, s, o)""")
     model.graph.output.insert(0, onnx.helper.make_tensor_value_info("seen", 1, [2, 20, 5, 4]))
-    result = onnxfuse.optimize(model)
+    result = optimize(model)
     assert result.report.quantized_convs == 1
     assert_passes(model, result)
 
@@ -282,7 +311,7 @@ def test_only_the_weights_may_tell_the_number_of_channels():
     )
     inputs = {"x": np.linspace(-4, 4, 800, dtype=np.float32).reshape(2, 20, 5, 4)}
     inputs["size"] = np.array([2, 20, 10, 8])
-    result = onnxfuse.optimize(model)
+    result = optimize(model)
     assert result.report.quantized_convs == 1
     for library in (False, True):
         [found] = run(result.model, inputs, library=library)

@@ -84,6 +84,20 @@ def deep():
     return build(body, IMAGE, opset=17, stem=(16, 3, 1, 1), b=(16,), low=-2.0, high=6.0, **weights)
 
 
+def mixed(heavy, mobile):
+    """Dense 3x3 layers gain from int8, and expansions with their depthwise layers do not."""
+    body, weights = "t0 = Conv (x, stem)\n", {"stem": (256 if heavy else 24, 3, 1, 1)}
+    for n in range(heavy):
+        body += f"heavy{n} = Conv <pads = [1, 1, 1, 1]> (t{n}, w{n}) t{n + 1} = Relu (heavy{n})\n"
+        weights[f"w{n}"] = (24 if n == heavy - 1 else 256, 256, 3, 3)
+    for n in range(heavy, heavy + mobile):
+        body += f"""e{n} = Conv (t{n}, u{n}) a{n} = Relu (e{n})
+            d{n} = Conv <pads = [1, 1, 1, 1], group = 144> (a{n}, v{n}) b{n} = Relu (d{n})
+            t{n + 1} = Conv (b{n}, w{n})\n"""
+        weights |= {f"u{n}": (144, 24, 1, 1), f"v{n}": (144, 1, 3, 3), f"w{n}": (24, 144, 1, 1)}
+    return build(body + f"y = Abs (t{heavy + mobile})", "float[n,3,h,w] x", opset=17, **weights)
+
+
 NETWORKS = {"residual": residual, "mobile": mobile, "detector": detector}
 
 _UNSIGNED = quantization.QuantType.QUInt8
@@ -106,13 +120,13 @@ FORMS = {
 }
 
 
-def samples(model, count=4):
-    return [feeds(model, SIZES, seed) for seed in range(count)]
+def samples(model, count=4, sizes=SIZES):
+    return [feeds(model, sizes, seed) for seed in range(count)]
 
 
 class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, model):
-        self._left = iter(samples(model))
+    def __init__(self, model, sizes):
+        self._left = iter(samples(model, sizes=sizes))
 
     def get_next(self):
         return next(self._left, None)
@@ -121,7 +135,10 @@ class _Reader(quantization.CalibrationDataReader):
 @functools.cache
 def quantized(network, form):
     """From ONNX Runtime's quantizer. Do not change the result."""
-    model = (NETWORKS | {"deep": deep})[network]()
+    return through_quantizer((NETWORKS | {"deep": deep})[network](), form)
+
+
+def through_quantizer(model, form, sizes=SIZES):
     # The quantizer gives a shared bias or weight one scale, whatever its readers need.
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:
@@ -131,7 +148,7 @@ def quantized(network, form):
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
         onnx.save(model, source)
-        quantization.quantize_static(source, result, _Reader(model), **FORMS[form])
+        quantization.quantize_static(source, result, _Reader(model, sizes), **FORMS[form])
         return onnx.load(result)
 
 

@@ -1,0 +1,116 @@
+"""Which layers run on bytes. The times are the planner's, or a GPU's."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import onnxfuse
+from onnxfuse.calibration import clock
+from onnxfuse.calibration.cut import BYTES, FLOATS, Cut
+from onnxfuse.calibration.gains import NO_GAIN
+from onnxfuse.runtime import native
+from tests.support.graphs import feeds
+from tests.support.quantized_graphs import mixed, through_quantizer
+
+SMALL = {"n": 1, "h": 8, "w": 8}
+SERVED = {"x": (32, 3, 56, 56)}
+
+
+def idle(result):
+    return [item.node[:2] for item in result.report.float_convs if item.reason == NO_GAIN]
+
+
+@pytest.fixture
+def estimated(monkeypatch):
+    """As on a machine without a GPU. With one, the estimates are for it."""
+    if native.info().device is not None and "H100" not in native.info().device.name:
+        pytest.skip("these choices are an H100's")
+    monkeypatch.setattr(clock, "has_gpu", lambda: False)
+
+
+@pytest.mark.usefixtures("estimated")
+@pytest.mark.parametrize(("heavy", "mobile"), [(2, 0), (2, 2), (0, 2)])
+def test_a_quantized_model_runs_on_bytes_where_that_gains(heavy, mobile):
+    model = through_quantizer(mixed(heavy, mobile), "default", SMALL)
+    result = onnxfuse.optimize(model, shapes=SERVED)
+    report = result.report
+    assert (report.quantized_convs, len(idle(result))) == (heavy, 3 * mobile), str(report)
+    assert not report.ops.keys() & {"Conv", "QuantizeLinear", "DequantizeLinear", "Requantize"}
+    assert "estimated for NVIDIA H100" in str(report)
+    assert ("--precision int8 keeps" in str(report)) == bool(mobile)
+    forced = onnxfuse.optimize(model, precision="int8", shapes=SERVED)
+    assert forced.report.quantized_convs == heavy + 3 * mobile
+
+
+@pytest.mark.usefixtures("estimated")
+def test_the_layers_on_floats_still_saturate_and_are_followed():
+    model = through_quantizer(mixed(1, 1), "default", SMALL)
+    result = onnxfuse.optimize(model)
+    assert idle(result)
+    inputs = {"x": feeds(model, SMALL)["x"] * 4}
+    parity = onnxfuse.verify(model, result.model, inputs=inputs, device="cpu")
+    assert parity.passed, str(parity)
+    assert len(parity.quantized) >= 2
+
+
+@pytest.mark.usefixtures("estimated")
+def test_calibration_estimates_without_a_gpu_and_may_quantize_nothing():
+    data = np.random.default_rng(0).standard_normal((1, 3, 56, 56), np.float32)
+    result = onnxfuse.optimize(mixed(2, 1), precision="int8", calibration=data)
+    assert (result.report.quantized_convs, idle(result)) == (2, ["e2", "d2", "t3"])
+    assert "estimated for NVIDIA H100" in str(result.report)
+    assert "at x 256x3x56x56" in str(result.report)
+    result = onnxfuse.optimize(model := mixed(0, 2), precision="int8", calibration=data)
+    assert result.model == onnxfuse.optimize(model, precision="fp16").model
+    assert "the model is in fp16" in str(result.report)
+
+
+@pytest.mark.parametrize("faster", ["i8", "f16"])
+def test_calibration_goes_by_what_a_gpu_measures(faster, monkeypatch):
+    def measure(problem):
+        time = 1e3 if "batch=" not in problem or problem.startswith(f"type={faster}") else 1e5
+        return [native.Measurement("kernel", time, True, None)]
+
+    monkeypatch.setattr(clock, "has_gpu", lambda: True)
+    monkeypatch.setattr(native, "measure", measure)
+    model = mixed(0, 1)
+    result = onnxfuse.optimize(model, precision="int8", calibration=[feeds(model, SMALL)])
+    assert result.report.quantized_convs == (3 if faster == "i8" else 0)
+    assert "was timed on" in str(result.report)
+
+
+@pytest.mark.gpu
+def test_calibration_times_its_layers_on_the_gpu():
+    model = mixed(2, 1)
+    data = [feeds(model, SMALL)]
+    result = onnxfuse.optimize(model, precision="int8", calibration=data, shapes=SERVED)
+    assert f"timed on {native.info().device.name}, at x 32x3x56x56" in str(result.report)
+    assert result.report.quantized_convs + len(idle(result)) == 5
+
+
+def test_without_the_library_every_layer_is_on_bytes(monkeypatch, tmp_path):
+    model = through_quantizer(mixed(0, 1), "default", SMALL)
+    monkeypatch.setenv("ONNXFUSE_LIBRARY", str(tmp_path / "missing.so"))
+    report = onnxfuse.optimize(model).report
+    assert report.quantized_convs == 3
+    assert "no layer's gain from int8 could be judged" in str(report)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cut_is_the_cheapest_of_all(seed):
+    rng, items, cut = random.Random(seed), range(6), Cut()
+    charges = [(rng.random(), [item], [FLOATS]) for item in items]
+    charges += [(rng.random(), [BYTES], [item]) for item in items]
+    charges += [(rng.random() / 4, rng.sample(items, 2), rng.sample(items, 2)) for _ in range(4)]
+    for charge in charges:
+        cut.charge(*charge)
+
+    def total(chosen):
+        return sum(c for c, first, second in charges if chosen & {*first} and {*second} - chosen)
+
+    subsets = (subset for size in range(7) for subset in itertools.combinations(items, size))
+    lowest, chosen = cut.solve()
+    assert lowest == pytest.approx(total(chosen))
+    assert lowest == pytest.approx(min(total({BYTES, *subset}) for subset in subsets))
