@@ -64,9 +64,10 @@ class Magnitude:
     rms: Array
     peak: Array
 
-    def evened(self) -> "Magnitude":
-        """No slice below the whole. A quantized tensor's steps are as large in its faint slices."""
-        return Magnitude(*(np.maximum(measure, measure[0]) for measure in (self.rms, self.peak)))
+    def with_slices_from(self, rms: float, peak: float) -> "Magnitude":
+        """The whole stays as it is, and no slice is below these."""
+        slices = np.arange(len(self.rms)) > 0
+        return Magnitude(np.maximum(self.rms, rms * slices), np.maximum(self.peak, peak * slices))
 
 
 @dataclass(frozen=True)

@@ -110,11 +110,14 @@ class _Jury:
         for sample, name in dict.fromkeys((case.sample, case.name) for case in cases):
             expected, moved = self._trial.expected[sample][name], results[sample].get(name)
             if moved is not None and moved.shape == expected.shape and expected.size:
-                noise = deviation(expected, moved)
-                if self._trial.followed and name in self._pair.quantized.copies:
-                    noise = noise.evened()
+                noise, step = deviation(expected, moved), self._pair.quantized.steps.get(name)
+                # Steps are as large in a faint slice, whose few values may cross none in any draw.
+                if step and self._trial.followed:
+                    noise = noise.with_slices_from(noise.rms[0], noise.peak[0])
                     bounds = float(noise.rms[0]), NORM_MULTIPLE * drift(expected, moved)
                     self._drifts[sample, name] = max(self._drifts[sample, name], *bounds)
+                if step and self._pair.followable:
+                    noise = noise.with_slices_from(step / math.sqrt(12), step / 2)
                 self._draws[sample, name].append(noise)
 
     def _allow_for_rewrites(self, cases: Sequence[Case]) -> None:

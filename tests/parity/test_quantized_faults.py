@@ -7,8 +7,8 @@ import onnxfuse
 from onnxfuse.ir.graph import Graph
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import QuantizedInput
-from tests.support.graphs import feeds, run
-from tests.support.quantized_graphs import quantized
+from tests.support.graphs import build, feeds, run
+from tests.support.quantized_graphs import quantized, through_quantizer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SIZES = {"n": 1, "h": 12, "w": 10}
@@ -34,6 +34,29 @@ def test_a_model_that_amplifies_its_roundings_passes(form, precision, device):
     if form != "inputs_only":
         [found], [wanted] = run(optimized, inputs), run(model, inputs)
         assert np.linalg.norm(found - wanted) > np.linalg.norm(wanted) / 3
+
+
+def test_a_faint_class_may_be_off_by_its_own_rounding_without_luck_in_the_draws():
+    model = through_quantizer(
+        build(
+            "c = Conv (x, w) y = Conv (c, v)",
+            "float[1,16,1,1] x",
+            w=(16, 16, 1, 1),
+            v=(2000, 16, 1, 1),
+        ),
+        "default",
+    )
+    optimized, told = onnxfuse.optimize(model).model, []
+    parity = onnxfuse.verify(
+        model,
+        optimized,
+        inputs=feeds(model),
+        device="cpu",
+        progress=lambda text, *_: told.append(text),
+    )
+    assert parity.passed, str(parity)
+    assert "measuring the rounding, draw 1" in told
+    assert "measuring the rounding, draw 8" not in told
 
 
 def _regrid(name, factor=1.0, shift=0):

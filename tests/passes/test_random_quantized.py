@@ -41,13 +41,25 @@ def error(found, wanted):
     return max(np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-6) for a, b in pairs)
 
 
+def quantize(graph, seed, path):
+    model, reader = graph.model(), SimpleNamespace(get_next=[None, graph.feeds].pop)
+    onnx.save(onnx.version_converter.convert_version(model, max(graph.opset, 13)), path)
+    quantize_static(path, path, reader, **list(FORMS.values())[seed % len(FORMS)])
+
+
+def test_a_float32_product_of_a_turned_float16_tensor_loads_without_the_library(tmp_path):
+    """ONNX Runtime's rewrite of a Transpose, a Cast and a MatMul crashes on it."""
+    quantize(graph := WideGraph(68), 68, path := tmp_path / "model.onnx")
+    result = pipeline.optimize(path)
+    assert {"FusedGemm", "Cast", "Unsqueeze"} <= result.report.ops.keys()
+    assert onnxfuse.verify(path, result.model, inputs=graph.feeds, device="cpu").passed
+
+
 @pytest.mark.parametrize("seed", range(COUNT))
 def test_the_result_is_within_the_quantizations_noise(seed, tmp_path):
     graph, path = WideGraph(seed), tmp_path / "model.onnx"
-    model, reader = graph.model(), SimpleNamespace(get_next=[None, graph.feeds].pop)
     try:
-        onnx.save(onnx.version_converter.convert_version(model, max(graph.opset, 13)), path)
-        quantize_static(path, path, reader, **list(FORMS.values())[seed % len(FORMS)])
+        quantize(graph, seed, path)
         wanted = run(path, graph.feeds)
     except Exception as fault:
         pytest.skip(f"ONNX Runtime cannot quantize this graph: {type(fault).__name__}")

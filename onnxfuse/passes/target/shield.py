@@ -62,8 +62,8 @@ def _breaks_matmul(node: Node, operand: Tensor) -> bool:
     """
     maker = operand.producer
     if node.kind == schema.FUSED_GEMM:  # Without the library, it is its body's MatMul.
-        is_half = operand is node.inputs[0] and operand.dtype == FLOAT16
-        return is_half and _moves_first_axis(operand, _MAX_PUSHED)
+        is_cast = operand.dtype == FLOAT16 or (maker is not None and maker.kind == "Cast")
+        return operand is node.inputs[0] and is_cast and _moves_first_axis(operand, _MAX_PUSHED)
     if node.kind != "MatMul" or maker is None:
         return False
     if maker.kind == "Cast" and maker.inputs[0].dtype == BFLOAT16:
