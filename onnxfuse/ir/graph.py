@@ -123,6 +123,10 @@ class _Edge:
         is_exit = node is not None and node.kind == "Transpose" and node.inputs[0].in_region
         return self.in_region or is_exit
 
+    def forget_origin(self) -> None:
+        """For a tensor that no longer has the original's values."""
+        self.origin, self.original = None, False
+
     def may_disappear_into(self, nodes: Sequence[Node]) -> bool:
         """Whether `nodes` are all that see this tensor: no other node, subgraph or caller."""
         return not self.is_output and all(reader in nodes for reader in self.readers)

@@ -53,7 +53,7 @@ class Pair:
         #: The quantized tensors at which the original can go on from the optimized model's values.
         self.followable = [
             counterpart
-            for counterpart in self.quantized.among(self.counterparts)
+            for counterpart in self.quantized.among(list(self.counterparts))
             if self.unsettled.isdisjoint(self.flow.behind.get(counterpart.tensor, ()))
         ]
         #: As users run the optimized model.

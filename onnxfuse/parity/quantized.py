@@ -5,7 +5,7 @@ drift apart until the quantization's whole noise lies between them. An original 
 the optimized model's values at each such tensor is never more than a layer or a block away from it.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
 import onnx
@@ -16,7 +16,11 @@ from onnxfuse.parity.counterparts import Counterpart
 
 
 class QuantizedTensors:
-    """Of a model from `probes.as_reference`. Each goes by the result of a DequantizeLinear."""
+    """Of a model from `probes.as_reference`.
+
+    Each goes by the result of a DequantizeLinear. Where the optimized model leaves the pair to the
+    reader, it goes by the input of the QuantizeLinear.
+    """
 
     def __init__(self, graph: onnx.GraphProto, data: set[str]) -> None:
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
@@ -28,30 +32,47 @@ class QuantizedTensors:
         self.copies: dict[str, list[str]] = {}
         #: The scale of each that has a constant one.
         self.steps: dict[str, float] = {}
-        self._made_from: dict[str, list[str]] = {}
+        self._dequantized: dict[str, list[str]] = {}
+        self._quantized: dict[str, list[str]] = {}
+        outputs = {value.name for value in graph.output}
         for node in graph.node:
             if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
                 continue
             x, y = node.input[0], node.output[0]
             settings = tuple(attribute.SerializeToString() for attribute in node.attribute)
             recipes[y] = recipes.get(x, x), settings, *map(self._value, node.input[1:])
-            if node.op_type == "DequantizeLinear" and x in data:
-                self.copies[y] = equals.setdefault(recipes[y], [])
-                self.copies[y].append(y)
-                self._made_from.setdefault(x, []).append(y)
-                if (scale := self._array(node.input[1])) is not None and scale.size == 1 and scale:
-                    self.steps[y] = abs(float(scale.item()))
+            if x in data and node.op_type == "DequantizeLinear":
+                self._add(y, equals.setdefault(recipes[y], []), node.input[1])
+                self._dequantized.setdefault(x, []).append(y)
+            elif x in data and x not in outputs and x not in self.copies:
+                self._add(x, [], node.input[1])
+                self._quantized[x] = []
+            if x in self._quantized:
+                self._quantized[x].append(y)
 
-    def among(self, counterparts: Iterable[Counterpart]) -> list[Counterpart]:
-        """One counterpart of each tensor that has any."""
+    def among(self, counterparts: Sequence[Counterpart]) -> list[Counterpart]:
+        """One counterpart of each tensor that has any, in their order."""
         found: dict[str, Counterpart] = {}
         for counterpart in counterparts:
-            firsts = {self.copies[y][0] for y in self._made_from.get(counterpart.tensor, ())}
+            firsts = self._read_as([counterpart.tensor])
             # Bytes that are read on two grids, or that both models have, are left to themselves.
             if len(firsts) == 1 and counterpart.stored != counterpart.tensor:
-                [first] = firsts
-                found.setdefault(first, replace(counterpart, tensor=first))
-        return list(found.values())
+                found.setdefault(firsts.pop(), counterpart)
+        for counterpart in counterparts:
+            results = self._quantized.get(counterpart.tensor)
+            if results and counterpart.origin and self._read_as(results).isdisjoint(found):
+                found.setdefault(counterpart.tensor, counterpart)
+        names = {counterpart: name for name, counterpart in found.items()}
+        return [replace(c, tensor=names[c]) for c in counterparts if c in names]
+
+    def _read_as(self, stored: Iterable[str]) -> set[str]:
+        return {self.copies[y][0] for x in stored for y in self._dequantized.get(x, ())}
+
+    def _add(self, name: str, copies: list[str], scale: str) -> None:
+        self.copies[name] = copies
+        copies.append(name)
+        if (step := self._array(scale)) is not None and step.size == 1 and step:
+            self.steps[name] = abs(float(step.item()))
 
     def _array(self, name: str) -> Array | None:
         tensor = self._constants.get(name)

@@ -62,6 +62,10 @@ class Tally:
                 doubts += group[-1:]
         if doubts:
             label, comparison = doubts[0]
+            coarse = [c for c in self.quantized.values() if c.verdict == "unjudged"]
+            if coarse and comparison.reason.startswith("rounding"):
+                comparison = max(coarse, key=lambda c: c.allowed_error or 0.0)
+                label = f"quantized tensor {comparison.name!r}"
             sentences = (f"{label}: {comparison.reason}", _advice(comparison, is_supplied))
             return "not verified", ". ".join(filter(None, sentences))
         if guessed:

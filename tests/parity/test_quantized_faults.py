@@ -59,6 +59,27 @@ def test_a_faint_class_may_be_off_by_its_own_rounding_without_luck_in_the_draws(
     assert "measuring the rounding, draw 8" not in told
 
 
+def test_a_tensor_is_followed_ahead_of_its_pair_if_the_next_layer_clamps_it():
+    body = """a = Conv (x, w) r = Relu (a) n = BatchNormalization (r, b, b, b, var)
+        y = Conv (n, v)"""
+    weights = {"w": (16, 16, 1, 1), "v": (16, 16, 1, 1), "b": (16,), "var": [0.5] * 16}
+    model = through_quantizer(build(body, "float[1,16,6,7] x", **weights), "symmetric")
+    parity = verified(model, onnxfuse.optimize(model, precision="fp16").model, "cpu")
+    assert parity.passed, str(parity)
+    assert "n" in [tensor.name for tensor in parity.quantized]
+
+
+def test_a_tensor_too_coarse_to_judge_is_named():
+    gain = np.array([150, *[1] * 15], np.float32).reshape(16, 1, 1)
+    picked = np.eye(16, dtype=np.float32)[1:, :, None, None]
+    body = "a = Conv (x, w) wide = Mul (a, gain) rest = Conv (wide, picked) y = Conv (rest, v)"
+    weights = {"w": (16, 16, 1, 1), "v": (16, 15, 1, 1), "gain": gain, "picked": picked}
+    model = through_quantizer(build(body, "float[1,16,6,7] x", **weights), "default")
+    parity = verified(model, onnxfuse.optimize(model, precision="fp16").model, "cpu")
+    assert parity.status == "not verified", str(parity)
+    assert parity.reason.startswith("quantized tensor 'rest")
+
+
 def _regrid(name, factor=1.0, shift=0):
     def fault(graph, inputs, attrs):
         attrs[name] = [attrs[name][0] * factor, attrs[name][1] + shift]

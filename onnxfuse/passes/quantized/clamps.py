@@ -120,6 +120,7 @@ def _free_gate(product: Node, after: Grid, known: dict[Tensor, Bounds]) -> None:
         error = np.abs(np.clip(values * exact, *after.bounds) - meant)
         if (error <= np.maximum(after.scale, np.abs(values) * clip.grid.scale)).all():
             product.inputs[index] = clip.inputs[0]
+            product.outputs[0].forget_origin()
 
 
 def _move_past_activation(graph: Graph, first: Node) -> None:
@@ -136,6 +137,8 @@ def _move_past_activation(graph: Graph, first: Node) -> None:
         set_grid(graph, second, grid)
         second.is_idle = False
         graph.redirect(x, first.inputs[0])
+        for node in activation.nodes:
+            node.outputs[0].forget_origin()
 
 
 def _for_both(bounds: Bounds, activation: Activation, after: Grid) -> Grid | None:

@@ -48,7 +48,7 @@ def _take_clip(reader: Node) -> None:
         if node.grid is not None:
             reader.inputs[0] = node.inputs[0]
             for tensor in unclamped:
-                tensor.origin, tensor.original = None, False
+                tensor.forget_origin()
         if node.kind != "Transpose":
             return
         reader = node

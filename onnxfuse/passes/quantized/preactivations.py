@@ -63,4 +63,4 @@ def _fold(graph: Graph, conv: Node, second: Node, norm: Node, first: Node) -> No
         node.set_input(index, graph.constant(f"{node.name}_stretched", values, dtype))
     norm.inputs[Input.X] = first.inputs[0]
     for tensor in (*norm.outputs, *second.outputs):
-        tensor.origin, tensor.original = None, False
+        tensor.forget_origin()
