@@ -73,9 +73,7 @@ def test_a_block_runs_whole_and_repeats_bit_for_bit(name):
     inputs = feeds(model, {"N": 8, "H": 160, "W": 192})
     first, launches, session = run_on_gpu(onnxfuse.optimize(model, precision="fp16").model, inputs)
     assert any(MARKS[name] in (launch.problem or "") for launch in launches), launches
-    assert not [
-        launch for launch in launches if launch.op == "FusedConv" and "copy" in launch.kernel
-    ]
+    assert not [launch for launch in launches if "Conv" in launch.op and "copy" in launch.kernel]
     for _ in range(5):
         np.testing.assert_array_equal(session.run(None, inputs)[0], first[0])
 

@@ -20,7 +20,7 @@ def on_the_gpu(model, inputs):
     with native.trace() as launches:
         results = runner.run(inputs)
     assert {launch.provider for launch in launches} == {"cuda"}
-    kernels = [launch.kernel for launch in launches if launch.op == "QuantizedConv"]
+    kernels = [launch.kernel for launch in launches if "type=i8" in (launch.problem or "")]
     assert kernels
     assert all("_i8_" in kernel for kernel in kernels), kernels
     return list(results.values())

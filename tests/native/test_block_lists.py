@@ -141,7 +141,9 @@ def test_some_kernel_runs_an_8_bit_shortcut(family, monkeypatch):
 def test_8_bit_groups_are_merged_unless_the_depthwise_kernel_takes_them(kernel, stride, dilation):
     steps = {"strides": [stride] * 2, "dilations": [dilation] * 2}
     model = quantized_graphs.exact_layer((56, 56), 32, 32, kernel, 0, group=32, **steps)
-    problem = next(each.problem for each in traced(model, "keep") if each.op == "QuantizedConv")
+    problem = next(
+        each.problem for each in traced(model, "keep") if "type=i8" in (each.problem or "")
+    )
     best = native.kernels(problem)[0].name
     assert "_i8_" in best
     assert ("depthwise" in best) == (
