@@ -63,8 +63,10 @@ from onnxfuse.passes.target.gather_shuffles import gather_shuffles
 from onnxfuse.passes.target.norm_blocks import fuse_norms
 from onnxfuse.passes.target.pad_channels import pad_channels
 from onnxfuse.passes.target.precision import convert, convert_to_target
+from onnxfuse.passes.target.resamplings import fuse_resamplings
 from onnxfuse.passes.target.share_channels import share_channels
 from onnxfuse.passes.target.shield import is_shielded, shield_from_rewrites
+from onnxfuse.passes.target.siblings import merge_siblings
 from onnxfuse.passes.target.stores import fuse_stores
 from onnxfuse.passes.tokens.attention import fuse_attention
 from onnxfuse.passes.tokens.heads import pack_heads
@@ -161,6 +163,9 @@ PHASES = (
             # A conv may take a norm beside its shortcut, but a block takes no conv with a norm.
             fuse_norms,
             fuse_gated_units,
+            fuse_resamplings,
+            # The convs that are still plain. It leaves slices for the next to read in place.
+            merge_siblings,
             share_channels,
         ),
         conditions.types_are_final,

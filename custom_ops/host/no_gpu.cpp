@@ -6,7 +6,7 @@
 #include "ops/channel_gather.hpp"
 #include "ops/layer_norm.hpp"
 #include "ops/pointwise.hpp"
-#include "ops/pool.hpp"
+#include "ops/pooling/prepared_mean.hpp"
 #include "ops/resize.hpp"
 #include "plan/kernel.hpp"
 
@@ -31,6 +31,7 @@ size_t workspace_bytes(const NormStatistics&, const Device&) { refuse(); }
 const char* run_on_gpu(const NormStatistics&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Pointwise&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Pool&, const Device&, cudaStream_t) { refuse(); }
+const char* run_on_gpu(const PreparedMean&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Requantize&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const Resize&, const Device&, cudaStream_t) { refuse(); }
 const char* run_on_gpu(const ResultStore&, const Device&, cudaStream_t) { refuse(); }

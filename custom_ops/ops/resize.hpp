@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "core/activation.hpp"
 #include "core/data_type.hpp"
 #include "core/device.hpp"
 
@@ -73,6 +74,15 @@ struct Resize {
   ResizeAxis axes[3];  // depth, height, width
   const void* input = nullptr;
   void* output = nullptr;
+  // The rest needs a GPU, and every pixel to start and end on 16 bytes.
+  int64_t input_gap = 0, output_gap = 0;  // other channels between one pixel's and the next's
+  const void* residual = nullptr;         // of floats; it is added, and the sum is clamped
+  int64_t residual_gap = 0;
+  Clamp clamp;
+
+  int64_t input_pitch() const { return channels + input_gap; }
+  int64_t output_pitch() const { return channels + output_gap; }
+  int64_t residual_pitch() const { return channels + residual_gap; }
 };
 
 const char* run_on_cpu(const Resize& resize);

@@ -24,6 +24,11 @@ int64_t narrow(Tensor& tensor, std::optional<int64_t> start, int64_t channels) {
   return gap;
 }
 
+bool is_in_vectors(Range<const void> range, int64_t channels, DataType type) {
+  return (reinterpret_cast<uintptr_t>(range.data) | (channels | range.gap) * size_of(type)) % 16 ==
+         0;
+}
+
 void copy_range(Call& call, const Shape& shape, DataType type, Range<const void> from,
                 Range<void> to) {
   if (shape.elements() == 0) return;

@@ -20,6 +20,9 @@ std::optional<int64_t> read_channel(const Node& node, const char* name);
 // With a `start`, cuts `tensor` down to `channels` from there. Returns the gap.
 int64_t narrow(Tensor& tensor, std::optional<int64_t> start, int64_t channels);
 
+// Whether each pixel of a range of `channels` starts and ends on 16 bytes.
+bool is_in_vectors(Range<const void> range, int64_t channels, DataType type);
+
 // Copies a tensor of `shape`, which may be empty.
 void copy_range(Call& call, const Shape& shape, DataType type, Range<const void> from,
                 Range<void> to);

@@ -70,6 +70,12 @@ Activation read_plain_activation(const Node& node, const std::string& name) {
   return activation;
 }
 
+Activation read_clamp(const Node& node, const std::string& name) {
+  const Activation activation = read_activation(node, name);
+  require(activation.is_clamp(), name, " must be Identity, Relu or Clip");
+  return activation;
+}
+
 void require_vectors(const Activation& activation, bool has_slope, bool has_frequency,
                      const char* prefix, const char* suffix) {
   const auto check = [&](bool agrees, const char* input, const char* kinds) {

@@ -22,6 +22,8 @@ Clamp read_bounds(const Node& node, const char* name);
 
 // One that has no vectors of its own.
 Activation read_plain_activation(const Node& node, const std::string& name);
+// Identity, Relu or Clip.
+Activation read_clamp(const Node& node, const std::string& name);
 
 // Throws unless an activation has exactly the vectors that it needs. The slope's input is named
 // `prefix`slope`suffix`, and the other names go alike.

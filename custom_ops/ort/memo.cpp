@@ -27,12 +27,14 @@ Memo::Memo(const Node& node, bool on_gpu) : usable_(on_gpu) {
     if (node.is_constant(i)) continue;
     varying_.push_back(int(i));
     // The adapter reads such an input's values, which may change under the same address.
-    if (i < parameters.size() && parameters[i].on_host) usable_ = false;
+    if (i < parameters.size() && parameters[i].on_host) on_host_.push_back(int(i));
   }
 }
 
 void Memo::compute(const Operator& adapter, Call& call) {
-  if (!usable_ || tracing() || relocation) return adapter.compute(call);
+  const auto is_given = [&](int index) { return call.has_input(index); };
+  if (!usable_ || tracing() || relocation || std::ranges::any_of(on_host_, is_given))
+    return adapter.compute(call);
   thread_local std::vector<Tensor> inputs;
   inputs.clear();
   for (const int index : varying_)

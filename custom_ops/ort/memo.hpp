@@ -36,6 +36,7 @@ class Memo {
   static constexpr size_t kMaxRuns = 16;
   bool usable_;
   std::vector<int> varying_;  // the inputs that are not constants
+  std::vector<int> on_host_;  // those of them whose values the adapter reads
   std::mutex mutex_;
   std::shared_ptr<const Runs> runs_ = std::make_shared<Runs>();
 };

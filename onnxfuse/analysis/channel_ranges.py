@@ -12,11 +12,17 @@ _MAX_SEARCHED_NODES = 256
 # Ops with no weights to show how wide their range is.
 _UNWEIGHTED = (
     *(schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT, schema.NORM_STATISTICS),
-    schema.REQUANTIZE,
+    *(schema.REQUANTIZE, schema.SPATIAL_RESIZE),
 )
 _READERS = (*schema.CONV_OPS, schema.MOBILE_CONV, schema.QUANTIZED_CONV, *_UNWEIGHTED)
-_WRITERS = (*schema.CONV_OPS, schema.POINTWISE, schema.POOL, *schema.BYTE_OPS)
-_WHOLE_OUTPUT = {"output_start", "pool_kernel_shape", "output_layout", "output_float"}
+_WRITERS = (
+    *schema.CONV_OPS,
+    schema.POINTWISE,
+    schema.POOL,
+    schema.SPATIAL_RESIZE,
+    *schema.BYTE_OPS,
+)
+_WHOLE_OUTPUT = {"output_start", "pool_kernel_shape", "output_layout", "output_float", "layout"}
 _START_OF = {Input.X: "input_start", Input.Z: "residual_start"}
 # ONNX Runtime may cut these ops off from an input, as when the caller fixes a size. The same goes
 # for an unknown op, whose kind is empty, and for one with subgraphs.
@@ -46,7 +52,7 @@ def _stored_width(node: Node) -> int:
 
 
 def can_read_range(node: Node, tensor: Tensor) -> bool:
-    if node.kind not in _READERS:
+    if node.kind not in _READERS or "layout" in node.attrs:
         return False
     places = {index for index, given in enumerate(node.inputs) if given is tensor}
     if node.kind == schema.NORM_STATISTICS:

@@ -115,6 +115,11 @@ class _Edge:
         return self.outputs
 
     @property
+    def stands_for(self) -> tuple[str, ...]:
+        """The name of the original's tensor that this one holds, if there is one."""
+        return (self.origin.name,) if self.origin else (self.name,) * self.original
+
+    @property
     def is_near_region(self) -> bool:
         """Whether the tensor lies in a region, or is the Transpose of one that does."""
         node = self.producer
@@ -201,7 +206,7 @@ class Node(gs.Node):  # type: ignore[misc]
     keep_fp32 = False
     #: The original ops that the node replaces, in order.
     pattern: tuple[str, ...] = ()
-    #: Of a ConvChain: the original's tensors that pass between its links, and are no outputs.
+    #: The original's tensors that the node rounds to its type, but has no output for.
     inner_tensors: tuple[str, ...] = ()
     #: Why the node is still there, for the report.
     reason = ""

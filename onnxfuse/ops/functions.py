@@ -21,7 +21,7 @@ from onnxfuse.ops.body import (
     clip,
     operand_position,
 )
-from onnxfuse.ops.schema import Input
+from onnxfuse.ops.schema import Input, PoolInput
 
 __all__ = ["Call", "Functions", "operand_position"]
 
@@ -83,7 +83,9 @@ def _key(call: Call) -> str:
 def _suits_half(call: Call) -> bool:
     if call.links:
         return any(map(_suits_half, call.links))
-    if call.op not in _HALF_OPS or call.type != FLOAT16 or call.attrs.keys() & _WIDE_ATTRIBUTES:
+    does_more = len(call.input_types) > Input.Z or "output_start" in call.attrs
+    is_listed = call.op in _HALF_OPS or (call.op == schema.SPATIAL_RESIZE and does_more)
+    if not is_listed or call.type != FLOAT16 or call.attrs.keys() & _WIDE_ATTRIBUTES:
         return False
     given = (index for index, kind in enumerate(call.input_types) if kind)
     if call.op in schema.EPILOGUE_OPS and _WIDE_INPUTS.intersection(given):
@@ -122,7 +124,14 @@ def _guard(overloads: list[onnx.FunctionProto]) -> onnx.FunctionProto:
 
 def _pool(body: Body) -> list[str]:
     op = "MaxPool" if body.attrs["mode"] == "max" else "AveragePool"
-    y = body.windowed(op, body.channels_first(body.load(0)))
+    x = body.affine(body.load(PoolInput.X), PoolInput.INPUT_SCALE, PoolInput.INPUT_SHIFT)
+    if (
+        body.has(PoolInput.INPUT_SCALE)
+        or body.has(PoolInput.INPUT_SHIFT)
+        or "input_activation" in body.attrs
+    ):
+        x = body.round(body.activate(x, "input_activation"))
+    y = body.windowed(op, body.channels_first(x))
     return [body.place(body.channels_last(y))]
 
 
@@ -156,7 +165,7 @@ def _channel_split(body: Body) -> list[str]:
 def _spatial_resize(body: Body) -> list[str]:
     moves = body.attrs.get("layout") != "channels_first"
     x = body.channels_first(body.load(0)) if moves else body.load(0)
-    modes = {name: value for name, value in body.attrs.items() if name not in ("scales", "layout")}
+    modes = {name: value for name, value in body.attrs.items() if name in schema.RESIZE_MODES}
     scales = [1.0, 1.0, *body.attrs.get("scales", ())]
     # Before opset 11 there was one coordinate mode and one rounding, which such a node then has.
     if body.opset < 9:
@@ -171,7 +180,8 @@ def _spatial_resize(body: Body) -> list[str]:
             y = body.op("Resize", x, absent, absent, sizes, **modes)
         else:
             y = body.op("Resize", x, absent, body.floats(scales), **modes)
-    return [body.store(body.channels_last(y) if moves else y)]
+    y = body.apply("Add", body.channels_last(y) if moves else y, Input.Z)
+    return [body.place(body.activate(y, "activation"))]
 
 
 def _conv_chain(body: Body) -> list[str]:

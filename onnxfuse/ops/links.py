@@ -66,5 +66,5 @@ def record_inner_tensors(node: onnx.NodeProto, names: Iterable[str]) -> None:
 
 
 def inner_tensors(node: onnx.NodeProto) -> list[str]:
-    """The original's tensors that pass between a chain's links, and are no outputs of it."""
+    """The original's tensors that the node rounds to its type, but has no output for."""
     return [entry.value for entry in node.metadata_props if entry.key.startswith(_INNER_KEY)]

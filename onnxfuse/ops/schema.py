@@ -97,6 +97,15 @@ class QuantizedInput(IntEnum):
     SHORTCUT_W_SCALE = 11
 
 
+class PoolInput(IntEnum):
+    """Input positions of Pool."""
+
+    X = 0
+    DESTINATION = 1
+    INPUT_SCALE = 2
+    INPUT_SHIFT = 3
+
+
 # MobileConv's dense layers, with the position of each one's weights. Its bias comes next.
 MOBILE_LAYERS = {"expand": 3, "squeeze": 5, "excite": 7}
 
@@ -140,6 +149,7 @@ ACTIVATIONS: dict[str, tuple[str, ...]] = {
     "Elu": ("alpha",),
     "Snake": (),
 }
+CLAMPS = ("Identity", "Relu", "Clip")
 
 
 @dataclass(frozen=True)
@@ -215,6 +225,11 @@ LINK_ATTRIBUTES = (
     *("expand_activation", "expand_activation_params"),
 )
 
+_POOL_PROLOGUE = ("input_scale", "input_shift", "input_activation", "input_activation_params")
+RESIZE_MODES = ("mode", "coordinate_transformation_mode", "nearest_mode")
+#: What a SpatialResize node has that does more than resize.
+RESIZE_EXTRAS = ("destination", "Z", *_EPILOGUE[:2], *_RANGES, "residual_start")
+
 SPECS = {
     FUSED_CONV: OpSpec(_CONV_INPUTS, (*_CONV, "auto_pad"), ("Y", "norm"), added=_CONV_ADDED),
     FUSED_CONV_TRANSPOSE: OpSpec(
@@ -287,9 +302,20 @@ SPECS = {
         since=4,
     ),
     POOL: OpSpec(
-        ("X", "destination"),
-        ("mode", *POOL_WINDOW, "count_include_pad", "count_overhang", *_RANGES),
-        added={**dict.fromkeys(("destination", *_RANGES), 2), "count_overhang": 3},
+        ("X", "destination", *_POOL_PROLOGUE[:2]),
+        (
+            "mode",
+            *POOL_WINDOW,
+            "count_include_pad",
+            "count_overhang",
+            *_RANGES,
+            *_POOL_PROLOGUE[2:],
+        ),
+        added={
+            **dict.fromkeys(("destination", *_RANGES), 2),
+            "count_overhang": 3,
+            **dict.fromkeys(_POOL_PROLOGUE, 8),
+        },
     ),
     GLOBAL_POOL: OpSpec(("X",), ("mode",)),
     CHANNEL_CONCAT: OpSpec(("X",)),  # Any number of times.
@@ -297,9 +323,9 @@ SPECS = {
     CHANNEL_INSERT: OpSpec(("X", "destination"), _RANGES, added=dict.fromkeys(_INPUT_RANGE, 2)),
     CHANNEL_SPLIT: OpSpec(("X",), ("starts", "ends")),
     SPATIAL_RESIZE: OpSpec(
-        ("X", "sizes"),
-        ("scales", "mode", "coordinate_transformation_mode", "nearest_mode", "layout"),
-        added={"layout": 4},
+        ("X", "sizes", *RESIZE_EXTRAS[:2]),
+        ("scales", *RESIZE_MODES, "layout", *RESIZE_EXTRAS[2:]),
+        added={"layout": 4, **dict.fromkeys(RESIZE_EXTRAS, 8)},
     ),
 }
 OPS = tuple(SPECS)

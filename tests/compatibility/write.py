@@ -15,6 +15,7 @@ from onnxfuse.measure import tuning
 from onnxfuse.ops import schema
 from tests.support import graphs
 from tests.support.chain_graphs import Net, exact_bottlenecks
+from tests.support.merged_graphs import upsampled
 from tests.support.quantized_graphs import exact_shortcut
 
 PRECISIONS = ("fp32", "fp16")
@@ -306,10 +307,22 @@ def chains() -> onnx.ModelProto:
     x = net.conv(net.concat(left, net.conv(inner, 16)), 16)
     x = net.op("Transpose <perm = [0, 2, 3, 1]>", net.conv(x, 16, 3))
     x = net.op("Relu", net.op("MatMul", x, net.constant((16, 32))))
-    model = net.model(net.op("Transpose <perm = [0, 3, 1, 2]>", x, width=32))
-    for dim, size in zip(
-        model.graph.input[0].type.tensor_type.shape.dim, (2, 3, 9, 7), strict=True
-    ):
+    return _sized(net.model(net.op("Transpose <perm = [0, 3, 1, 2]>", x, width=32)), 2, 3, 9, 7)
+
+
+def resamplings() -> onnx.ModelProto:
+    """A pool with a prologue, and a resize with ranges and a sum."""
+    net = Net()
+    high = net.stem(16)
+    vectors = [*((16,),) * 3, [0.5] * 16]
+    x = net.op("Relu", net.op("BatchNormalization", high, *map(net.constant, vectors)))
+    low = net.op("AveragePool <kernel_shape = [2, 2], strides = [2, 2]>", net.conv(x, 16, then=""))
+    top = net.concat(net.add(upsampled(net, low), high, "Relu"), high)
+    return _sized(net.model(net.concat(net.conv(top, 16, 3, stride=2), low)), 2, 3, 8, 6)
+
+
+def _sized(model: onnx.ModelProto, *shape: int) -> onnx.ModelProto:
+    for dim, size in zip(model.graph.input[0].type.tensor_type.shape.dim, shape, strict=True):
         dim.dim_value = size
     return model
 
@@ -318,7 +331,10 @@ def main() -> None:
     folder = Path(__file__).with_name(sys.argv[1])
     folder.mkdir()  # Fails on a name that is taken: saved files are never replaced.
     on_bytes = (quantized, exact_shortcut, exact_bottlenecks)
-    models = {build.__name__: build for build in (original, overhang, norms, chains, *on_bytes)}
+    models = {
+        build.__name__: build
+        for build in (original, overhang, norms, chains, resamplings, *on_bytes)
+    }
     build = models[(sys.argv[2:] or ["original"])[0]]
     model = build()
     feeds = graphs.feeds(model)

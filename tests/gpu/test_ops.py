@@ -22,6 +22,11 @@ KERNELS = {
         *("pointwise", "pointwise_gated", "pointwise_gated_scalar", "channel_copy"),
         *("pool_2x2", "pool_3x3", "pool_5x5", "pool_general"),
     },
+    "resampling": {
+        *("pool_2x2", "pool_2x2_prepared", "pointwise", "channel_copy"),
+        *("resize_double", "resize_nearest", "resize_bilinear", "resize_trilinear"),
+        *("resize_nearest_add", "resize_bilinear_add", "resize_trilinear_add"),
+    },
     "layer_norm": {
         "layer_norm_2",
         "layer_norm_3",

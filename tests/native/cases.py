@@ -15,7 +15,7 @@ from tests.native.harness import Case
 from tests.native.norm_cases import conv_norm_cases, layer_norm_cases, statistics_cases
 from tests.native.reference import ACTIVATIONS, channels_first, standard, wide
 from tests.native.store_cases import pad_mode_cases, snake_cases, store_cases
-from tests.native.unweighted_cases import gate_cases, unweighted_range_cases
+from tests.native.unweighted_cases import gate_cases, resampling_cases, unweighted_range_cases
 
 # They call for 16-byte, 4-byte and 2-byte accesses.
 CHANNELS = (24, 6, 5)
@@ -377,6 +377,7 @@ GROUPS = {
     "pointwise": pointwise_cases,
     "gate": gate_cases,
     "unweighted_ranges": unweighted_range_cases,
+    "resampling": resampling_cases,
     "layer_norm": layer_norm_cases,
     "norm_statistics": statistics_cases,
     "conv_norms": conv_norm_cases,

@@ -52,6 +52,15 @@ def run(case):
 
 BAD_NODES = [
     *((edit(case, revision=LATER), f"its revision is {LATER}") for case in VALID),
+    (edit(POOL, input_activation="Silu"), "input_activation must be Identity, Relu or Clip"),
+    (edit(POOL, {2: ones(5)}), "input_scale has shape [5], but must be [6]"),
+    (edit(RESIZE, activation="Relu"), "residual_start and activation need the input Z"),
+    (edit(RESIZE, {3: X}), "Z has shape [2, 5, 4, 6], which does not broadcast"),
+    (edit(RESIZE, {3: X}, layout="channels_first"), "input Z needs floats in the layout"),
+    (
+        edit(RESIZE, layout="channels_first", input_start=0, input_channels=2),
+        "a channel range needs the layout channels_last",
+    ),
     (edit(CONV, revision=None), "revision is missing"),
     (edit(CONV, revision=0), "its revision is 0"),
     (edit(CONV, revision=1.0), "revision must be of type int"),

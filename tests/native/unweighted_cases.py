@@ -1,6 +1,7 @@
 """Pointwise nodes with a gate, and the ops without weights on channel ranges. All are exact."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -88,3 +89,40 @@ def unweighted_range_cases(v):
 
     for source, target in itertools.product(ranges[1:], repeat=2):
         yield _ranged(v, "ChannelInsert", [x], {}, wide(x), source, target, "channel_copy")
+
+
+def resampling_cases(v):
+    """A pool with a prologue, and a resize with ranges and a sum."""
+    ranges = [None, (8, 16), (2, 8)]
+    x = v.grid(2, 5, 6, 16, steps=4)
+    scale, shift = v.vector(16), v.vector(16)
+    prepared = wide(np.maximum(wide(x) * scale + shift, 0).astype(x.dtype))
+    for pad, source, target in itertools.product((0, 1), ranges, ranges):
+        window = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [pad] * 4}
+        window["count_include_pad"] = 1
+        result = standard("AveragePool", channels_first(prepared), **window)
+        attributes = {"mode": "average", "input_activation": "Relu", **window}
+        is_one = not pad and ranges[2] not in (source, target)
+        case = _ranged(v, "Pool", [x], attributes, result, source, target, None)
+        inputs = [*[*case.inputs, None][:2], scale, shift]
+        kernel = "pool_2x2_prepared" if is_one else "pool_2x2"
+        yield replace(case, inputs=inputs, gpu_kernel=kernel, launches=None)
+
+    forms = [("nearest", x, [2, 2]), ("nearest", x, [4, 1]), ("linear", x, [2, 2])]
+    forms += [("linear", x[:, :2, None], [2, 2, 2]), ("nearest", x[:, 0], [3])]
+    placings = list(itertools.product(forms, [False, *ranges, "broadcast"], ranges, ranges))
+    # Enough for strips of several rows.
+    placings.append((("nearest", v.grid(4, 29, 27, 128), [4, 4]), (0, 8), (8, 16), (16, 24)))
+    for (mode, small, scales), residual, source, target in placings:
+        factors = np.array([1, 1, *scales], np.float32)
+        result = standard("Resize", channels_first(small), None, factors, mode=mode)
+        attributes, z = {"mode": mode, "scales": list(map(float, scales))}, None
+        if residual is not False:
+            z = v.grid(*result.shape, steps=4)[: 1 if residual == "broadcast" else None]
+            result, attributes["activation"] = np.maximum(result + wide(z), 0), "Relu"
+        if isinstance(residual, tuple):
+            z, attributes["residual_start"] = _within(z, *residual), residual[0]
+        case = _ranged(v, "SpatialResize", [small, None], attributes, result, source, target, None)
+        is_one = residual != "broadcast" and ranges[2] not in (residual, source, target)
+        if is_one or z is None or mode == "nearest":  # Two roundings would not be exact.
+            yield replace(case, inputs=[*[*case.inputs, None][:3], z], launches=None)

@@ -35,8 +35,9 @@ def test_a_mixer_is_one_conv(group, precision):
     assert counts.keys() <= {"FusedConv", "MobileConv", "Transpose", "Cast"}
 
 
-def test_a_strided_depthwise_pair_is_one_conv():
-    assert merges(branches(PAIR, strides=(2, 2)))[0] == 1
+@pytest.mark.parametrize("group", [1, 8])
+def test_a_strided_pair_is_one_conv(group):
+    assert merges(branches(PAIR, group, strides=(2, 2)))[0] == 1
 
 
 def test_a_16_bit_model():

@@ -13,7 +13,14 @@ from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
 from tests.support.links import link_nodes, unchained
 
-_UNWEIGHTED = (schema.POINTWISE, schema.POOL, schema.CHANNEL_INSERT, schema.NORM_STATISTICS)
+_UNWEIGHTED = (
+    schema.POINTWISE,
+    schema.POOL,
+    schema.CHANNEL_INSERT,
+    schema.NORM_STATISTICS,
+    schema.SPATIAL_RESIZE,
+    schema.REQUANTIZE,
+)
 # ONNX Runtime may replace these by constants, and then they order nothing.
 _FOLDABLE = ("Shape", "Size")
 

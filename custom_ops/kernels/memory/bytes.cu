@@ -106,6 +106,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   if (item_index() >= a.items) return;
   int rest = int(item_index());
   int at = a.vectors.peel(rest), pitch = a.x_pitch;
+  const int y_at = rest * a.y_pitch + at;
 #pragma unroll
   for (int i = 2; i >= 0; --i) {
     const ResizeAxis& axis = resize.axes[i];
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     rest /= axis.output, pitch *= axis.input;
   }
   wait_for_inputs();
-  static_cast<Word*>(a.y)[item_index()] = static_cast<const Word*>(a.x)[at + rest * pitch];
+  static_cast<Word*>(a.y)[y_at] = static_cast<const Word*>(a.x)[at + rest * pitch];
 }
 
 const char* max_pool(const Pool& pool, const Device& device, cudaStream_t stream) {
@@ -136,8 +137,8 @@ const char* resize_nearest(const Resize& resize, const Device& device, cudaStrea
   const int size = access_bytes(resize.channels, {resize.input, resize.output}) == 16 ? 16 : 1;
   int64_t pixels = resize.batch;
   for (const ResizeAxis& axis : resize.axes) pixels *= axis.output;
-  const int64_t words = resize.channels / size;
-  const Pixels a(resize.input, resize.output, pixels, words, words, words);
+  const Pixels a(resize.input, resize.output, pixels, resize.channels / size,
+                 resize.input_pitch() / size, resize.output_pitch() / size);
   launch(size == 16 ? nearest_kernel<uint4> : nearest_kernel<uint8_t>, cover(a.items, device),
          device, stream, a, resize);
   return "resize_bytes";

@@ -3,6 +3,7 @@
 #include "kernels/memory/bytes.hpp"
 #include "kernels/memory/elementwise.cuh"
 #include "kernels/memory/pool_accumulator.cuh"
+#include "ops/pooling/prepared_mean.hpp"
 
 namespace onnxfuse {
 namespace pooling {
@@ -16,10 +17,26 @@ template <class T> struct Arguments {
   int x_pitch, y_pitch;  // elements from one pixel to the next
   Divisor vectors, outputs[3];
   PoolAxis axes[3];
+  const float *scale, *shift;  // these three are a PreparedMean's
+  Clamp clamp;
 };
 
+template <class T, int V>
+__device__ __forceinline__ void prepare(const Arguments<T>& a, int channel,
+                                        Vector<T, V> (&taps)[4]) {
+  const auto scale = Vector<float, V>::load(a.scale + channel),
+             shift = Vector<float, V>::load(a.shift + channel);
+#pragma unroll
+  for (Vector<T, V>& tap : taps) {
+    float values[V];
+#pragma unroll
+    for (int i = 0; i < V; ++i) values[i] = a.clamp(fmaf(tap[i], scale[i], shift[i]));
+    tap = Vector<T, V>::from_floats(values);
+  }
+}
+
 // A 2-D window of kSize by kSize without dilation. All its loads are in flight at once.
-template <class T, int V, PoolMode kMode, int kSize>
+template <class T, int V, PoolMode kMode, int kSize, bool kPrepares = false>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     square_pool_kernel(const __grid_constant__ Arguments<T> a) {
   if constexpr (!kHasType<T>) return absent();
@@ -52,6 +69,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         tap = Vector<T, V>::load(row + int64_t{s} * a.x_pitch);
     }
   }
+  if constexpr (kPrepares) prepare(a, channel, taps);
   pooled.add(taps);
   pooled.result(float(count)).store(a.y + y_at);
 }
@@ -110,8 +128,7 @@ int square_size(const Pool& pool) {
   return planar && square ? height.kernel : 0;
 }
 
-template <class T, int V, PoolMode kMode>
-const char* launch_pool(const Pool& pool, const Device& device, cudaStream_t stream) {
+template <class T, int V> Arguments<T> arguments_for(const Pool& pool) {
   Arguments<T> a{static_cast<const T*>(pool.input), static_cast<T*>(pool.output)};
   a.x_pitch = int(pool.input_pitch()), a.y_pitch = int(pool.output_pitch());
   a.vectors = Divisor(pool.channels / V);
@@ -121,6 +138,19 @@ const char* launch_pool(const Pool& pool, const Device& device, cudaStream_t str
     a.outputs[i] = Divisor(pool.axes[i].output);
     a.items *= pool.axes[i].output;
   }
+  return a;
+}
+
+void check_sizes(const Pool& pool) {
+  int64_t inputs = pool.batch * pool.input_pitch(), outputs = pool.batch * pool.output_pitch();
+  for (const PoolAxis& axis : pool.axes) inputs *= axis.input, outputs *= axis.output;
+  require_countable(inputs);
+  require_countable(outputs);
+}
+
+template <class T, int V, PoolMode kMode>
+const char* launch_pool(const Pool& pool, const Device& device, cudaStream_t stream) {
+  const Arguments<T> a = arguments_for<T, V>(pool);
   const auto run = [&](void (*kernel)(Arguments<T>), const char* name) {
     launch(kernel, cover(a.items, device), device, stream, a);
     return name;
@@ -135,12 +165,22 @@ const char* launch_pool(const Pool& pool, const Device& device, cudaStream_t str
 
 }  // namespace pooling
 
+const char* run_on_gpu(const PreparedMean& mean, const Device& device, cudaStream_t stream) {
+  using namespace pooling;
+  check_sizes(mean.pool);
+  with_type(mean.pool.type, [&]<class T>(T) {
+    constexpr int V = 16 / sizeof(T);
+    Arguments<T> a = arguments_for<T, V>(mean.pool);
+    a.scale = mean.scale, a.shift = mean.shift, a.clamp = mean.clamp;
+    launch(square_pool_kernel<T, V, PoolMode::kAverage, 2, true>, cover(a.items, device), device,
+           stream, a);
+  });
+  return "pool_2x2_prepared";
+}
+
 const char* run_on_gpu(const Pool& pool, const Device& device, cudaStream_t stream) {
   using namespace pooling;
-  int64_t inputs = pool.batch * pool.input_pitch(), outputs = pool.batch * pool.output_pitch();
-  for (const PoolAxis& axis : pool.axes) inputs *= axis.input, outputs *= axis.output;
-  require_countable(inputs);
-  require_countable(outputs);
+  check_sizes(pool);
   if (pool.type == DataType::kUInt8) return bytes::max_pool(pool, device, stream);
   const int64_t pitches = pool.channels | pool.input_gap | pool.output_gap;
   const int bytes = access_bytes(pitches * size_of(pool.type), {pool.input, pool.output});

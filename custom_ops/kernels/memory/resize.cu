@@ -22,6 +22,7 @@ struct Doubling {
   uint4* y;
   unsigned items;
   Divisor vectors, width;  // of the input
+  int x_pitch, y_pitch;    // from one pixel to the next
 };
 
 // Nearest-neighbour doubling of height and width: the threads cover the input, and store four
@@ -32,11 +33,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const unsigned item = item_index();
   if (item >= a.items) return;
   int row = int(item);
-  const int vector = a.vectors.peel(row), w = a.width.peel(row), vectors = a.vectors.value();
-  const int pitch = 2 * a.width.value() * vectors;
-  uint4* y = a.y + 2 * (row * pitch + w * vectors) + vector;
-  wait_knowing(row, pitch);
-  y[0] = y[vectors] = y[pitch] = y[pitch + vectors] = a.x[item];
+  const int vector = a.vectors.peel(row), x_at = row * a.x_pitch + vector, w = a.width.peel(row);
+  const int next = a.y_pitch, pitch = 2 * a.width.value() * next;
+  uint4* y = a.y + 2 * (row * pitch + w * next) + vector;
+  wait_knowing(row, pitch, x_at);
+  y[0] = y[next] = y[pitch] = y[pitch + next] = a.x[x_at];
 }
 
 template <class T> struct Arguments {
@@ -51,6 +52,9 @@ template <class T> struct Arguments {
   ResizeAxis axes[3];
   Coordinates coordinates;
   Rounding rounding;
+  const T* z;
+  int x_pixel, y_pixel, z_pixel;  // elements from one to the next
+  Clamp clamp;
 };
 
 __device__ __forceinline__ float mix(const Neighbours& near, float first, float second) {
@@ -59,8 +63,10 @@ __device__ __forceinline__ float mix(const Neighbours& near, float first, float 
 
 // The linear mode blends along the last kAxes axes, and the nearest mode has none. With kGathers
 // a thread's elements may belong to different pixels, and it loads them one by one.
-template <class T, int kAxes, bool kGathers>
-__global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
+template <class T, int kAxes, bool kGathers, bool kAdds = false>
+__global__ void __launch_bounds__(kMaxThreads, kGathers              ? 1
+                                               : kAdds && kAxes == 3 ? 2
+                                                                     : 3)
     resize_kernel(const __grid_constant__ Arguments<T> a) {
   if constexpr (!kHasType<T>) return absent();
   constexpr int V = 16 / sizeof(T), kPieces = kGathers ? V : 1, kWidth = V / kPieces;
@@ -83,8 +89,7 @@ __global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
   __syncthreads();
   if (item_index() >= a.items) return;
 
-  const int channels = a.channels.value();
-  const int x_pitch = width.input * channels, y_pitch = width.output * channels;
+  const int x_pitch = width.input * a.x_pixel, y_pitch = width.output * a.y_pixel;
   int sample = int(item_index());
   const int column = a.columns.peel(sample);
   const Neighbours* source = sources + (sample - first_strip << a.row_bits);
@@ -95,16 +100,21 @@ __global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
   const unsigned first = whole ? column * V : column, step = whole ? 1 : a.columns.value();
 
   Neighbours across[kPieces];  // with offsets in a row
+  int y_at = first, z_at = 0;
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     int w = int(min(first + i * step, y_pitch - 1));
     const int channel = a.channels.peel(w);
     across[i] = locate(width, w);
-    for (int& at : across[i].at) at = at * channels + channel;
+    for (int& at : across[i].at) at = at * a.x_pixel + channel;
+    if constexpr (!kGathers) y_at = w * a.y_pixel + channel, z_at = w * a.z_pixel + channel;
   }
   Neighbours planes = kAxes == 2 ? Neighbours{{plane}} : locate(depth, plane);
   for (int& at : planes.at) at = (sample * depth.input + at) * height.input;
-  T* y = a.y + ((sample * depth.output + plane) * height.output + first_row) * y_pitch + first;
+  const int rows_before = (sample * depth.output + plane) * height.output + first_row;
+  const int z_pitch = width.output * a.z_pixel;
+  T* y = a.y + rows_before * y_pitch + y_at;
+  const T* z = a.z + rows_before * z_pitch + z_at;
   Neighbours rows = *source;
 
   using Taps = Vector<T, kWidth>[kPlanes][kSides][kPieces];
@@ -133,7 +143,9 @@ __global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
   float upper[V], lower[V] = {};
   int held[2] = {-1, -1};
 #pragma unroll 1
-  for (int row = first_row;; y += y_pitch) {
+  for (int row = first_row;; y += y_pitch, z += z_pitch) {
+    Vector<T, V> added;
+    if constexpr (kAdds) added = Vector<T, V>::load(z);
     if (rows.at[0] != held[0] || rows.at[1] != held[1]) {
       const bool follows = kAxes == 0 || rows.at[0] == held[1];
       Taps above = {}, below;
@@ -148,6 +160,10 @@ __global__ void __launch_bounds__(kMaxThreads, kGathers ? 1 : 3)
     float values[V];
 #pragma unroll
     for (int i = 0; i < V; ++i) values[i] = kAxes > 0 ? mix(rows, upper[i], lower[i]) : lower[i];
+    if constexpr (kAdds) {
+#pragma unroll
+      for (int i = 0; i < V; ++i) values[i] = a.clamp(values[i] + added[i]);
+    }
     if (whole) {
       Vector<T, V>::from_floats(values).store(y);
     } else {
@@ -176,10 +192,14 @@ bool doubles(const Resize& resize, const ResizeAxis& axis) {
 
 void launch_doubling(const Resize& resize, const Device& device, cudaStream_t stream) {
   const auto& [depth, height, width] = resize.axes;
-  const int64_t vectors = resize.channels * size_of(resize.type) / 16;
-  const Doubling a{static_cast<const uint4*>(resize.input), static_cast<uint4*>(resize.output),
+  const int64_t each = 16 / size_of(resize.type), vectors = resize.channels / each;
+  const Doubling a{static_cast<const uint4*>(resize.input),
+                   static_cast<uint4*>(resize.output),
                    unsigned(resize.batch * depth.input * height.input * width.input * vectors),
-                   Divisor(vectors), Divisor(width.input)};
+                   Divisor(vectors),
+                   Divisor(width.input),
+                   int(resize.input_pitch() / each),
+                   int(resize.output_pitch() / each)};
   launch(double_kernel, cover(a.items, device), device, stream, a);
 }
 
@@ -217,11 +237,21 @@ const char* launch_strips(const Resize& resize, const Device& device, cudaStream
                        access_bytes(row_bytes, {resize.output}) == 16,
                        {depth, height, width},
                        resize.coordinates,
-                       resize.rounding};
+                       resize.rounding,
+                       static_cast<const T*>(resize.residual),
+                       int(resize.input_pitch()),
+                       int(resize.output_pitch()),
+                       int(resize.residual_pitch()),
+                       resize.clamp};
   const auto run = [&](void (*kernel)(Arguments<T>), const char* name) {
     launch(kernel, shape, device, stream, a);
     return name;
   };
+  if constexpr (!kGathers) {
+    if (a.z && !resize.linear) return run(resize_kernel<T, 0, false, true>, "resize_nearest_add");
+    if (a.z && keeps(depth)) return run(resize_kernel<T, 2, false, true>, "resize_bilinear_add");
+    if (a.z) return run(resize_kernel<T, 3, false, true>, "resize_trilinear_add");
+  }
   if (!resize.linear) return run(resize_kernel<T, 0, kGathers>, "resize_nearest");
   if (keeps(depth)) return run(resize_kernel<T, 2, kGathers>, "resize_bilinear");
   return run(resize_kernel<T, 3, kGathers>, "resize_trilinear");
@@ -231,14 +261,15 @@ const char* launch_strips(const Resize& resize, const Device& device, cudaStream
 
 const char* run_on_gpu(const Resize& resize, const Device& device, cudaStream_t stream) {
   using namespace resizing;
-  int64_t inputs = resize.batch * resize.channels, outputs = inputs;
+  int64_t inputs = resize.batch * resize.input_pitch();
+  int64_t outputs = resize.batch * std::max(resize.output_pitch(), resize.residual_pitch());
   for (const ResizeAxis& axis : resize.axes) inputs *= axis.input, outputs *= axis.output;
   require_countable(inputs);
   require_countable(outputs);
   const auto& [depth, height, width] = resize.axes;
   const bool vectors =
       access_bytes(resize.channels * size_of(resize.type), {resize.input, resize.output}) == 16;
-  if (vectors && !resize.linear && keeps(depth) && doubles(resize, height) &&
+  if (vectors && !resize.linear && !resize.residual && keeps(depth) && doubles(resize, height) &&
       doubles(resize, width)) {
     launch_doubling(resize, device, stream);
     return "resize_double";

@@ -172,9 +172,10 @@ Names prefixed(const std::string& prefix, Names names) {
        {"heads", "key_channels", "value_channels", "starts", "steps", "scale", "zero_nan",
         "min_norm"}},
       {"Pool",
-       {x, destination},
+       {x, destination, floats("input_scale"), floats("input_shift")},
        {y},
-       pool_window + ranges + Names{"mode", "count_include_pad", "count_overhang"},
+       pool_window + ranges + activation("input_activation") +
+           Names{"mode", "count_include_pad", "count_overhang"},
        or_bytes},
       {"GlobalPool", {x}, {y}, {"mode"}},
       {"ChannelConcat", {tensor("X", Arity::kSeveral)}, {y}, {}, or_bytes},
@@ -182,9 +183,11 @@ Names prefixed(const std::string& prefix, Names names) {
       {"ChannelInsert", {x, destination}, {y}, ranges, or_bytes},
       {"ChannelSplit", {x}, {tensor("Y", Arity::kSeveral)}, {"starts", "ends"}, or_bytes},
       {"SpatialResize",
-       {x, {"sizes", Holds::kInt64, Arity::kOptional, true}},
+       {x, {"sizes", Holds::kInt64, Arity::kOptional, true}, destination, optional("Z")},
        {y},
-       {"scales", "mode", "coordinate_transformation_mode", "nearest_mode", "layout"},
+       ranges + activation("activation") +
+           Names{"residual_start", "scales", "mode", "coordinate_transformation_mode",
+                 "nearest_mode", "layout"},
        or_bytes},
   };
 }

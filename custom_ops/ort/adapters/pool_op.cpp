@@ -2,8 +2,9 @@
 #include <algorithm>
 
 #include "core/error.hpp"
-#include "ops/pool.hpp"
+#include "ops/pooling/prepared_mean.hpp"
 #include "ort/channel_range.hpp"
+#include "ort/epilogue.hpp"
 #include "ort/operator.hpp"
 #include "ort/window.hpp"
 
@@ -24,6 +25,7 @@ class PoolOperator final : public Operator {
         ceil_mode_(node.flag("ceil_mode")),
         count_pads_(node.flag("count_include_pad")),
         count_overhang_(node.flag("count_overhang")),
+        input_activation_(read_clamp(node, "input_activation")),
         source_(node),
         destination_(node) {
     require(!kernel_.empty(), "attribute kernel_shape is missing");
@@ -60,18 +62,47 @@ class PoolOperator final : public Operator {
       shape[i + 1] = axis.output;
       taps *= double(kernel);
     }
+    const float* scale = channel_input(call, "input_scale", pool.channels);
+    const float* shift = channel_input(call, "input_shift", pool.channels);
+    const bool prepares = scale || shift || input_activation_ != Activation{};
+    require(!prepares || pool.type != DataType::kUInt8, "uint8 takes no prologue");
     const Range<void> y = destination_.open(call, shape, pool.type);
     if (!y.data) return;
     pool.input = x.data, pool.input_gap = gap;
     pool.output = y.data, pool.output_gap = y.gap;
-    call.launch_step(pool, taps * double(shape.elements()), pool.bytes());
+    const Work work{taps * double(shape.elements()), "", pool.bytes()};
+    const PreparedMean mean{pool, scale, shift, Clamp(input_activation_)};
+    if (prepares && call.device() && mean.has_kernel())
+      return call.launch([&] { return run_on_gpu(mean, *call.device(), call.stream()); },
+                         [&] { return work; });
+    const Scratch prepared = prepares ? prepare(call, mean, x.shape) : Scratch{};
+    if (prepared) pool.input = prepared.get(), pool.input_gap = 0;
+    call.launch_step(pool, work.flops, work.bytes);
   }
 
  private:
+  // The prologue as a step of its own.
+  Scratch prepare(Call& call, const PreparedMean& mean, const Shape& shape) const {
+    Scratch result = call.scratch(shape.elements() * size_of(mean.pool.type));
+    const Pointwise step{.type = mean.pool.type,
+                         .input_shape = shape,
+                         .residual_shape = shape,
+                         .output_shape = shape,
+                         .epilogue = {.first = input_activation_},
+                         .input = mean.pool.input,
+                         .multiplier = {mean.scale, shape.channels() == 1},
+                         .bias = {mean.shift, shape.channels() == 1},
+                         .output = result.get(),
+                         .input_gap = mean.pool.input_gap};
+    if (result) call.launch_step(step, double(shape.elements()));
+    return result;
+  }
+
   PoolMode mode_;
   Window window_;
   std::vector<int64_t> kernel_;
   bool ceil_mode_, count_pads_, count_overhang_;
+  Activation input_activation_;
   Source source_;
   Destination destination_;
 };

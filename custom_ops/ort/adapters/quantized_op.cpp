@@ -13,12 +13,6 @@ namespace {
 constexpr const char* kShortcutInputs[] = {"shortcut", "shortcut_W", "shortcut_B",
                                            "shortcut_W_scale"};
 
-Activation read_clamp(const Node& node, const std::string& name) {
-  const Activation activation = read_activation(node, name);
-  require(activation.is_clamp(), name, " must be Identity, Relu or Clip");
-  return activation;
-}
-
 // Bytes on the node's `output_grid`, or else float16.
 DataType output_type(Call& call, const std::optional<Grid>& grid) {
   const Tensor like = call.optional_input("output_like");

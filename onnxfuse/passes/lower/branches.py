@@ -94,7 +94,9 @@ def _merge(graph: Graph, total: _Sum) -> None:
     largest = max(convs, key=weight_shape)
     shape, group = weight_shape(largest), largest.attrs["group"]
     # An epilogue adds one tensor for free, and a dense pair may be a projection shortcut.
-    if len(total.terms) < (2 if group > 1 and len(convs) > 1 else 3):
+    # A strided pair with two windows is RepVGG's, whose smaller one then costs nothing.
+    is_strided = max(largest.attrs["strides"]) > 1 and len(set(map(weight_shape, convs))) > 1
+    if len(total.terms) < (2 if (group > 1 or is_strided) and len(convs) > 1 else 3):
         return
     if any(
         (conv.attrs["strides"], conv.attrs["group"]) != (largest.attrs["strides"], group)

@@ -17,7 +17,7 @@ from onnxfuse.passes.target import block_kernels
 
 _GEOMETRY = ("strides", "dilations", "pads", "auto_pad", "group")
 _ACTIVATION = ("activation", "activation_params")
-_SIMPLE = {"X", "W", "B", *_GEOMETRY, *_ACTIVATION}
+SIMPLE_FEATURES = {"X", "W", "B", *_GEOMETRY, *_ACTIVATION}
 _WITHOUT_POOL = {"Z", "pad_mode", *schema.STORE_ATTRIBUTES}
 # A shortcut continues the conv's own sum, so no activation may come before the addition.
 _WITH_SHORTCUT = {
@@ -48,7 +48,7 @@ def _is_simple(node: Node, dtype: int) -> bool:
     """Whether the node is a product in `dtype`, with at most a bias and an activation."""
     return (
         node.kind in (schema.FUSED_CONV, schema.FUSED_GEMM)
-        and features(node) <= _SIMPLE
+        and features(node) <= SIMPLE_FEATURES
         and node.inputs[Input.X].dtype == node.outputs[0].dtype == dtype
     )
 

@@ -17,8 +17,7 @@ from onnxfuse.ops.schema import Input
 from onnxfuse.passes.target import block_kernels
 
 _TYPES = (FLOAT16, BFLOAT16, onnx.TensorProto.UINT8)
-_CLAMPS = ("Identity", "Relu", "Clip")
-_COMMON_ACTIVATIONS = (*_CLAMPS, "LeakyRelu", "Silu", "HardSwish", "Gelu")
+_COMMON_ACTIVATIONS = (*schema.CLAMPS, "LeakyRelu", "Silu", "HardSwish", "Gelu")
 # A head's and a tail's sums stay in registers, and what the body loads stays in shared memory.
 _MOST_SUMS = 256
 _MOST_PROJECTED = 320
@@ -113,7 +112,8 @@ def _is_dense(node: Node) -> bool:
     spans = (read_channels(node), written_channels(node))
     return (
         attrs.get("activation", "Identity") in _COMMON_ACTIVATIONS
-        and attrs.get("activation2", "Identity") in (_COMMON_ACTIVATIONS if is_joined else _CLAMPS)
+        and attrs.get("activation2", "Identity")
+        in (_COMMON_ACTIVATIONS if is_joined else schema.CLAMPS)
         and attrs.get("residual", "Add") == "Add"
         and not _broadcasts(node)
         and all(is_aligned(end, dtype) for span in spans for end in (span.start, span.stop))

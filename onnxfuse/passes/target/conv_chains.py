@@ -144,7 +144,7 @@ def _join(graph: Graph, chain: Sequence[Node]) -> Node:
     inputs[0] = chain[0].inputs[Input.X]
     outputs = [Variable("") for _ in chain]
     attrs: dict[str, Any] = {}
-    inner = []
+    inner = [name for link in chain for name in link.inner_tensors]
     for link, slot in zip(chain, links.slots(len(chain)), strict=True):
         prefix, y = schema.LINK_PREFIXES[slot], link.outputs[0]
         for own, at in links.positions(link.op, slot).items():
@@ -154,7 +154,7 @@ def _join(graph: Graph, chain: Sequence[Node]) -> Node:
         if link is chain[-1] or _is_stored(link):
             outputs[slot] = y
             continue
-        inner += [y.origin.name if y.origin else y.name] * bool(y.origin or y.original)
+        inner += y.stands_for
         if "output_start" in link.attrs:  # Only an output can take over its destination's memory.
             outputs[slot] = graph.variable(f"{y.name}_transient", y.dtype, y.shape)
             attrs[f"{prefix}transient"] = 1

@@ -14,8 +14,8 @@ from onnxfuse.passes.phase import needs
 from onnxfuse.report import Leftover
 
 _NEEDS_A_PLAIN_STORE = {"pool_kernel_shape", "output_start", "norm_group_channels"}
-# Ops that cost the same or less if the Cast after them comes before.
-_CARRIERS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", schema.SPATIAL_RESIZE)
+# Ops that cost the same or less if the Cast after them comes before, as does a resize.
+_CARRIERS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice")
 # The kernels for this few filters gain nothing from whole vectors of them.
 _MAX_UNPADDED_FILTERS = 16
 
@@ -61,7 +61,7 @@ def _store_channels_first(graph: Graph, conv: Node) -> str | None:
 
 def _store_float32(graph: Graph, conv: Node) -> None:
     carried = [conv.outputs[0]]
-    while (node := carried[-1].sole_reader) is not None and node.kind in _CARRIERS:
+    while (node := carried[-1].sole_reader) is not None and _carries(node):
         carried.append(node.outputs[0])
     if node is None or node.kind != "Cast" or node.outputs[0].dtype != FLOAT:
         return
@@ -71,6 +71,12 @@ def _store_float32(graph: Graph, conv: Node) -> None:
         graph.bypass(node, carried[-1])
         like = graph.constant(f"{conv.name}_output_like", np.zeros((), np.float32))
         conv.set_input(Input.OUTPUT_LIKE, like)
+
+
+def _carries(node: Node) -> bool:
+    if node.kind == schema.SPATIAL_RESIZE:
+        return features(node).isdisjoint(schema.RESIZE_EXTRAS)
+    return node.kind in _CARRIERS
 
 
 def _pad_filters(graph: Graph, conv: Node) -> None:
