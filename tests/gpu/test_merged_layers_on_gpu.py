@@ -6,7 +6,7 @@ import pytest
 import onnxfuse
 from tests.gpu.test_blocks_on_gpu import run_on_gpu
 from tests.support.graphs import TOLERANCE, assert_close, feeds, run
-from tests.support.merged_graphs import MODELS
+from tests.support.merged_graphs import MODELS, random_network
 
 pytestmark = pytest.mark.gpu
 
@@ -34,3 +34,11 @@ def test_each_node_is_one_launch_and_keeps_its_result(name, precision):
     assert_close(outputs, run(model, inputs), TOLERANCE[precision])
     for _ in range(3):
         np.testing.assert_array_equal(session.run(None, inputs)[0], outputs[0])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_network_keeps_its_result(seed):
+    model = random_network(seed)
+    inputs = feeds(model, {"N": 3, "H": 20, "W": 28})
+    outputs, _, _ = run_on_gpu(onnxfuse.optimize(model, precision="fp16").model, inputs)
+    assert_close(outputs, run(model, inputs), TOLERANCE["fp16"])

@@ -7,7 +7,7 @@ from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
 from tests.native.harness import open_session
 from tests.native.test_kernel_table import on_hopper
-from tests.support import block_graphs, quantized_graphs
+from tests.support import block_graphs, chain_graphs, quantized_graphs
 from tests.support.conv_cases import Case
 from tests.support.families import hold_to
 from tests.support.graphs import build, feeds
@@ -126,6 +126,21 @@ def test_the_optimizer_forms_only_blocks_that_some_kernel_runs(make, sizes):
     blocks = {block for size in sizes for launch in traced(make(*size)) for block in launch.blocks}
     assert blocks
     assert [block for block in blocks if not native.kernels(block)] == []
+
+
+@pytest.mark.parametrize("family", ["", "sm86"])
+def test_the_optimizer_forms_only_dense_chains_that_some_kernel_runs(family, monkeypatch):
+    hold_to(family, monkeypatch)
+    models = [(make(), "fp16") for make in chain_graphs.MODELS.values()]
+    launches = [
+        launch
+        for model in [*models, (chain_graphs.exact_bottlenecks(), "keep")]
+        for launch in traced(*model)
+    ]
+    chains = {launch.blocks[0] for launch in launches if launch.op == "ConvChain"}
+    dense = [chain for chain in chains if "groups=" not in chain]
+    assert len(dense) > 10
+    assert [chain for chain in dense if not native.kernels(chain)] == []
 
 
 @pytest.mark.parametrize("family", ["", "sm86", "sm75"])

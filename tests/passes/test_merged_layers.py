@@ -5,7 +5,14 @@ import pytest
 import onnxfuse
 from tests.support.chain_graphs import Net
 from tests.support.graphs import ALL_MODES, attributes, build, check, feeds, nodes, ops, run
-from tests.support.merged_graphs import MODELS, SIZES, fusion_layer, transition, upsampled
+from tests.support.merged_graphs import (
+    MODELS,
+    SIZES,
+    fusion_layer,
+    random_network,
+    transition,
+    upsampled,
+)
 
 SIBLINGS = "sibling convolutions as one"
 POOL_FIRST = "average pool ahead of its convolution"
@@ -99,3 +106,8 @@ def test_a_resize_with_a_sum_keeps_its_type_before_a_float32_output():
 def test_only_the_last_sum_of_a_resolution_has_the_activation():
     resizes = nodes(onnxfuse.optimize(fusion_layer()), "SpatialResize")
     assert [attributes(node).get("activation") for node in resizes] == [None, "Relu", "Relu"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_network_keeps_its_result(seed):
+    check(random_network(seed), SIZES, precision="fp16")

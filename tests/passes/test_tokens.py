@@ -216,5 +216,6 @@ def test_each_level_is_resized_where_it_is_narrower(widths, sums, joins):
         weights |= {f"w{i}": (width, 4, 1, 1), f"u{i}": (16, width, 1, 1), f"b{i}": (16,)}
     result = check(build(body, **weights))
     blocks, counts = result.report.blocks, ops(result)
-    assert (blocks["pyramid of projections"], counts["Pointwise"]) == (1, sums)
+    assert (blocks["pyramid of projections"], blocks["resize with its sum"]) == (1, sums)
+    assert "Pointwise" not in counts
     assert counts["ChannelConcat"] + blocks["Concat written in place"] == joins

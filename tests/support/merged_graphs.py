@@ -1,5 +1,8 @@
 """Small networks with siblings, resizes and pools that need no launch of their own."""
 
+import functools
+import random
+
 import numpy as np
 
 from tests.support.chain_graphs import Net
@@ -69,6 +72,43 @@ def transition(pool="kernel_shape = [2, 2], strides = [2, 2]", then="", filters=
     x = net.op("Relu", net.op("BatchNormalization", x, *map(net.constant, vectors)))
     x = net.op(f"AveragePool <{pool}>", net.conv(x, filters, then=then))
     return net.model(net.concat(x, net.conv(x, 16, 3)))
+
+
+def random_network(seed):
+    """Two resolutions, whose tensors share readers, sums and Concats in every way."""
+    rng, net = random.Random(seed), Net()
+    high = net.stem(16)
+    levels, read = ([high], [net.conv(high, 16, 3, stride=2)]), set()
+
+    def pick(level):
+        read.add(name := rng.choice(levels[level][-3:]))
+        return name
+
+    def term(level, filters):
+        """A new tensor of this level."""
+        kind = rng.choice(["conv", "conv", "across", "across"])
+        x = pick(level if kind == "conv" else 1 - level)
+        if kind == "conv" or level or net.widths[x] != filters:
+            x = net.conv(x, filters, rng.choice([1, 1, 3]), rng.choice(["Relu", ""]))
+        if kind == "conv":
+            return x
+        if level:
+            return net.op("AveragePool <kernel_shape = [2, 2], strides = [2, 2]>", x)
+        return upsampled(net, x, mode=rng.choice(["nearest", "linear"]))
+
+    for _ in range(rng.randint(4, 10)):
+        level, kind = rng.randrange(2), rng.choice(["term", "sum", "join"])
+        x = pick(level)
+        parts = [
+            term(level, net.widths[x] if kind == "sum" else 16) for _ in range(rng.randint(1, 2))
+        ]
+        if kind == "term" or net.widths[x] > 48:
+            levels[level].extend(parts)
+            continue
+        parts.insert(rng.randint(0, len(parts)), x)
+        y = net.concat(*parts) if kind == "join" else functools.reduce(net.add, parts)
+        levels[level].append(net.activate(y, rng.choice(["Relu", ""]) * (kind == "sum")))
+    return net.model(*(name for level in levels for name in level if name not in read))
 
 
 MODELS = {
