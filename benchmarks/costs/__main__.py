@@ -8,7 +8,9 @@ import math
 import sys
 from pathlib import Path
 
-from benchmarks.costs import fit, layers, library, quantized, report, times
+import numpy as np
+
+from benchmarks.costs import chains, fit, layers, library, quantized, report, times
 from benchmarks.costs.draw import HELD_OUT, IMPORTANCE
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
@@ -16,8 +18,17 @@ from onnxfuse.runtime import native
 TABLES = Path(__file__).parents[2] / "custom_ops/plan/tables"
 
 
-def fit_family(saved: times.Times, family: str, folder: Path, int8: bool = False) -> None:
-    workloads = quantized.workloads() if int8 else layers.read()
+def workloads_of(int8: bool, of_chains: bool) -> list[layers.Workload]:
+    if of_chains:
+        return chains.workloads(int8)
+    return quantized.workloads() if int8 else layers.read()
+
+
+def fit_family(
+    saved: times.Times, family: str, folder: Path, int8: bool = False, of_chains: bool = False
+) -> None:
+    """A fit of chains keeps the other terms as they are, and any other fit those of chains."""
+    workloads = workloads_of(int8, of_chains)
     held_out = {p for load in workloads if load.architecture in HELD_OUT for p in load.problems()}
     seen = [load for load in workloads if load.architecture not in HELD_OUT]
     fitted = {p for load in seen for p in load.problems()}
@@ -34,7 +45,12 @@ def fit_family(saved: times.Times, family: str, folder: Path, int8: bool = False
             file=sys.stderr,
         )
     weights = fit.weights(data, ((load, IMPORTANCE.get(load.name, 1)) for load in seen))
-    values = fit.fit(fit.with_parts(data, seen, estimator), weights, estimator)
+    terms = estimator.terms
+    built = (terms.fitted_int8 if int8 else terms.fitted)[family]
+    kept = np.array([("_chain." in name) != of_chains for name in terms.names])
+    values = fit.fit(
+        fit.with_parts(data, seen, estimator), weights, estimator, np.where(kept, built, np.nan)
+    )
     table = folder / f"{family}{'_int8' * int8}.inc"
     table.write_text(report.table_text(estimator, values, saved.device["name"]))
     groups = {"Fitted": data, "Held out": fit.samples(saved, estimator, sorted(held_out - fitted))}
@@ -46,6 +62,7 @@ def main() -> None:
     parser.add_argument("times", type=Path, metavar="TIMES", help="the file of times (.xz)")
     parser.add_argument("--only", choices=("measure", "fit"))
     parser.add_argument("--int8", action="store_true", help="the 8-bit layers, and their table")
+    parser.add_argument("--chains", action="store_true", help="the chains, and their terms")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop measuring after this")
     parser.add_argument("--family", nargs="+", help="the tables to fit; by default the GPU's own")
     parser.add_argument("--tables", type=Path, default=TABLES, help="the folder to write them to")
@@ -57,7 +74,7 @@ def main() -> None:
             if reason := native.info().device_error:
                 raise OnnxfuseError(f"measuring needs a GPU: {reason}")
             times.measure(
-                quantized.workloads() if options.int8 else layers.read(),
+                workloads_of(options.int8, options.chains),
                 options.times,
                 library.device_facts(),
                 options.seconds,
@@ -66,7 +83,7 @@ def main() -> None:
         if options.only != "measure":
             saved = times.read(options.times)
             for family in options.family or [saved.device["family"]]:
-                fit_family(saved, family, options.tables, options.int8)
+                fit_family(saved, family, options.tables, options.int8, options.chains)
     except (OnnxfuseError, OSError) as error:
         sys.exit(str(error))
 

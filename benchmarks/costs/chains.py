@@ -74,11 +74,22 @@ def _fused_mobile(net: Network) -> Iterator[Chain]:
         yield [wide, net.describe(y, width, add=x)[0]]
 
 
+def _dense_blocks(net: Network, growth: int = 32) -> Iterator[Chain]:
+    for stage, (first, layers) in enumerate(((2, 6), (4, 12), (8, 24), (16, 16))):
+        size, whole = Tensor(net.size, 0).scaled(1 / (4 << stage)).size, (first + layers) * growth
+        for channels in range((first + 1) * growth, whole, layers // 3 * growth):
+            head, _ = net.describe(Tensor(size, 4 * growth), growth, 3, output_gap=whole - growth)
+            x = Tensor(size, channels, whole - channels).read(input_affine=1, input_activation=RELU)
+            yield [head, net.describe(x, 4 * growth, 1, 1, RELU, offset=channels - growth)[0]]
+
+
 # Each setting is SIZE:BATCH. The first ones also serve for int8.
 _ARCHITECTURES: dict[str, tuple[Callable[[Network], Iterator[Chain]], str]] = {
     "resnet50": (_bottlenecks, "224:1 224:32 224:256 256:8 288:3 160:128"),
     "cspdarknet53": (_cross_stages, "224:32 416:2 224:1 256:8 192:96"),
     "resnext50": (partial(_bottlenecks, base=128, has_head=False), "224:32 224:1 256:8 192:128"),
+    "densenet121": (_dense_blocks, "224:32 224:1 256:8 224:128"),
+    "densenet_bc": (partial(_dense_blocks, growth=48), "192:24 320:2"),
     "yolov8n": (_yolo, "640:1 640:8 320:48"),
     "yolov8m": (partial(_yolo, base=48), "512:12 640:1"),
     "convnext": (partial(_perceptrons, widths=(96, 192)), "224:8 288:1 256:48"),

@@ -170,9 +170,18 @@ def _round(data: Sequence[Sample], estimator: Estimator, values: np.ndarray) -> 
     return _Round(layers, estimates, sparse.csr_array(slopes), *rest)
 
 
-def fit(data: Sequence[Sample], weight: np.ndarray, estimator: Estimator) -> np.ndarray:
-    """The terms' values, to three digits. A term that no sample depends on keeps its start."""
-    start = estimator.terms.start
+def fit(
+    data: Sequence[Sample],
+    weight: np.ndarray,
+    estimator: Estimator,
+    fixed: np.ndarray | float = np.nan,
+) -> np.ndarray:
+    """The terms' values, to three digits. A term that no sample depends on keeps its start.
+
+    `fixed` has the values that stay as they are, and NaN for the others.
+    """
+    free = np.isnan(fixed)
+    start = np.where(free, estimator.terms.start, fixed)
     moved = np.zeros(len(start))
 
     def loss(step: np.ndarray, around: _Round, softness: float) -> tuple[float, np.ndarray]:
@@ -187,7 +196,7 @@ def fit(data: Sequence[Sample], weight: np.ndarray, estimator: Estimator) -> np.
             (_round(data, estimator, start * np.exp(moved)), softness),
             "L-BFGS-B",
             jac=True,
-            bounds=optimize.Bounds(-reach, reach),
+            bounds=optimize.Bounds(-reach * free, reach * free),
             options={"maxiter": 100, "gtol": 1e-7},
         ).x
     return np.where(moved == 0, start, [float(f"{value:.3g}") for value in start * np.exp(moved)])

@@ -8,6 +8,7 @@ namespace sm90 { void add_f16(KernelTable&), add_bf16(KernelTable&), add_tf32(Ke
 namespace sm90 { void add_int8(KernelTable&); }
 namespace sm90::patch { void add_kernels(KernelTable&); }
 namespace sm90_chain { void add_f16(KernelTable&), add_bf16(KernelTable&), add_int8(KernelTable&); }
+namespace sm90_chain::growth { void add_kernels(KernelTable&); }
 namespace sm90_image { void add_kernels(KernelTable&); }
 namespace sm90_stem { void add_kernels(KernelTable&); }
 namespace sm90_depthwise { void add_f16(KernelTable&), add_bf16(KernelTable&); }
@@ -30,11 +31,12 @@ const KernelTable& conv_kernels() {
   static const KernelTable kernels = [] {
     KernelTable table;
 #ifdef ONNXFUSE_HOPPER_KERNELS
-    for (auto add : {sm90::add_f16, sm90::add_bf16, sm90::add_tf32, sm90::add_int8,
-                     sm90::patch::add_kernels, sm90_image::add_kernels, sm90_stem::add_kernels,
-                     sm90_depthwise::add_f16, sm90_depthwise::add_bf16, sm90_band::add_kernels,
-                     sm90_depthwise::add_expand_f16, sm90_depthwise::add_expand_bf16,
-                     sm90_chain::add_f16, sm90_chain::add_bf16, sm90_chain::add_int8})
+    for (auto add :
+         {sm90::add_f16, sm90::add_bf16, sm90::add_tf32, sm90::add_int8, sm90::patch::add_kernels,
+          sm90_image::add_kernels, sm90_stem::add_kernels, sm90_depthwise::add_f16,
+          sm90_depthwise::add_bf16, sm90_band::add_kernels, sm90_depthwise::add_expand_f16,
+          sm90_depthwise::add_expand_bf16, sm90_chain::add_f16, sm90_chain::add_bf16,
+          sm90_chain::add_int8, sm90_chain::growth::add_kernels})
       add(table);
 #endif
     for (auto add :

@@ -94,7 +94,7 @@ def work():
         yield case.text, functools.partial(run_bytes, case, names)
     for case, source in itertools.product(byte_cases.STEMS, ("u8", "f16", "f32")):
         yield f"{case.text}, from {source}", functools.partial(run_stem, case, source)
-    for chain in chain_cases.typed(chain_cases.CHAINS, ("f16", "i8")):
+    for chain in chain_cases.typed(chain_cases.CHAINS, ("f16", "i8")) + chain_cases.GROWTHS[:5]:
         yield chain.text, functools.partial(run_chain, chain)
 
 

@@ -7,10 +7,12 @@ from onnxfuse.runtime import native
 from tests.gpu.device_memory import Buffer
 from tests.gpu.test_kernels import FLOAT32_ERROR, GUARD_BYTES, epsilon, wrong_elements
 from tests.support import byte_cases, conv_cases
-from tests.support.chain_cases import CHAINS, LONG_CHAINS, typed
+from tests.support.chain_cases import CHAINS, GROWTHS, LONG_CHAINS, typed
 from tests.support.families import hold_to, skip_bf16_on_turing
 
 pytestmark = pytest.mark.gpu
+
+_FLOAT32 = ("bias", "input_scale", "input_shift")
 
 
 class FloatLayer:
@@ -20,13 +22,23 @@ class FloatLayer:
         self.case, self.given = case, conv_cases.make_operands(case, seed)
         self.type = conv_cases.TYPES[case.type]
         self.operands = {
-            conv_cases.LAUNCH_NAMES[name]: values.astype("f" if name == "bias" else self.type)
+            conv_cases.LAUNCH_NAMES.get(name, name): values.astype(
+                "f" if name in _FLOAT32 else self.type
+            )
             for name, values in self.given.items()
             if values is not None
         }
 
     def meant(self, x):
-        return conv_cases.reference(self.case, self.given | {"x": x.astype(np.float64)})
+        given = self.given | {"x": x.astype(np.float64)}
+        if self.case.input_affine:  # whose result is rounded, and here is not exact
+            x = x.astype("f") * self.operands["input_scale"] + self.operands["input_shift"]
+            given |= {
+                "x": self.stored(x).astype(np.float64),
+                "input_scale": None,
+                "input_shift": None,
+            }
+        return conv_cases.reference(self.case, given)
 
     def stored(self, y):
         return y.astype(self.type)
@@ -165,6 +177,13 @@ def test_chains(chain, family, monkeypatch):
 @pytest.mark.parametrize("chain", typed(LONG_CHAINS, ("f16", "i8")))
 def test_blocks_that_take_several_tiles(chain):
     assert check(chain)
+
+
+@pytest.mark.parametrize("chain", typed(GROWTHS, ("f16", "bf16")))
+def test_growth(chain):
+    if native.call("OnnxfuseDeviceFacts")["family"] != "sm90":
+        pytest.skip("needs Hopper")
+    assert any(name.endswith("growth") for name in check(chain))
 
 
 @pytest.mark.parametrize("chain", typed(CHAINS[:3] + CHAINS[15:17], ("f16", "i8")))

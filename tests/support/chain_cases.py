@@ -98,6 +98,25 @@ CHAINS = [
     chain(2, (9, 14), 80, 80, 3, pad=1, activation="Silu").then(80, stores=True),
 ]
 
+
+def growth(batch, size, before, width=32, **prologue):
+    """DenseNet's 3x3 convolution, and the next layer's 1x1."""
+    prologue = prologue or {"input_affine": True, "input_activation": "Relu"}
+    head = chain(batch, size, 4 * width, width, 3, pad=1)
+    return head.then(4 * width, stores=True, before=before, **prologue, **_RELU)
+
+
+# Only Hopper has a kernel for these, in 16-bit types.
+GROWTHS = [
+    growth(2, (13, 11), 64),
+    growth(1, (7, 7), 992),
+    growth(3, (9, 20), 240, 48),
+    growth(2, (5, 3), 24, 8, input_activation="Clip:-0.5:1.5"),
+    growth(2, (150,), 0, 24, input_affine=True),
+    growth(35, (31, 29), 160),
+    growth(19, (31, 29), 336, 16),
+]
+
 # Blocks take several tiles of these.
 LONG_CHAINS = [
     bottleneck(25, (57, 55), 64, 64),

@@ -14,16 +14,6 @@ bool is_whole_vectors(int64_t channels, const ConvProblem& layer) {
   return channels * size_of(layer.types.weights) % 16 == 0;
 }
 
-Terms terms_of(const Step& step, int64_t begin, int64_t end) {
-  const auto from = [&](Operand operand) -> const void* {
-    const char* const data = step.buffers.get<char>(operand);
-    return data ? data + begin * size_of(step.layer.types.weights) : nullptr;
-  };
-  Terms terms{step.layer, from(Operand::kX), from(Operand::kW), step.layer.channels};
-  terms.layer.channels = end - begin, terms.layer.input_gap += step.layer.channels - (end - begin);
-  return terms;
-}
-
 std::optional<Role> role_of(const Link& link) {
   Role role{link.block.main(), link.stored};
   ConvProblem& layer = role.step.layer = whole_sum(link.block);
@@ -69,6 +59,16 @@ bool has_head(const std::vector<Link>& links) {
 }
 
 }  // namespace
+
+Terms terms_of(const Step& step, int64_t begin, int64_t end) {
+  const auto from = [&](Operand operand) -> const void* {
+    const char* const data = step.buffers.get<char>(operand);
+    return data ? data + begin * size_of(step.layer.types.weights) : nullptr;
+  };
+  Terms terms{step.layer, from(Operand::kX), from(Operand::kW), step.layer.channels};
+  terms.layer.channels = end - begin, terms.layer.input_gap += step.layer.channels - (end - begin);
+  return terms;
+}
 
 std::vector<Pattern> patterns_of(DataType type) {
   using enum Feature;

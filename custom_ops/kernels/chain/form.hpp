@@ -22,6 +22,9 @@ struct Terms {
   int pieces() const { return int(ceil_div<int64_t>(layer.channels, kPiece)); }
 };
 
+// Those of a step's channels from `begin` up to `end`.
+Terms terms_of(const Step& step, int64_t begin, int64_t end);
+
 struct Role {
   Step step;  // a float shortcut is no residual here, but further terms
   bool stored;

@@ -123,12 +123,12 @@ template <class T> struct Rows {
                                           PlaceOf place_of) const {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) *place_of(i) = runs[i];
-    if (kBytes || (piece * kPiece >= layer.first_read && (piece + 1) * kPiece <= layer.end_read))
-      return;
+    if (!kBytes && (piece * kPiece < layer.first_read || (piece + 1) * kPiece > layer.end_read)) {
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i)
-      if (filter_of(piece, i) < layer.first_read || filter_of(piece, i) >= layer.end_read)
-        *place_of(i) = {};
+      for (int i = 0; i < kRuns; ++i)
+        if (filter_of(piece, i) < layer.first_read || filter_of(piece, i) >= layer.end_read)
+          *place_of(i) = {};
+    }
   }
 
   // Through the slots, from the layout of results to that of inputs.

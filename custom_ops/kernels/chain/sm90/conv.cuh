@@ -147,24 +147,32 @@ __device__ __forceinline__ void consume(const Params& params, const Shared& shar
   }
 }
 
+// Fills a stage with each piece, from a tile's first position on.
+template <class T>
+__device__ __forceinline__ void load_far(const Far& far, const sm90::Params& p,
+                                         const Shared& shared, RingPosition& ring,
+                                         const int (&position)[3], int sample) {
+#pragma unroll 1
+  for (int piece = 0; piece < far.pieces; ++piece, ring.advance(p.input_stages)) {
+    shared.input_empty[ring.stage].wait(ring.phase);
+    shared.input_full[ring.stage].arrive_and_expect_tx(p.tile_rows * kPieceBytes<T>);
+    cute::SM90_TMA_LOAD_IM2COL_4D::copy(&far.input, word_of(shared.input_full[ring.stage]),
+                                        shared.inputs + ring.stage * p.input_stage_bytes,
+                                        piece * kPiece, position[0] * far.strides[0],
+                                        position[1] * far.strides[1], sample, 0, 0);
+  }
+}
+
 template <class T>
 __device__ __forceinline__ void produce_inputs(const Params& p, const Shared& shared,
                                                const Share& share) {
-  sm90::produce_inputs<false, false>(
-      p.head, shared, share, [&](RingPosition& ring, const int (&position)[3], int sample) {
-        const auto load = [&](const Far& far) {
-#pragma unroll 1
-          for (int piece = 0; piece < far.pieces; ++piece, ring.advance(p.head.input_stages)) {
-            shared.input_empty[ring.stage].wait(ring.phase);
-            shared.input_full[ring.stage].arrive_and_expect_tx(p.head.tile_rows * kPieceBytes<T>);
-            cute::SM90_TMA_LOAD_IM2COL_4D::copy(
-                &far.input, word_of(shared.input_full[ring.stage]),
-                shared.inputs + ring.stage * p.head.input_stage_bytes, piece * kPiece,
-                position[0] * far.strides[0], position[1] * far.strides[1], sample, 0, 0);
-          }
-        };
-        load(p.body_far[0]), load(p.body_far[1]), load(p.tail_far);
-      });
+  sm90::produce_inputs<false, false>(p.head, shared, share,
+                                     [&](RingPosition& ring, const int (&position)[3], int sample) {
+                                       const auto load = [&](const Far& far) {
+                                         load_far<T>(far, p.head, shared, ring, position, sample);
+                                       };
+                                       load(p.body_far[0]), load(p.body_far[1]), load(p.tail_far);
+                                     });
 }
 
 // In the order of Rows::run_body_and_tail().
@@ -203,10 +211,7 @@ __global__ __launch_bounds__(128 * (kWarpgroups + 1),
   const Share share(p.head);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), consumer_warps = 4 * p.head.warpgroups;
   release_next_kernel();
-  if (Barrier* barrier = shared.turn + threadIdx.x; barrier <= shared.spare) {
-    barrier->init(shared.arrivals_at(barrier, p.head));
-    cutlass::arch::fence_barrier_init();
-  }
+  start_barriers(shared, p.head);
   __syncthreads();
 
   if (warp >= consumer_warps) {

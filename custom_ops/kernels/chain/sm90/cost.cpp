@@ -1,7 +1,7 @@
-// The cost model of Hopper's kernel for chains. See plan/cost.hpp.
+// The cost model of Hopper's kernels for chains. See plan/cost.hpp.
 #include "plan/cost.hpp"
 
-#include "kernels/chain/sm90/schedule.hpp"
+#include "kernels/chain/sm90/growth.hpp"
 
 namespace onnxfuse::sm90_chain {
 namespace {
@@ -42,7 +42,55 @@ const Term kL2 = model("l2", 0.4);
 const Term kMemory = model("memory", 0.8);
 const Term kFewWarpsMemory = model("few_warps_memory", 0.2);
 
+const Model growth_model{"sm90_growth_chain"};
+
+// Clocks for a step of each layer, by itself and of the multiprocessor's for each pair.
+const Term kHeadStep = growth_model("head_step", 110);
+const Term kTailStep = growth_model("tail_step", 300);
+const Term kBusyHeadStep = growth_model("busy_head_step", 100);
+const Term kBusyTailStep = growth_model("busy_tail_step", 200);
+const Term kStreamLatency = growth_model("stream_latency", 900);
+const Term kHandover = growth_model("handover", 600);
+const Term kTailEnd = growth_model("tail_end", 900);
+const Term kGrowthLoadByte = growth_model("load_byte", 0.018);
+// Microseconds. A grid that fills the GPU leaves no room for the next kernel to start in.
+const Term kGrowthStart = growth_model("start", 2);
+const Term kGrowthCrowding = growth_model("crowding", 1);
+const Term kGrowthL2 = growth_model("l2", 0.45);
+const Term kGrowthMemory = growth_model("memory", 0.85);
+
 }  // namespace
+
+double growth::estimate(const Variant& variant, const Schedule& plan, const Block& block,
+                        const Pricing& price) {
+  const auto &head = plan.head, &tail = plan.tail;
+  const double width = variant.tail_columns / 128.0;
+  const auto waits = [&](int count, int stages) {
+    return count > stages ? price[kStreamLatency] * count / stages : 0;
+  };
+  const auto streamed = [](const sm90::Schedule& layer) {
+    return 1.0 * !layer.resident_weights * layer.steps * layer.weight_stage_bytes;
+  };
+  const double first =
+      overlapped(head.steps * price[kHeadStep], waits(head.steps, head.weight_stages),
+                 waits(head.copies, head.input_stages)) +
+      price[kHandover];
+  const double second =
+      overlapped(tail.steps * width * price[kTailStep], waits(tail.steps, tail.weight_stages));
+  const double loaded = 1.0 * head.copies * head.phases * head.copy_rows * head.row_bytes +
+                        streamed(head) + (tail.steps - 1) * tail.input_stage_bytes + streamed(tail);
+  const double busy = variant.warpgroups * width *
+                      (head.steps * price[kBusyHeadStep] + tail.steps * price[kBusyTailStep]);
+  const double end = width * price[kTailEnd];
+  const double later = overlapped(first, second + end, busy, loaded * price[kGrowthLoadByte]);
+  const double clocks = overlapped(first, second, busy, loaded * price[kGrowthLoadByte]) + end +
+                        (ceil_div(head.tiles, head.blocks) - 1) * later;
+  return price[kGrowthStart] +
+         price[kGrowthCrowding] * onset(head.blocks, price.device.multiprocessors / 2.0) +
+         overlapped(from_clocks(clocks, price),
+                    price[kGrowthL2] * l2_traffic(loaded * head.tiles, price),
+                    price[kGrowthMemory] * memory(block, price));
+}
 
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& price) {

@@ -9,29 +9,10 @@ namespace {
 
 using chain::kPiece, chain::Terms;
 
-CUtensorMap weight_map(const Terms& terms, int columns) {
-  return sm90::weight_map(terms.layer, terms.weights, terms.filter_length, columns, kPiece);
-}
-
-Far far_of(const Variant& variant, const Schedule& plan, const Terms& terms, int columns) {
-  const ConvProblem& layer = terms.layer;
-  WalkedAxis walk[2];
-  sm90::walk_beside(layer, plan, walk);
-  const Samples samples{layer.batch, layer.input_area() * layer.input_pitch()};
-  return {im2col_map(variant.type, terms.input, samples, layer.channels, layer.input_pitch(), walk,
-                     kPiece, variant.rows()),
-          weight_map(terms, columns),
-          terms.pieces(),
-          {int(walk[0].step), int(walk[1].step)}};
-}
-
 void run(const Variant& variant, Schedule& plan, const Block&, const Queue& queue) {
   const auto& [head, tail, body, layers] = plan.form;
   const bool backwards = !last_launch_went_backwards;
-  Params p{sm90::make_params(variant.of_head(), plan,
-                             Block(plan.walked_step.layer, plan.walked_step.buffers), backwards),
-           layers};
-  p.head.warpgroups = variant.warpgroups, p.head.partners = variant.warpgroups - 1;
+  Params p{head_params(variant, plan, plan.walked_step, backwards), layers};
   p.head.constant_weights = layers.constant_weights;
   p.prefetches[0] = sm90::prefetch_of(plan, body.step);
   if (body.near) p.body_weights = weight_map(*body.near, kPiece);
@@ -50,17 +31,37 @@ void run(const Variant& variant, Schedule& plan, const Block&, const Queue& queu
 
 }  // namespace
 
+CUtensorMap weight_map(const Terms& terms, int columns) {
+  return sm90::weight_map(terms.layer, terms.weights, terms.filter_length, columns, kPiece);
+}
+
+Far far_of(const Variant& variant, const sm90::Schedule& plan, const Terms& terms, int columns) {
+  const ConvProblem& layer = terms.layer;
+  WalkedAxis walk[2];
+  sm90::walk_beside(layer, plan, walk);
+  const Samples samples{layer.batch, layer.input_area() * layer.input_pitch()};
+  return {im2col_map(variant.type, terms.input, samples, layer.channels, layer.input_pitch(), walk,
+                     kPiece, variant.rows()),
+          weight_map(terms, columns),
+          terms.pieces(),
+          {int(walk[0].step), int(walk[1].step)}};
+}
+
+sm90::Params head_params(const Variant& variant, const sm90::Schedule& plan, const Step& step,
+                         bool backwards) {
+  sm90::Params p =
+      sm90::make_params(variant.of_head(), plan, Block(step.layer, step.buffers), backwards);
+  p.warpgroups = variant.warpgroups, p.partners = variant.warpgroups - 1;
+  return p;
+}
+
 void add_variants(KernelTable& table, const Instance& instance) {
-  using enum Ability;
   const int most = most_warpgroups(instance.head_columns, instance.tail_columns);
   for (int warpgroups = 1; warpgroups <= most; ++warpgroups)
     for (const bool halo : {false, true}) {
       const Variant variant{instance, warpgroups, halo};
-      table.add({chain::name_of("sm90", variant.type, variant.rows(),
-                                {variant.head_columns, variant.tail_columns}, halo),
-                 {kAsyncCopy, kTma, kWgmma, kRegisterTrading},
-                 chain::patterns_of(variant.type)},
-                variant, KernelFunctions{schedule, estimate, run});
+      table.add({variant.name(), kNeeds, chain::patterns_of(variant.type)}, variant,
+                KernelFunctions{schedule, estimate, run});
     }
 }
 

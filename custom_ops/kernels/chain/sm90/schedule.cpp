@@ -40,7 +40,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
       form_of(block, kWidths, {variant.head_columns, variant.tail_columns});
   if (!form) return {};
   Step walked = form->walked();
-  if (!form->head) walked.layer.filters = kPiece;
+  if (!form->head) walked.layer.filters = std::min<int64_t>(walked.layer.filters, kPiece);
   const auto tiling = sm90::plan_tiles(variant.of_head(), Block(walked.layer));
   if (!tiling) return {};
   Schedule plan{*tiling, *form, walked};

@@ -73,22 +73,6 @@ __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& sha
   return true;
 }
 
-// Entry i holds the scales, then the shifts, of channels 2i and 2i + 1.
-__device__ __forceinline__ void load_affine(const Params& p, const Shared& shared,
-                                            const Share& share) {
-  const int threads = p.warpgroups * 128;
-#pragma unroll 4
-  for (int i = share.begin * 32 + threadIdx.x; i < share.end * 32; i += threads) {
-    float2 scale{1, 1}, shift{0, 0};
-    if (2 * i < p.group_channels) {
-      if (p.input_scale) scale = reinterpret_cast<const float2*>(p.input_scale)[i];
-      if (p.input_shift) shift = reinterpret_cast<const float2*>(p.input_shift)[i];
-    }
-    shared.affine[i] = {scale.x, scale.y, shift.x, shift.y};
-  }
-  cutlass::arch::NamedBarrier::sync(threads, 0);
-}
-
 template <class T, int kTilesM, int kColumns, bool kPrologue>
 __device__ __forceinline__ void consume(const Params& p, const Shared& shared, const Share& share,
                                         int warp) {
@@ -110,7 +94,11 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
   int index = share.first_tile;
   if (alternates && consumer == 1) index += p.clusters, mainloop.skip_tile();
   if (!p.constant_weights) wait_for_inputs();
-  if (kPrologue && !p.gated) load_affine(p, shared, share);
+  if (kPrologue && !p.gated) {
+    load_affine(p, shared.affine + share.begin * 32, (share.end - share.begin) * 32,
+                share.begin * 64, p.group_channels, threadIdx.x, p.warpgroups * 128);
+    cutlass::arch::NamedBarrier::sync(p.warpgroups * 128, 0);
+  }
   const bool keeps_shortcut = kBytes && Sums::kRun == 16 && p.main_copies < p.copies;
   using Factors = quantized::SharedFactors<Sums>;
   const Factors factors{reinterpret_cast<uint4*>(shared.affine) + warp * 2 * Factors::kQuads};
@@ -184,15 +172,13 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), consumer_warps = 4 * p.warpgroups;
   release_next_kernel();
 
-  if (Barrier* barrier = shared.turn + threadIdx.x; barrier <= shared.spare) {
-    barrier->init(shared.arrivals_at(barrier, p));
+  start_barriers(shared, p, [&](Barrier* barrier) {
     if (barrier == shared.exchanged && p.split_shift) {
       const int others = (1 << p.split_shift) - 1;
       const int owned = (consumer_warps + others - share.rank) >> p.split_shift;
       barrier->arrive_and_expect_tx(owned * others * kSums * 32 * sizeof(float));
     }
-    cutlass::arch::fence_barrier_init();
-  }
+  });
   if (p.split_shift)
     cute::cluster_sync();
   else

@@ -90,7 +90,7 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
   p.copies = plan.copies, p.steps_per_copy = plan.steps_per_copy;
   p.tiles_n = Divisor(plan.tiles_n), p.tiles_per_group = Divisor(plan.tiles_per_group);
   p.main_copies = plan.copies - plan.shortcut_copies;
-  p.copies_per_chunk = Divisor(p.main_copies / plan.chunks);
+  p.copies_per_chunk = Divisor(std::max(p.main_copies / plan.chunks, 1));
   p.row_origin = backwards ? (plan.tiles / plan.tiles_n - 1) * p.tile_rows : 0;
   p.row_step = backwards ? -p.tile_rows : p.tile_rows;
   p.group_channels = int(problem.group_channels()), p.group_filters = int(problem.group_filters());
@@ -135,12 +135,16 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
     p.side_bytes = ByteStage(shortcut->layer, shortcut->buffers);
   }
 
-  p.input_scale = buffers.get<float>(Operand::kInputScale);
-  p.input_shift = buffers.get<float>(Operand::kInputShift);
-  p.input_clamp = Clamp(problem.prologue.activation);
-  p.gated = problem.prologue.gate, p.area = Divisor(problem.output_area());
+  set_prologue(block.main(), p);
   describe_tensors(variant, plan, block, p);
   return p;
+}
+
+void set_prologue(const Step& step, Params& p) {
+  p.input_scale = step.buffers.get<float>(Operand::kInputScale);
+  p.input_shift = step.buffers.get<float>(Operand::kInputShift);
+  p.input_clamp = Clamp(step.layer.prologue.activation);
+  p.gated = step.layer.prologue.gate, p.area = Divisor(step.layer.output_area());
 }
 
 Rings rings_of(const Variant& variant, const Schedule& plan) {

@@ -8,6 +8,8 @@ namespace onnxfuse::sm90 {
 Params make_params(const Variant& variant, const Schedule& plan, const Block& block,
                    bool backwards);
 
+void set_prologue(const Step& step, Params& p);
+
 Rings rings_of(const Variant& variant, const Schedule& plan);
 
 // Copies a chunk of one tap of a tile's filters.

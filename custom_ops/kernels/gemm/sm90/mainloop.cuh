@@ -7,6 +7,21 @@
 
 namespace onnxfuse::sm90 {
 
+// One thread's share of a prologue's table. Entry i holds the scales, then the shifts, of the
+// channels 2i and 2i + 1 after `begin`.
+__device__ __forceinline__ void load_affine(const Params& p, float4* table, int entries, int begin,
+                                            int end, int thread, int threads) {
+#pragma unroll 4
+  for (int i = thread; i < entries; i += threads) {
+    float2 scale{1, 1}, shift{0, 0};
+    if (const int channel = begin + 2 * i; channel < end) {
+      if (p.input_scale) scale = *reinterpret_cast<const float2*>(p.input_scale + channel);
+      if (p.input_shift) shift = *reinterpret_cast<const float2*>(p.input_shift + channel);
+    }
+    table[i] = {scale.x, scale.y, shift.x, shift.y};
+  }
+}
+
 template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
   using Sums = SumOf<T>[kTilesM][kColumns / 2];
   using Mma = Wgmma<T, kColumns>;

@@ -46,11 +46,12 @@ template <class T, int kTilesM, int kColumns, bool kStacks> struct Mainloop : Co
       for (; chunk < end_chunk; ++chunk) {
         await_input();
         if (chunk == p.chunks - 1) last_box();
-        const bool side = chunk < p.side_chunks;
-        if constexpr (kStacks)
+        if constexpr (kStacks) {
           multiply_stacks<kProducts>(sums, end);
-        else
+        } else {
+          const bool side = chunk < p.side_chunks;
           multiply_box<kProducts>(sums, side ? end : begin, end + side);
+        }
         next_input();
       }
     };

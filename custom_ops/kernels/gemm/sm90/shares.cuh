@@ -32,6 +32,16 @@ struct Shared {
   }
 };
 
+// The block must synchronize before it uses them. `also` sees each new barrier.
+template <class... Also>
+__device__ __forceinline__ void start_barriers(const Shared& shared, const Rings& p, Also... also) {
+  if (Barrier* barrier = shared.turn + threadIdx.x; barrier <= shared.spare) {
+    barrier->init(shared.arrivals_at(barrier, p));
+    (also(barrier), ...);
+    cutlass::arch::fence_barrier_init();
+  }
+}
+
 // This block's part of the work: every `clusters`th tile, and a range of each tile's copies.
 struct Share {
   int first_tile, rank, begin, end;
