@@ -147,7 +147,7 @@ def test_the_optimizer_forms_only_dense_chains_that_some_kernel_runs(family, mon
 def test_some_kernel_runs_an_8_bit_shortcut(family, monkeypatch):
     hold_to(family, monkeypatch)
     model = quantized_graphs.exact_shortcut()
-    [block] = {block for launch in traced(model, "keep") for block in launch.blocks}
+    [block] = {block for launch in traced(model, "int8") for block in launch.blocks}
     assert native.kernels(block)
 
 
@@ -157,7 +157,7 @@ def test_8_bit_groups_are_merged_unless_the_depthwise_kernel_takes_them(kernel, 
     steps = {"strides": [stride] * 2, "dilations": [dilation] * 2}
     model = quantized_graphs.exact_layer((56, 56), 32, 32, kernel, 0, group=32, **steps)
     problem = next(
-        each.problem for each in traced(model, "keep") if "type=i8" in (each.problem or "")
+        each.problem for each in traced(model, "int8") if "type=i8" in (each.problem or "")
     )
     best = native.kernels(problem)[0].name
     assert "_i8_" in best

@@ -70,6 +70,34 @@ def detector():
     return build(body, IMAGE, opset=17, **weights, twice=[1.0, 1.0, 2.0, 2.0])
 
 
+def deep():
+    """A change grows from unit to unit, so rounding alone decides its answer."""
+    rng, body, weights = np.random.default_rng(0), "u0 = Conv (x, stem)\n", {}
+    for n in range(14):
+        body += f"""a{n} = Conv <pads = [1, 1, 1, 1]> (u{n}, v{n}, b) r{n} = Relu (a{n})
+            c{n} = Conv <pads = [1, 1, 1, 1]> (r{n}, w{n}, b) s{n} = Add (c{n}, u{n})
+            u{n + 1} = Clip (s{n}, low, high)\n"""
+        for name in (f"v{n}", f"w{n}"):
+            values = rng.standard_normal((16, 16, 3, 3), np.float32) / 4
+            weights[name] = values - values.mean((1, 2, 3), keepdims=True)
+    body += "y = Conv (u14, w0, b)"
+    return build(body, IMAGE, opset=17, stem=(16, 3, 1, 1), b=(16,), low=-2.0, high=6.0, **weights)
+
+
+def mixed(heavy, mobile):
+    """Dense 3x3 layers gain from int8, and expansions with their depthwise layers do not."""
+    body, weights = "t0 = Conv (x, stem)\n", {"stem": (256 if heavy else 24, 3, 1, 1)}
+    for n in range(heavy):
+        body += f"heavy{n} = Conv <pads = [1, 1, 1, 1]> (t{n}, w{n}) t{n + 1} = Relu (heavy{n})\n"
+        weights[f"w{n}"] = (24 if n == heavy - 1 else 256, 256, 3, 3)
+    for n in range(heavy, heavy + mobile):
+        body += f"""e{n} = Conv (t{n}, u{n}) a{n} = Relu (e{n})
+            d{n} = Conv <pads = [1, 1, 1, 1], group = 144> (a{n}, v{n}) b{n} = Relu (d{n})
+            t{n + 1} = Conv (b{n}, w{n})\n"""
+        weights |= {f"u{n}": (144, 24, 1, 1), f"v{n}": (144, 1, 3, 3), f"w{n}": (24, 144, 1, 1)}
+    return build(body + f"y = Abs (t{heavy + mobile})", "float[n,3,h,w] x", opset=17, **weights)
+
+
 NETWORKS = {"residual": residual, "mobile": mobile, "detector": detector}
 
 _UNSIGNED = quantization.QuantType.QUInt8
@@ -92,13 +120,13 @@ FORMS = {
 }
 
 
-def samples(model, count=4):
-    return [feeds(model, SIZES, seed) for seed in range(count)]
+def samples(model, count=4, sizes=SIZES):
+    return [feeds(model, sizes, seed) for seed in range(count)]
 
 
 class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, model):
-        self._left = iter(samples(model))
+    def __init__(self, model, sizes):
+        self._left = iter(samples(model, sizes=sizes))
 
     def get_next(self):
         return next(self._left, None)
@@ -107,7 +135,10 @@ class _Reader(quantization.CalibrationDataReader):
 @functools.cache
 def quantized(network, form):
     """From ONNX Runtime's quantizer. Do not change the result."""
-    model = NETWORKS[network]()
+    return through_quantizer((NETWORKS | {"deep": deep})[network](), form)
+
+
+def through_quantizer(model, form, sizes=SIZES):
     # The quantizer gives a shared bias or weight one scale, whatever its readers need.
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:
@@ -117,7 +148,7 @@ def quantized(network, form):
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
         onnx.save(model, source)
-        quantization.quantize_static(source, result, _Reader(model), **FORMS[form])
+        quantization.quantize_static(source, result, _Reader(model, sizes), **FORMS[form])
         return onnx.load(result)
 
 

@@ -5,29 +5,28 @@ nothing reads are dropped at the end, and the passes that follow see only what i
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
-from onnxfuse.analysis.channel_groups import is_depthwise
 from onnxfuse.ir.graph import Array, Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
 from onnxfuse.ops.grid import UNBOUNDED, Bounds, Grid, clamped
 from onnxfuse.passes.quantized.grids import joined, model_grids, moved, moves_bytes, stored_grids
-from onnxfuse.passes.quantized.layers import Layer, match_layer, obstacle
+from onnxfuse.passes.quantized.layers import Layer, match_layers
 from onnxfuse.passes.quantized.weights import constants_of, padded
 from onnxfuse.report import Leftover
-
-_DEPTHWISE = "depthwise layers are slower on bytes, so --precision fp16 may be faster"
 
 
 def lower_quantized(graph: Graph) -> None:
     if not graph.context.runs_bytes:
         return
     grids = model_grids(graph)
-    layers = _layers(graph, grids)
-    writer = _Writer(graph, stored_grids(graph, grids, layers))
+    layers, refused = match_layers(graph, grids)
+    graph.context.report.float_convs += [Leftover(n.name, r.reason) for n, r in refused.items()]
+    writer = _Writer(graph, grids, stored_grids(graph, grids, layers))
     by_last_node = {(layer.nodes or [layer.conv])[-1]: layer for layer in layers}
     absorbed = {node for layer in layers for node in (layer.conv, *layer.nodes)}
     for node in list(graph.nodes):
@@ -44,34 +43,16 @@ def lower_quantized(graph: Graph) -> None:
 
 def _take_clip(reader: Node) -> None:
     """A Requantize clamps as the Clip that gave it its grid does."""
+    unclamped: list[Variable] = []
     while (node := reader.inputs[0].producer) is not None and reader.inputs[0].sole_reader:
         if node.grid is not None:
             reader.inputs[0] = node.inputs[0]
+            for tensor in unclamped:
+                tensor.origin, tensor.original = None, False
         if node.kind != "Transpose":
             return
         reader = node
-
-
-def _layers(graph: Graph, grids: dict[Tensor, Grid]) -> list[Layer]:
-    depth: dict[Node | None, int] = {None: 0}
-    convs = []
-    for node in graph.nodes:
-        is_conv = node.kind in schema.CONV_OPS
-        depth[node] = is_conv + max((depth[tensor.producer] for tensor in node.inputs), default=0)
-        if is_conv and node.weight_steps is not None:
-            if (refusal := obstacle(node, grids)) is None:
-                convs.append(node)
-            else:
-                graph.context.report.float_convs.append(Leftover(node.name, refusal.reason))
-    if any(map(is_depthwise, convs)) and _DEPTHWISE not in graph.context.report.notes:
-        graph.context.report.notes.append(_DEPTHWISE)
-    claimed: set[Node] = set()
-    layers = []
-    # Where two convs meet at an Add, the one at the end of the longer path takes it.
-    for conv in sorted(convs, key=lambda node: -depth[node]):
-        layers.append(match_layer(conv, grids, claimed))
-        claimed.update(layers[-1].nodes)
-    return layers
+        unclamped += node.outputs
 
 
 def _channels(tensor: Tensor) -> int:
@@ -89,8 +70,8 @@ def _clamp(name: str, bounds: Bounds, grid: Grid | None = None) -> dict[str, Any
 
 
 class _Writer:
-    def __init__(self, graph: Graph, wanted: dict[Tensor, Grid]) -> None:
-        self._graph, self._wanted = graph, wanted
+    def __init__(self, graph: Graph, own: dict[Tensor, Grid], wanted: dict[Tensor, Grid]) -> None:
+        self._graph, self._own, self._wanted = graph, own, wanted
         #: The bytes that a layer has made of each float tensor, or that were moved from those.
         self._stored: dict[Tensor, tuple[Variable, Grid]] = {}
         self._converted: dict[tuple[Tensor, Grid], Variable] = {}
@@ -166,6 +147,7 @@ class _Writer:
         if (tensor, grid) not in self._converted:
             y = self._converted[tensor, grid] = self._variable(tensor, onnx.TensorProto.UINT8)
             attrs = {"output_grid": grid.attribute, **_clamp("activation", grid.bounds, grid)}
+            self._record_origin(tensor, y, grid)
             if tensor in self._stored:
                 tensor, source = self._stored[tensor]
                 attrs["input_grid"] = source.attribute
@@ -179,10 +161,18 @@ class _Writer:
 
     def _store(self, y: Variable, stored: Variable, grid: Grid) -> None:
         self._stored[y] = stored, grid
+        self._record_origin(y, stored, grid)
         attrs: dict[str, Any] = {"input_grid": grid.attribute}
         if _channels(stored) != _channels(y):
             attrs |= {"input_start": 0, "input_channels": _channels(y)}
         self._graph.add(schema.REQUANTIZE, [stored, None, self._float16()], [y], attrs)
+
+    def _record_origin(self, y: Tensor, stored: Variable, grid: Grid) -> None:
+        """Bytes on a later tensor's grid may be coarser than `y`, or clamped further."""
+        own = self._own.get(y)
+        if y.origin and own and own.scale == grid.scale and grid.holds(own.bounds):
+            origin = replace(y.origin, channels=_channels(y), grid=tuple(grid.attribute))
+            stored.origin = stored.origin or origin
 
     def _variable(self, like: Tensor, dtype: int) -> Variable:
         shape = (*(like.shape or ())[:-1], padded(_channels(like)))
