@@ -35,7 +35,7 @@ std::optional<std::vector<T>> read_array(Getter get, const OrtKernelInfo* info,
 }  // namespace
 
 int link_position(const OpSpec& chain, int slot, std::string_view input) {
-  const int position = chain.position_of(input, 1 + kLinkInputs);
+  const int position = chain.position_of(input, slot ? 1 + kLinkInputs : SIZE_MAX);
   return position > 0 ? position + slot * kLinkInputs : position;
 }
 

@@ -9,6 +9,7 @@ import onnx
 from onnxfuse.ops import schema
 
 _INNER_KEY = "onnxfuse.inner_tensor"
+_POSITIONS = {name: at for at, name in enumerate(schema.SPECS[schema.CONV_CHAIN].inputs)}
 
 _Tensor = TypeVar("_Tensor")
 
@@ -31,12 +32,8 @@ def slots(count: int) -> list[int]:
 
 def positions(op: str, slot: int) -> dict[int, int]:
     """For each input of `op` after X that a link may have, its position in the chain's node."""
-    first = 1 + slot * len(schema.LINK_INPUTS)
-    return {
-        own: first + schema.LINK_INPUTS.index(name)
-        for own, name in enumerate(schema.SPECS[op].inputs)
-        if name in schema.LINK_INPUTS
-    }
+    names = (schema.LINK_PREFIXES[slot] + name for name in schema.SPECS[op].inputs)
+    return {own: _POSITIONS[name] for own, name in enumerate(names) if own and name in _POSITIONS}
 
 
 def links_of(
@@ -49,7 +46,7 @@ def links_of(
         op = attrs[f"{prefix}op"]
         given = {own: inputs[at] for own, at in positions(op, slot).items() if at < len(inputs)}
         own_inputs = [inputs[0], *(given.get(own, absent) for own in range(1, max(given) + 1))]
-        names = (name for name in schema.LINK_ATTRIBUTES if prefix + name in attrs)
+        names = (name for name in schema.ATTRIBUTES[op] if prefix + name in attrs)
         found.append(Link(op, own_inputs, {name: attrs[prefix + name] for name in names}, slot))
     return found
 

@@ -225,7 +225,8 @@ LINK_ATTRIBUTES = (
     *("expand_activation", "expand_activation_params"),
 )
 
-_POOL_PROLOGUE = ("input_scale", "input_shift", "input_activation", "input_activation_params")
+#: The inputs and attributes of the prologue that a Pool, and the last link of a chain, may have.
+PROLOGUE = ("input_scale", "input_shift", "input_activation", "input_activation_params")
 RESIZE_MODES = ("mode", "coordinate_transformation_mode", "nearest_mode")
 #: What a SpatialResize node has that does more than resize.
 RESIZE_EXTRAS = ("destination", "Z", *_EPILOGUE[:2], *_RANGES, "residual_start")
@@ -256,14 +257,15 @@ SPECS = {
         added=dict.fromkeys((*_BYTE_SHORTCUT, "shortcut_strides"), 6),
     ),
     CONV_CHAIN: OpSpec(
-        ("X", *(prefix + name for prefix in LINK_PREFIXES for name in LINK_INPUTS)),
+        ("X", *(prefix + name for prefix in LINK_PREFIXES for name in LINK_INPUTS), *PROLOGUE[:2]),
         (
             *(prefix + name for prefix in LINK_PREFIXES for name in ("op", *LINK_ATTRIBUTES)),
             *(f"{prefix}transient" for prefix in LINK_PREFIXES[1:]),
-            "tuning",
+            *(*PROLOGUE[2:], "tuning"),
         ),
         tuple(f"{prefix}Y" for prefix in LINK_PREFIXES),
         since=7,
+        added=dict.fromkeys(PROLOGUE, 8),
     ),
     REQUANTIZE: OpSpec(
         ("X", "destination", "output_like"),
@@ -302,19 +304,19 @@ SPECS = {
         since=4,
     ),
     POOL: OpSpec(
-        ("X", "destination", *_POOL_PROLOGUE[:2]),
+        ("X", "destination", *PROLOGUE[:2]),
         (
             "mode",
             *POOL_WINDOW,
             "count_include_pad",
             "count_overhang",
             *_RANGES,
-            *_POOL_PROLOGUE[2:],
+            *PROLOGUE[2:],
         ),
         added={
             **dict.fromkeys(("destination", *_RANGES), 2),
             "count_overhang": 3,
-            **dict.fromkeys(_POOL_PROLOGUE, 8),
+            **dict.fromkeys(PROLOGUE, 8),
         },
     ),
     GLOBAL_POOL: OpSpec(("X",), ("mode",)),

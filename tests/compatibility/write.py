@@ -311,14 +311,14 @@ def chains() -> onnx.ModelProto:
 
 
 def resamplings() -> onnx.ModelProto:
-    """A pool with a prologue, and a resize with ranges and a sum."""
+    """A pool and a chain with a prologue, and a resize with ranges and a sum."""
     net = Net()
     high = net.stem(16)
-    vectors = [*((16,),) * 3, [0.5] * 16]
-    x = net.op("Relu", net.op("BatchNormalization", high, *map(net.constant, vectors)))
+    x = net.preactivate(high)
     low = net.op("AveragePool <kernel_shape = [2, 2], strides = [2, 2]>", net.conv(x, 16, then=""))
     top = net.concat(net.add(upsampled(net, low), high, "Relu"), high)
-    return _sized(net.model(net.concat(net.conv(top, 16, 3, stride=2), low)), 2, 3, 8, 6)
+    x = net.concat(low, net.conv(top, 16, 3, stride=2))
+    return _sized(net.model(x, net.conv(net.preactivate(x), 16)), 2, 3, 8, 6)
 
 
 def _sized(model: onnx.ModelProto, *shape: int) -> onnx.ModelProto:

@@ -58,6 +58,7 @@ def test_each_named_output_is_stored():
         ({"conv1_pad_value": 3}, "attribute conv1_pad_value is set, but has no use here"),
         ({"conv2_strides": [1, 1]}, "attribute conv2_strides is set, but has no use here"),
         ({"conv1_pad_mode": "edge"}, "attribute conv1_pad_mode is set, but this op has none"),
+        ({"conv1_input_activation": "Relu"}, "conv1_input_activation is set, but this op has none"),
         ({"op": "FusedGemm", "strides": [1, 1]}, "attribute strides is set, but this op has none"),
         ({"inputs": {"expand_W": ones(8, 8)}}, "input expand_W is set, but has no use here"),
         ({"inputs": {"conv2_W": ones(8, 8)}}, "input conv2_W is set, but has no use here"),

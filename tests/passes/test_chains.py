@@ -21,6 +21,7 @@ EXPECTED = {
     "yolo_stage": ["32 64", "32 32"],
     "inverted_residuals": ["32 16", "96 32", "64 32"],
     "perceptron": ["320 32"],
+    "dense_block": ["32* 128"] * 3,
 }
 
 
@@ -98,6 +99,10 @@ def test_a_head_and_a_tail_have_at_most_256_filters(head, body, tail, expected):
     net = Net()
     model = net.model(net.conv(net.conv(net.conv(net.stem(8), head, 3), body), tail))
     assert chains(onnxfuse.optimize(model, precision="fp16")) == expected
+
+
+def test_a_wide_growth_is_in_no_chain():
+    assert chains(onnxfuse.optimize(chain_graphs.dense_block(96), precision="fp16")) == []
 
 
 @pytest.mark.parametrize("second", [{"kernel": 3}, {"stride": 2}, {"group": 2}, {"then": "Tanh"}])

@@ -43,6 +43,10 @@ class Net:
     def add(self, x, z, then=""):
         return self.activate(self.op("Add", x, z), then)
 
+    def preactivate(self, x):
+        vectors = [*((self.widths[x],),) * 3, np.linspace(0.5, 2, self.widths[x]).tolist()]
+        return self.op("Relu", self.op("BatchNormalization", x, *map(self.constant, vectors)))
+
     def concat(self, *parts):
         return self.op("Concat <axis = 1>", *parts, width=sum(map(self.widths.get, parts)))
 
@@ -109,6 +113,14 @@ def perceptron(width=32):
     return net.model(net.op("Transpose <perm = [0, 3, 1, 2]>", y, width=width))
 
 
+def dense_block(growth=32):
+    net = Net()
+    x = net.stem(64)
+    for _ in range(4):
+        x = net.concat(x, net.conv(net.conv(net.preactivate(x), 128), growth, 3, ""))
+    return net.model(x)
+
+
 MODELS = {
     "bottlenecks": bottlenecks,
     "grouped_bottlenecks": lambda: bottlenecks(group=4),
@@ -117,6 +129,7 @@ MODELS = {
     "yolo_stage": yolo_stage,
     "inverted_residuals": inverted_residuals,
     "perceptron": perceptron,
+    "dense_block": dense_block,
 }
 
 
@@ -157,8 +170,14 @@ def random_network(seed):
         return net.conv(x, filters, rng.choice([1, 1, 3]), rng.choice(["Relu", "", "Silu"]))
 
     for _ in range(rng.randint(4, 14)):
-        x, kind = pick(), rng.choice(["conv"] * 4 + ["add", "add", "join", "stage", "depthwise"])
-        if kind == "add":
+        x, kind = (
+            pick(),
+            rng.choice(["conv"] * 4 + ["add", "add", "join", "stage", "depthwise", "grow"]),
+        )
+        if kind == "grow" and net.widths[x] <= 64:
+            made.append(net.concat(x, conv(x, 16)))
+            made.append(net.conv(net.preactivate(made[-1]), 32))
+        elif kind == "add":
             z = pick()
             made.append(net.add(conv(x, net.widths[z]), z))
         elif kind == "join" and net.widths[x] <= 64 and (other := pick()) != x:

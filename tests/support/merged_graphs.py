@@ -3,8 +3,6 @@
 import functools
 import random
 
-import numpy as np
-
 from tests.support.chain_graphs import Net
 
 SIZES = {"N": 2, "H": 8, "W": 12}
@@ -68,8 +66,7 @@ def transition(pool="kernel_shape = [2, 2], strides = [2, 2]", then="", filters=
     net = Net()
     x = net.stem(16)
     x = net.concat(x, net.conv(x, 16, 3))
-    vectors = [*((32,),) * 3, np.linspace(0.5, 2, 32).tolist()]
-    x = net.op("Relu", net.op("BatchNormalization", x, *map(net.constant, vectors)))
+    x = net.preactivate(x)
     x = net.op(f"AveragePool <{pool}>", net.conv(x, filters, then=then))
     return net.model(net.concat(x, net.conv(x, 16, 3)))
 

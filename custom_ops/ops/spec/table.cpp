@@ -51,6 +51,8 @@ Names prefixed(const std::string& prefix, Names names) {
     spec.attributes = spec.attributes + prefixed(prefix, attributes);
     if (!prefix.empty()) spec.attributes.push_back(prefix + "transient");
   }
+  spec.inputs = spec.inputs + std::vector{floats("input_scale"), floats("input_shift")};
+  spec.attributes = spec.attributes + activation("input_activation");
   return spec;
 }
 

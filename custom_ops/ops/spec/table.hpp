@@ -57,7 +57,7 @@ struct OpSpec {
 const std::vector<OpSpec>& op_table();
 
 // ConvChain has, for each of these prefixes in turn, kLinkInputs inputs after X, and one output.
-// The first is the last link's.
+// The first is the last link's, which also has the inputs after all those.
 inline constexpr const char* kLinkPrefixes[] = {"", "conv1_", "conv2_"};
 inline constexpr int kLinkInputs = 12;
 

@@ -2,6 +2,8 @@
 
 A dense chain has a body, which is 1x1. It has a head of any window before it, a 1x1 tail after it,
 or both. A mobile chain is a depthwise convolution, perhaps with its expansion, and its projection.
+A growth chain is DenseNet's: a head that adds a few channels to a tensor, and a 1x1 tail that reads
+them all through a BatchNorm and a clamp.
 """
 
 from collections.abc import Sequence
@@ -20,7 +22,7 @@ _TYPES = (FLOAT16, BFLOAT16, onnx.TensorProto.UINT8)
 _COMMON_ACTIVATIONS = (*schema.CLAMPS, "LeakyRelu", "Silu", "HardSwish", "Gelu")
 # A head's and a tail's sums stay in registers, and what the body loads stays in shared memory.
 _MOST_SUMS = 256
-_MOST_PROJECTED = 320
+_MOST_PROJECTED, _MOST_GROWTH = 320, 64
 _PIECE, _MOST_HELD_PIECES = 64, 8
 
 
@@ -57,6 +59,8 @@ def may_follow(maker: Node, reader: Node) -> bool:
 def takes(chain: Sequence[Node]) -> bool:
     """Each link is known to follow the one before it."""
     first, *rest = chain
+    if any(features(link).intersection(schema.PROLOGUE) for link in chain):
+        return len(chain) == 2 and _takes_growth(first, rest[0])
     if not _is_dense(first):
         return len(chain) == 2 and _takes_mobile(first, rest[0])
     has_head = not _shortcut(first) and _filters(first) <= _MOST_SUMS
@@ -86,6 +90,23 @@ def _takes_body(head: Node | None, body: Node, tails: Sequence[Node]) -> bool:
             and (is_planar or passed_on(body, tail) == read_channels(tail))
             for tail in tails
         )
+    )
+
+
+def _takes_growth(head: Node, tail: Node) -> bool:
+    return (
+        head.kind == tail.kind == schema.FUSED_CONV
+        and _is_dense(head)
+        and not features(head) & {"Z", "shortcut", *schema.PROLOGUE}
+        and not features(tail) & {"Z", "shortcut"}
+        and features(tail) >= {"input_scale", "input_shift"}
+        and tail.attrs.get("input_activation", "Identity") in schema.CLAMPS
+        and head.outputs[0].sole_reader is None
+        and len(head.outputs[0].shape or ()) <= 4
+        and written_channels(head).start >= read_channels(tail).start
+        and written_channels(head).stop == read_channels(tail).stop
+        and _filters(head) <= _MOST_GROWTH
+        and _filters(tail) <= _MOST_SUMS
     )
 
 

@@ -21,7 +21,7 @@ Chain = tuple[Node, ...]
 
 # Bounds the work for a result with many readers.
 _MOST_FOLLOWERS = 4
-_LINK_FEATURES = {"X", *schema.LINK_INPUTS, *schema.LINK_ATTRIBUTES}
+_LINK_FEATURES = {"X", *schema.LINK_INPUTS, *schema.LINK_ATTRIBUTES, *schema.PROLOGUE}
 
 
 @needs(types_are_final)
