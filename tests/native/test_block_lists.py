@@ -7,7 +7,7 @@ from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
 from tests.native.harness import open_session
 from tests.native.test_kernel_table import on_hopper
-from tests.support import block_graphs, quantized_graphs
+from tests.support import block_graphs, chain_graphs, quantized_graphs
 from tests.support.conv_cases import Case
 from tests.support.families import hold_to
 from tests.support.graphs import build, feeds
@@ -128,6 +128,23 @@ def test_the_optimizer_forms_only_blocks_that_some_kernel_runs(make, sizes):
     assert [block for block in blocks if not native.kernels(block)] == []
 
 
+@pytest.mark.parametrize("family", ["", "sm86"])
+def test_the_optimizer_forms_only_dense_chains_that_some_kernel_runs(family, monkeypatch):
+    hold_to(family, monkeypatch)
+    models = [(make(), "fp16") for make in chain_graphs.MODELS.values()]
+    launches = [
+        launch
+        for model in [*models, (chain_graphs.exact_bottlenecks(), "keep")]
+        for launch in traced(*model)
+    ]
+    chains = {launch.blocks[0] for launch in launches if launch.op == "ConvChain"}
+    dense = [chain for chain in chains if "groups=" not in chain]
+    if family or not on_hopper():
+        dense = [chain for chain in dense if "input_affine" not in chain]
+    assert len(dense) > 10
+    assert [chain for chain in dense if not native.kernels(chain)] == []
+
+
 @pytest.mark.parametrize("family", ["", "sm86", "sm75"])
 def test_some_kernel_runs_an_8_bit_shortcut(family, monkeypatch):
     hold_to(family, monkeypatch)
@@ -141,7 +158,9 @@ def test_some_kernel_runs_an_8_bit_shortcut(family, monkeypatch):
 def test_8_bit_groups_are_merged_unless_the_depthwise_kernel_takes_them(kernel, stride, dilation):
     steps = {"strides": [stride] * 2, "dilations": [dilation] * 2}
     model = quantized_graphs.exact_layer((56, 56), 32, 32, kernel, 0, group=32, **steps)
-    problem = next(each.problem for each in traced(model, "int8") if each.op == "QuantizedConv")
+    problem = next(
+        each.problem for each in traced(model, "int8") if "type=i8" in (each.problem or "")
+    )
     best = native.kernels(problem)[0].name
     assert "_i8_" in best
     assert ("depthwise" in best) == (
