@@ -34,7 +34,8 @@ def main() -> None:
     photos = [photo(path) for path in sorted(parser.parse_args().folder.iterdir())]
     network = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
     example, file = torch.from_numpy(photos[0]["x"]), io.BytesIO()
-    torch.onnx.export(network.eval(), (example,), file, dynamo=False, input_names=["x"])
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    torch.onnx.export(network.eval(), (example,), file, dynamo=False, **options)
     model = onnx.load_from_string(file.getvalue())
     result = onnxfuse.optimize(model, precision="int8", calibration=photos[::5])
     del photos[::5]

@@ -100,9 +100,11 @@ def left_over(model: onnx.ModelProto) -> int:
 
 def check(job: tuple[Path, str], folder: Path, options: argparse.Namespace) -> list[list[str]]:
     path, rows = quantized(*job, folder), []
+    verified = None
     for precision in options.precisions:
         result = onnxfuse.optimize(path, precision=precision)
-        parity = onnxfuse.verify(path, result.model, device=options.device)
+        if result.model != verified:
+            parity = onnxfuse.verify(path, verified := result.model, device=options.device)
         on_bytes = any("_i8_" in kernel for kernel in parity.kernels)
         ran = options.device == "cpu" or on_bytes == bool(result.report.quantized_convs)
         if not parity.passed:
@@ -113,7 +115,7 @@ def check(job: tuple[Path, str], folder: Path, options: argparse.Namespace) -> l
                 *(job[0].stem, job[1], precision),
                 f"{result.report.quantized_convs} of {result.report.convs}",
                 str(left_over(result.model)),
-                parity.status if ran else "other kernels ran",
+                parity.status if ran or not parity.passed else "other kernels ran",
                 str(len(parity.quantized)),
                 f"{worst:.0%}",
             ]

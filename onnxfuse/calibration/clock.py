@@ -1,9 +1,11 @@
 """How long a quantized layer takes, on bytes and in float16."""
 
+import contextlib
 from typing import Any
 
 from onnxfuse.analysis.channel_groups import is_depthwise
 from onnxfuse.analysis.features import weight_shape
+from onnxfuse.errors import OnnxfuseError
 from onnxfuse.passes.quantized.layers import Layer
 from onnxfuse.passes.quantized.weights import groups_to_merge, padded
 from onnxfuse.runtime import native
@@ -63,7 +65,9 @@ class Clock:
         """Of the kernel that the planner would choose."""
         problem = " ".join(f"{name}={value}" for name, value in fields.items())
         if problem not in self._times:
-            measured = native.measure(problem) if self._measures else []
+            measured = []
+            with contextlib.suppress(OnnxfuseError):  # The layer may not fit the GPU's memory.
+                measured = native.measure(problem) if self._measures else []
             times = [each.microseconds for each in measured if each.correct]
             self._times[problem] = (
                 times[0] if times else native.candidates(problem)[0].predicted or 0

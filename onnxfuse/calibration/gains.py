@@ -31,6 +31,8 @@ _OPEN_SIZE, _OPEN_ELEMENTS, _LARGEST_BATCH = 224, 32 * 3 * 224 * 224, 256
 # Times are good to some percent, and floats lose nothing, so a near tie goes to them: in a
 # layer, and again in the whole model.
 _MARGIN = 1.03
+# Float16 holds the values of such grids, to a sixteenth of a step. Others must stay on bytes.
+_FINEST_STEP, _COARSEST_STEP, _NEVER = 2.0**-20, 2.0**8, 1e9
 _ACTIVATIONS = ("Clip", "HardSwish", "LeakyRelu", "Mul", "Relu")
 
 
@@ -140,8 +142,11 @@ class _Part:
 
     def _on_floats(self, layer: Layer, clock: Clock) -> float:
         """The float epilogue has two activations, of which one follows the residual."""
-        overflows = self._steps(layer) > (2 if layer.residual is None else 1)
-        return clock.on_floats(layer) + overflows * clock.moving(4 * _elements(layer.output))
+        grids = filter(None, map(self._grids.get, (layer.conv.inputs[0], layer.output)))
+        if not all(_FINEST_STEP <= grid.scale <= _COARSEST_STEP for grid in grids):
+            return _NEVER
+        needs_pass = self._steps(layer) > (2 if layer.residual is None else 1)
+        return clock.on_floats(layer) + needs_pass * clock.moving(4 * _elements(layer.output))
 
     def _steps(self, layer: Layer) -> int:
         """The activations and clamps ahead of the residual."""

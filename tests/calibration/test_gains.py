@@ -11,7 +11,7 @@ from onnxfuse.calibration import clock
 from onnxfuse.calibration.cut import BYTES, FLOATS, Cut
 from onnxfuse.calibration.gains import NO_GAIN
 from onnxfuse.runtime import native
-from tests.support.graphs import feeds
+from tests.support.graphs import build, feeds
 from tests.support.quantized_graphs import mixed, through_quantizer
 
 SMALL = {"n": 1, "h": 8, "w": 8}
@@ -88,6 +88,24 @@ def test_calibration_times_its_layers_on_the_gpu():
     result = onnxfuse.optimize(model, precision="int8", calibration=data, shapes=SERVED)
     assert f"timed on {native.info().device.name}, at x 32x3x56x56" in str(result.report)
     assert result.report.quantized_convs + len(idle(result)) == 5
+
+
+@pytest.mark.usefixtures("estimated")
+@pytest.mark.parametrize("size", [1e6, 1e-7])
+def test_values_that_float16_cannot_hold_stay_on_bytes(size):
+    body = "a = Conv (x, stem) wide = Conv (a, up) y = Conv (wide, down)"
+    rng = np.random.default_rng(0)
+    up, down = rng.standard_normal((2, 16, 16, 1, 1), np.float32)
+
+    def on_bytes(size):
+        weights = {"stem": (16, 16, 1, 1), "up": up * size, "down": down / size}
+        model = through_quantizer(build(body, "float[1,16,6,7] x", **weights), "default")
+        result = onnxfuse.optimize(model)
+        assert onnxfuse.verify(model, result.model, inputs=feeds(model), device="cpu").passed
+        return result.report.quantized_convs
+
+    assert on_bytes(1.0) == 0
+    assert on_bytes(size) >= 2
 
 
 def test_without_the_library_every_layer_is_on_bytes(monkeypatch, tmp_path):
