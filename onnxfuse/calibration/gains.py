@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from onnxfuse.analysis.chains import Residual, Step, match_step
 from onnxfuse.analysis.channel_groups import is_depthwise
 from onnxfuse.analysis.convs import is_stem
 from onnxfuse.analysis.features import weight_shape
@@ -136,6 +137,11 @@ class _Part:
         kinds = {node.kind for tensor in self._spread(y) for node in tensor.readers}
         if y not in self._readers and schema.CHANNEL_CONCAT in kinds:  # Only bytes go in place.
             time += clock.moving(4 * _elements(y))
+        step = match_step(y, y.readers[0]) if y.readers else None
+        nodes = step.nodes if isinstance(step, Step) else ()
+        if nodes and y.may_disappear_into(nodes) and self._absorbed.isdisjoint(nodes):
+            # Only a float epilogue takes this step, as it does a residual that is not quantized.
+            time += clock.moving((6 if isinstance(step, Residual) else 4) * _elements(y))
         if schema.GLOBAL_POOL in kinds and is_depthwise(conv) and self._steps(layer) <= 1:
             time += clock.moving(2 * _elements(y))  # The float kernel also makes its gate.
         return time

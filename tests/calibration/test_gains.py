@@ -11,7 +11,7 @@ from onnxfuse.calibration import clock
 from onnxfuse.calibration.cut import BYTES, FLOATS, Cut
 from onnxfuse.calibration.gains import NO_GAIN
 from onnxfuse.runtime import native
-from tests.support.graphs import build, feeds
+from tests.support.graphs import build, feeds, run
 from tests.support.quantized_graphs import mixed, through_quantizer
 
 SMALL = {"n": 1, "h": 8, "w": 8}
@@ -101,7 +101,8 @@ def test_values_that_float16_cannot_hold_stay_on_bytes(size):
         weights = {"stem": (16, 16, 1, 1), "up": up * size, "down": down / size}
         model = through_quantizer(build(body, "float[1,16,6,7] x", **weights), "default")
         result = onnxfuse.optimize(model)
-        assert onnxfuse.verify(model, result.model, inputs=feeds(model), device="cpu").passed
+        [found], [wanted] = (run(each, feeds(model)) for each in (result.model, model))
+        assert np.linalg.norm(found - wanted) < 0.03 * np.linalg.norm(wanted)
         return result.report.quantized_convs
 
     assert on_bytes(1.0) == 0
