@@ -76,10 +76,12 @@ def test_a_random_network_keeps_its_result(seed):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_apart_launches_what_the_links_would(name, monkeypatch):
-    hold_to("sm75", monkeypatch)
+def test_apart_launches_what_the_links_would(name):
     model = MODELS[name]()
     fused, inputs = onnxfuse.optimize(model, precision="fp16").model, feeds(model, SIZES)
+    for _ in range(2):  # What is left of a chain of three is a chain too.
+        problems = (launch.problem or "" for launch in run_on_gpu(fused, inputs)[1])
+        fused = with_records(fused, {text: native.APART for text in problems if " then " in text})
     runs = [run_on_gpu(each, inputs) for each in (fused, unchained(fused))]
     chained, plain = (sorted((x.kernel, x.problem or "") for x in each[1]) for each in runs)
     assert chained == plain
@@ -92,6 +94,6 @@ def test_a_chain_has_parity_and_can_be_tuned(name):
     inputs = feeds(model, SIZES)
     tuned = onnxfuse.tune(onnxfuse.optimize(model, precision="fp16").model, inputs=inputs)
     assert any(" then " in choice.problem for choice in tuned.choices)
-    assert [choice.rejected for choice in tuned.choices if choice.rejected] == []
+    assert not (wrong := [choice for choice in tuned.choices if choice.rejected]), str(wrong)
     result = onnxfuse.verify(model, tuned.model, inputs=inputs, device="cuda", layers=True)
     assert result.passed and result.kernels and result.layers.first_divergence is None, result
