@@ -50,7 +50,7 @@ class FloatLayer:
 
 
 class ByteLayer:
-    POISON = 201
+    POISON = 101
 
     def __init__(self, case, seed):
         self.case, self.type = case, np.float16 if case.halves else np.uint8

@@ -46,7 +46,7 @@ Layer layer_of(const Step& step, bool stored, const Layer& before) {
           .pieces = int(ceil_div<int64_t>(step.layer.filters, kPiece)),
           .first_factors = before.first_factors + before.pieces,
           .stored = stored,
-          .adds = step.layer.epilogue.residual != Residual::kNone};
+          .loads = step.layer.epilogue.residual != Residual::kNone && !step.wiring.residual};
 }
 
 // Of two links, the first is the body if its input and the second's sums fit on the chip.
@@ -159,7 +159,7 @@ double epilogue_work(const Form& form, const SumTerms& terms, const Pricing& pri
   for (const Layer* layer : {&p.head, &p.body, &p.tail, &p.shortcut})
     work += layer->pieces * kPiece *
             (1 + price[terms.curved] * !layer->out.activations[0].is_clamp() +
-             price[terms.residual] * layer->adds + price[terms.stored] * layer->stored);
+             price[terms.residual] * layer->loads + price[terms.stored] * layer->stored);
   return work;
 }
 

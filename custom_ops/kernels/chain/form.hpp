@@ -39,7 +39,11 @@ struct Form {
 
   // The step whose rows the tiles are cut from.
   const Step& walked() const { return head ? head->step : body.step; }
-  int factor_pieces() const { return layers.shortcut.first_factors + layers.shortcut.pieces; }
+  // With the margin that a whole tail's sums start from.
+  int factor_pieces() const {
+    return layers.tail.first_factors +
+           std::max(layers.tail.pieces + layers.shortcut.pieces, kMostColumns / kPiece);
+  }
   // Those of the head's result, and of the body's, that the next layer multiplies.
   int near_body_pieces() const { return passed_on(layers.head); }
   int near_tail_pieces() const { return passed_on(layers.body); }

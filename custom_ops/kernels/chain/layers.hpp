@@ -29,7 +29,7 @@ struct Layer {
   ByteStage bytes;
   int pieces;  // 0 for a layer that the chain lacks
   int first_factors;
-  int stored, adds;
+  int stored, loads;         // the latter a residual
   int first_read, end_read;  // the filters that the next layer reads
 
   ONNXFUSE_PORTABLE bool passes_on(int piece) const {
@@ -45,6 +45,7 @@ struct Layers {
   int held_pieces, shortcut_pieces;  // the latter are the first of the former
   int far_tail_pieces;
   int constant_weights;
+  int slots = 1;  // or 2: pieces of a residual that are under way at once
 };
 
 }  // namespace onnxfuse::chain

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "kernels/chain/layers.hpp"
-#include "kernels/device/mma.cuh"
 #include "kernels/device/swizzle.hpp"
-#include "kernels/epilogue/quantized.cuh"
+#include "kernels/gemm/pipeline/tile.cuh"
 
 namespace onnxfuse::chain {
+
+using sm80_gemm::shared_at;
 
 template <class T> using Piece = Accumulator<T, 1, kPiece>;
 template <class T> constexpr int kPieceBytes = kPiece * sizeof(T);  // of one pixel
@@ -17,13 +18,22 @@ template <class T> struct Rows {
   static constexpr bool kBytes = sizeof(T) == 1;
   static constexpr int kChunks = Piece<T>::kChunks, kRuns = 2 * kChunks;
   static constexpr int kFactorUnits = factor_bytes(sizeof(T)) / 16;
+  static constexpr int kSlotBytes = kWarpRows * kPieceBytes<T>;
   using Runs = uint4[kRuns];  // a finished piece; run i is chunk i / 2 of row i % 2
   using Factors = quantized::SharedFactors<Piece<T>>;
 
   const Layers& p;
-  uint4* const factors;  // the block's
-  uint4* const slots;    // the warp's: a piece of the residual, and then of the result
   int pixels[2];
+
+  // The factors are the block's. Each of a warp's slots holds a piece of the residual, and then of
+  // the result. Both are offsets in shared memory.
+  __device__ __forceinline__ Rows(const Layers& p, int factors, int slots, int warp)
+      : p(p), factors_(factors) {
+    const int first = slots + warp * p.slots * kSlotBytes;
+    own_slot_ = opaque(first + slot_of(lane()) * 16);
+    turned_row_ =
+        opaque(first + (lane() / 8 % 2 * 32 + slot_of(lane() % 8 * 4 + lane() / 16)) * 16);
+  }
 
   // Starts this warp's share of the copies of every layer's factors.
   __device__ __forceinline__ void fetch_factors(int warp, int warps) const {
@@ -44,47 +54,64 @@ template <class T> struct Rows {
 
   // Brings whole rows of a residual into L2, from where each piece is then quick to copy.
   __device__ __forceinline__ void prefetch(const Layer& layer) const {
-    if (!layer.adds || !layer.out.residual) return;
+    if (!layer.loads) return;
     const int pixel = lane() % 2 ? pixels[1] : pixels[0];
     const T* const row =
         static_cast<const T*>(layer.out.residual) + int64_t{pixel} * layer.out.residual_pitch;
     constexpr int kLine = 128 / sizeof(T);
 #pragma unroll 1
-    for (int at = lane() % 4 / 2 * kLine; at < layer.out.filters && pixel >= 0; at += 2 * kLine)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
+    for (int first = 0; first < layer.out.filters; first += 2 * kLine)
+      if (const int at = first + lane() % 4 / 2 * kLine; at < layer.out.filters && pixel >= 0)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
   }
 
-  // Starts to copy a piece of the residual to the slots.
+  // Starts to copy a piece of the residual to its slot.
   __device__ __forceinline__ void request(const Layer& layer, int piece) const {
-    if (!layer.adds || !layer.out.residual || piece >= layer.pieces) return;
-    Piece<T> place;
-    aim(place, layer, piece);
-    place.prefetch_residual(layer.out, own_slots());
+    if (!layer.loads) return;
+    if (piece < layer.pieces) {
+      CopyBatch<kRuns> batch;
+      each_run(layer, piece, layer.out.residual, layer.out.residual_pitch,
+               [&](int i, char* from, bool exists) {
+                 batch.start(i, {own_slots(piece) + i * 32, from, exists});
+               });
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) batch.land(i, own_slots(piece) + i * 32);
+    }
+    commit_copies();
+  }
+
+  // Fills every slot.
+  __device__ __forceinline__ void begin(const Layer& layer) const {
+#pragma unroll 1
+    for (int piece = 0; piece < p.slots; ++piece) request(layer, piece);
   }
 
   // At the start of a tile.
   __device__ __forceinline__ void request_first() const {
-    if (p.head.adds)
-      request(p.head, 0);
+    if (p.head.loads)
+      begin(p.head);
     else
-      request(p.body, 0);
+      begin(p.body);
     prefetch(p.head), prefetch(p.body), prefetch(p.tail);
   }
 
-  // Sums from a piece's first filter on.
-  template <class Sums>
-  __device__ __forceinline__ void start(Sums& sums, const Layer& layer, int piece = 0) const {
-    sums.start(0, layer.pieces > piece ? (layer.pieces - piece) * kPiece : 0,
-               kBytes ? nullptr : factors_of(layer, piece).table);
+  // Sums from a piece's first filter on. Those past the layer's last piece mean nothing.
+  template <int kColumns>
+  __device__ __forceinline__ void start(Accumulator<T, 1, kColumns>& sums, const Layer& layer,
+                                        int piece = 0) const {
+    const uint4* const biases = factors_of(layer, piece).table;
+    __builtin_assume(biases != nullptr);
+    sums.start(0, kColumns, kBytes ? nullptr : biases);
   }
 
   __device__ __forceinline__ void finish(Piece<T>& sums, const Layer& layer, int piece,
                                          Runs& runs) const {
-    aim(sums, layer, piece);
+    await_copies<1>(layer.loads), await_copies<0>(layer.loads && p.slots == 1);
     if constexpr (kBytes) {
-      if (layer.adds) await_copies<0>();
-      quantized::finish<true>(sums, layer.out, layer.bytes, factors_of(layer, piece), own_slots(),
-                              [&](const auto& results) {
+      sums.pixels[0] = pixels[0], sums.pixels[1] = pixels[1];
+      sums.first_filter = filter_of(piece, 0), sums.end_filter = layer.out.filters;
+      quantized::finish<true>(sums, layer.out, layer.bytes, factors_of(layer, piece),
+                              own_slots(piece), [&](const auto& results) {
                                 if (results.has(ByteStage::kHalves))
                                   results.store_halves(layer.out);
 #pragma unroll
@@ -95,25 +122,33 @@ template <class T> struct Rows {
                               });
     } else {
       typename Piece<T>::Words words;
-      sums.finish_common(layer.out, layer.adds ? own_slots() : nullptr, words);
+      common::activate<T>(layer.out.common, sums.sums[0]);
+      if (layer.loads) {
+#pragma unroll
+        for (int i = 0; i < kRuns; ++i) {
+          const auto z = own_slots(piece)[i * 32];
+#pragma unroll
+          for (int j = 0; j < Piece<T>::kRun; ++j) sums.at(i % 2, i / 2, j) += z[j];
+        }
+      }
+      common::round<T>(layer.out.common, sums.sums[0], words);
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) runs[i] = Piece<T>::run_of(words, i % 2, i / 2);
     }
   }
 
   __device__ __forceinline__ void keep_shortcut(Piece<T>& sums, int piece) const {
-    quantized::keep_shortcut(sums, p.shortcut.bytes, factors_of(p.shortcut, piece), own_slots());
+    quantized::keep_shortcut(sums, p.shortcut.bytes, factors_of(p.shortcut, piece),
+                             own_slots(piece));
   }
 
   __device__ __forceinline__ void store(const Layer& layer, int piece, const Runs& runs) const {
     if (!layer.stored || (kBytes && layer.bytes.parts & ByteStage::kHalves)) return;
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const int filter = filter_of(piece, i), pixel = pixels[i % 2];
-      char* const to = reinterpret_cast<char*>(output_at<T>(layer.out, pixel, filter_of(piece, 0)));
-      quantized::store_if(pixel >= 0 && filter < layer.out.filters, to + i / 2 * 64,
-                          Vector<uint32_t, 4>{runs[i].x, runs[i].y, runs[i].z, runs[i].w});
-    }
+    each_run(layer, piece, layer.out.output, layer.out.output_pitch,
+             [&](int i, char* to, bool exists) {
+               quantized::store_if(exists, to,
+                                   Vector<uint32_t, 4>{runs[i].x, runs[i].y, runs[i].z, runs[i].w});
+             });
   }
 
   // Writes run i to `place_of(i)` for the next layer. A filter that it does not read has zero
@@ -133,13 +168,12 @@ template <class T> struct Rows {
 
   // Through the slots, from the layout of results to that of inputs.
   __device__ __forceinline__ void turn(int piece, const Runs& runs, Operands<T>& operands) const {
-    pass_on(p.body, piece, runs, [&](int i) { return slots + slot_of(lane()) + i * 32; });
+    pass_on(p.body, piece, runs,
+            [&](int i) { return reinterpret_cast<uint4*>(own_slots(piece)) + i * 32; });
     __syncwarp();
 #pragma unroll
     for (int k = 0; k < kProducts<T>; ++k)
-      load_matrices(slots + (k / 2 * 2 + lane() / 8 % 2) * 32 +
-                        (slot_of(lane() % 8 * 4 + lane() / 16) ^ k % 2 * 2),
-                    operands[k]);
+      load_matrices(in_slot(piece, turned_row_ ^ k % 2 * 32) + k / 2 * 1024, operands[k]);
     __syncwarp();
   }
 
@@ -160,7 +194,7 @@ template <class T> struct Rows {
       });
       Runs runs;
       finish(sums, layer, piece, runs);
-      if (kColumns > kPiece) request(layer, piece + 1);
+      if (kColumns > kPiece) request(layer, piece + p.slots);
       pass(piece, runs);
       store(layer, piece, runs);
     }
@@ -180,10 +214,10 @@ template <class T> struct Rows {
     finish_whole(head, p.head, [&](int piece, const Runs& runs) {
       pass_on(p.head, piece, runs, [&](int i) { return place_in(rows_of(piece), i); });
     });
-    if (p.head.adds) request(p.body, 0);
+    if (p.head.loads) begin(p.body);
   }
 
-  // The body's first piece of the residual must have been requested. Products may be under way
+  // The body must have been begun. Products may be under way
   // until the engine is told to finish them.
   template <int kLast, class Engine>
   __device__ __forceinline__ void run_body_and_tail(Engine& engine) const {
@@ -214,10 +248,10 @@ template <class T> struct Rows {
         turn(piece, runs, operands);
       else
         memset(operands, 0, sizeof operands);  // which frees their registers until here
-      request(p.body, piece + 1);
+      request(p.body, piece + p.slots);
       store(p.body, piece, runs);
     }
-    request(p.tail, 0);
+    begin(p.tail);
     engine.multiply_far_tail(tail.sums);
     if (p.tail.pieces) finish_whole(tail, p.tail, [](int, const Runs&) {});
   }
@@ -228,22 +262,44 @@ template <class T> struct Rows {
   // Spreads the same run of eight rows over all the banks.
   static __device__ __forceinline__ int slot_of(int lane) { return lane ^ lane >> 3; }
 
-  __device__ __forceinline__ auto* own_slots() const {
-    return reinterpret_cast<typename Piece<T>::Run*>(slots + slot_of(lane()));
+  __device__ __forceinline__ char* in_slot(int piece, int offset) const {
+    return shared_at(offset + (piece & (p.slots - 1)) * kSlotBytes);
+  }
+
+  __device__ __forceinline__ auto* own_slots(int piece) const {
+    return reinterpret_cast<typename Piece<T>::Run*>(in_slot(piece, own_slot_));
   }
 
   __device__ __forceinline__ Factors factors_of(const Layer& layer, int piece) const {
-    return {factors + (layer.first_factors + piece) * kFactorUnits};
+    return {reinterpret_cast<uint4*>(shared_at(factors_)) +
+            (layer.first_factors + piece) * kFactorUnits};
   }
 
   static __device__ __forceinline__ int filter_of(int piece, int run) {
     return piece * kPiece + run / 2 * Piece<T>::kChunk + lane() % 4 * Piece<T>::kRun;
   }
 
-  __device__ __forceinline__ void aim(Piece<T>& sums, const Layer& layer, int piece) const {
-    sums.pixels[0] = pixels[0], sums.pixels[1] = pixels[1];
-    sums.first_filter = filter_of(piece, 0), sums.end_filter = layer.out.filters;
+  // Calls visit(i, address, exists) for each run of a piece of a tensor.
+  template <class Visit>
+  __device__ __forceinline__ void each_run(const Layer& layer, int piece, const void* tensor,
+                                           unsigned pitch, Visit visit) const {
+    const unsigned filter = filter_of(piece, 0);
+    char* const first =
+        const_cast<char*>(static_cast<const char*>(tensor)) + filter * unsigned{sizeof(T)};
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      char* at;  // in one instruction, which the optimizer would take apart
+      asm("mad.wide.u32 %0, %1, %2, %3;"
+          : "=l"(at)
+          : "r"(pixels[row]), "r"(pitch * unsigned{sizeof(T)}), "l"(first));
+#pragma unroll
+      for (int i = row; i < kRuns; i += 2)
+        visit(i, at + i / 2 * 64, pixels[row] >= 0 && filter_of(piece, i) < layer.out.filters);
+    }
   }
+
+  const int factors_;
+  int own_slot_, turned_row_;
 };
 
 }  // namespace onnxfuse::chain

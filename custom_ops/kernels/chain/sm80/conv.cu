@@ -205,9 +205,7 @@ __global__ __launch_bounds__(most_threads(kLast, kTuring),
   const chain::Layers& p = params.layers;
   release_next_kernel();
   const sm80_gemm::Place place(params.head, blockIdx.x, kRows, kFirst, false);
-  Rows rows{
-      p, reinterpret_cast<uint4*>(shared_at(params.factors_offset)),
-      reinterpret_cast<uint4*>(shared_at(params.slots_offset)) + S::warp() * Rows::kRuns * 32};
+  Rows rows(p, params.factors_offset, params.slots_offset, S::warp());
   sm80_gemm::find_pixels<S>(params.head, place, params.halo && params.head.scatters, false,
                             rows.pixels);
   wait_for_inputs();

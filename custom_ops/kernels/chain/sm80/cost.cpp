@@ -59,7 +59,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double latency = head_steps * step(head_weights, kWarpHeadStep, head.stages) +
                          steps * step(weights, kWarpStep, plan.stages - 1) +
                          sums * price[kWarpSum] +
-                         layers.body.adds * layers.body.pieces * price[kResidualLatency] +
+                         layers.body.loads * layers.body.pieces * price[kResidualLatency] +
                          price[kBlockLatency] + form.head.has_value() * price[kHeadLatency];
   const auto wave = [&](int blocks) { return blocks ? overlapped(blocks * work, latency) : 0; };
   const int share = ceil_div(plan.head.blocks, price.device.multiprocessors);

@@ -69,7 +69,9 @@ void run(const Variant& variant, Schedule& plan, const Block&, const Queue& queu
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
   const std::optional<chain::Form> form =
       chain::form_of(block, kWidths, {variant.head_columns, variant.tail_columns});
-  if (!form) return {};
+  const auto is_strided = [](const Axis& axis) { return axis.stride > 1; };
+  if (!form || (variant.halo && std::ranges::any_of(form->walked().layer.axes, is_strided)))
+    return {};
   const chain::Layers& layers = form->layers;
   const bool turing = family_of(device) == Family::kSm75;
   const int size = size_of(variant.type), piece_bytes = variant.rows * kPiece * size;

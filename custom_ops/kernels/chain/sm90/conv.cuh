@@ -45,12 +45,9 @@ template <class T, int kLast> struct Engine {
 
   __device__ __forceinline__ void multiply_operands(TailSums& tail,
                                                     const chain::Operands<T>& operands) {
-    const uint32_t b = ring.weights_at(ring.weight.stage);
-    ring.step<kProducts<T>>(
-        [&](int k) {
-          Wgmma<T, kLast>::from_registers(tail[0], operands[k], kLayout | (b + 2 * k));
-        },
-        [] {});
+    step([&](int k, uint32_t b) {
+      Wgmma<T, kLast>::from_registers(tail[0], operands[k], kLayout | b);
+    });
   }
 
   __device__ __forceinline__ void multiply_shortcut(PieceSums& sums) {
@@ -59,9 +56,18 @@ template <class T, int kLast> struct Engine {
 
   __device__ __forceinline__ void multiply_body(PieceSums& sums) {
     multiply_held(sums, sizeof(T) == 1 ? p.shortcut_pieces : 0, p.held_pieces);
+    const int first_made = unsigned(p.head.first_read) / kPiece;
+    uint32_t a = shared_address(made(first_made)) / 16;
 #pragma unroll 1
-    for (int piece = p.head.first_read / kPiece; piece * kPiece < p.head.end_read; ++piece)
-      multiply<kPiece>(sums, made(piece), [] {});
+    for (int piece = first_made; piece * kPiece < p.head.end_read; ++piece, a += kBlockBytes / 16)
+      multiply<kPiece>(sums, a);
+  }
+
+  __device__ __forceinline__ void await_held() const {
+    RingPosition at = ring.input;
+#pragma unroll 1
+    for (int piece = 0; piece < p.held_pieces; ++piece, at.advance(ring.rings.input_stages))
+      ring.shared.input_full[at.stage].wait(at.phase);
   }
 
   // It also lets the body's stages go.
@@ -76,37 +82,66 @@ template <class T, int kLast> struct Engine {
 #pragma unroll 1
     for (int piece = 0; piece < p.far_tail_pieces; ++piece) {
       ring.await_input();
-      multiply<kLast>(tail, rows_in(ring.input.stage), [&] { ring.next_input(); });
+      multiply<kLast>(tail, rows_in(ring.input.stage));
+      ring.release(ring.held_input);
+      ring.next_input();
     }
     ring.drain(tail);
   }
 
  private:
-  __device__ __forceinline__ const char* rows_in(int stage) const {
-    return ring.shared.inputs + stage * ring.rings.input_stage_bytes + warpgroup * kBlockBytes;
+  // In units of 16 bytes, as descriptors count.
+  __device__ __forceinline__ uint32_t rows_in(int stage) const {
+    return shared_address(ring.shared.inputs + warpgroup * kBlockBytes) / 16 +
+           stage * (ring.rings.input_stage_bytes >> 4);
   }
 
   __device__ __forceinline__ void multiply_held(PieceSums& sums, int begin, int end) {
+    const int stages = ring.rings.input_stages, first = ring.input.stage;
 #pragma unroll 1
-    for (int piece = begin; piece < end; ++piece) {
-      RingPosition at = ring.input;
-      at.skip({piece, 0}, ring.rings.input_stages);
-      ring.shared.input_full[at.stage].wait(at.phase);
-      multiply<kPiece>(sums, rows_in(at.stage), [] {});
-    }
+    for (int stage = first + begin; stage < first + end; ++stage)
+      multiply<kPiece>(sums, rows_in(stage < stages ? stage : stage - stages));
   }
 
-  template <int kWidth, class Advance>
-  __device__ __forceinline__ void multiply(SumOf<T> (&sums)[1][kWidth / 2], const char* rows,
-                                           Advance advance) {
-    const uint32_t a = shared_address(rows) / 16, b = ring.weights_at(ring.weight.stage);
-    ring.step<kProducts<T>>(
-        [&](int k) {
-          Wgmma<T, kWidth>::from_shared(sums[0], kLayout | (a + 2 * k), kLayout | (b + 2 * k));
-        },
-        advance);
+  template <int kWidth>
+  __device__ __forceinline__ void multiply(SumOf<T> (&sums)[1][kWidth / 2], uint32_t a) {
+    step([&](int k, uint32_t b) {
+      Wgmma<T, kWidth>::from_shared(sums[0], kLayout | (a + 2 * k), kLayout | b);
+    });
+  }
+
+  // Consumer::step() in fewer instructions. Other warpgroups fill the tensor cores' gaps here.
+  template <class Issue> __device__ __forceinline__ void step(Issue issue) {
+    const uint32_t b = ring.weights_at(ring.weight.stage);
+    ring.await_weights();
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int k = 0; k < kProducts<T>; ++k) issue(k, b + 2 * k);
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    ring.release(std::exchange(ring.held_weight, ring.shared.weight_empty + ring.weight.stage));
+    ring.weight.advance(ring.rings.weight_stages);
   }
 };
+
+// A head whose weights stay in shared memory waits for them once, and then needs no barriers.
+__device__ __forceinline__ void await_resident(const sm90::Params& p, const Shared& shared) {
+#pragma unroll 1
+  for (int step = 0; p.resident_products && step < p.copies * p.steps_per_copy; ++step)
+    shared.weight_full[step].wait(0);
+}
+
+template <class Mainloop>
+__device__ __forceinline__ void multiply_head(Mainloop& mainloop, typename Mainloop::Sums& sums) {
+  const sm90::Params& p = mainloop.p;
+  if (p.resident_products == 4)
+    mainloop.template multiply_resident<4>(sums, [] {});
+  else if (p.resident_products == 2)
+    mainloop.template multiply_resident<2>(sums, [] {});
+  else
+    return mainloop.multiply(sums, [] {});
+  mainloop.weight.stage = p.copies * p.steps_per_copy;
+}
 
 template <class T, int kFirst, int kLast>
 __device__ __forceinline__ void consume(const Params& params, const Shared& shared,
@@ -117,14 +152,14 @@ __device__ __forceinline__ void consume(const Params& params, const Shared& shar
   const int warpgroup = warp / 4, lane = threadIdx.x % 32;
   sm90::Mainloop<T, 1, kFirst> mainloop{{walk, shared}, walk, share, warpgroup * 64};
   Engine<T, kLast> engine{p, mainloop, warpgroup};
-  Rows rows{p, reinterpret_cast<uint4*>(shared.affine),
-            reinterpret_cast<uint4*>(shared.residuals) + warp * Rows::kRuns * 32};
+  Rows rows(p, walk.affine_offset, walk.residuals_offset, warp);
   const auto synchronize = [&] { cutlass::arch::NamedBarrier::sync(128, 1 + warpgroup); };
 
   if (!p.constant_weights) wait_for_inputs();
   rows.fetch_factors(warp, 4 * walk.warpgroups);
   commit_copies(), await_copies<0>();
   cutlass::arch::NamedBarrier::sync(128 * walk.warpgroups, 0);
+  await_resident(walk, shared);
   wait_for_inputs();
 
 #pragma unroll 1
@@ -135,7 +170,7 @@ __device__ __forceinline__ void consume(const Params& params, const Shared& shar
     if (p.head.pieces) {
       Accumulator<T, 1, kFirst> head;
       rows.start(head, p.head);
-      mainloop.multiply(head.sums, [] {});
+      multiply_head(mainloop, head.sums);
       synchronize();  // after the last tile's products on the same memory
       rows.finish_head(head, [&](int piece) {
         return engine.made(piece) + warp % 4 * chain::kWarpRows * kPieceBytes<T>;
@@ -143,6 +178,7 @@ __device__ __forceinline__ void consume(const Params& params, const Shared& shar
       cutlass::arch::fence_view_async_shared();
       synchronize();
     }
+    engine.await_held();
     rows.template run_body_and_tail<kLast>(engine);
   }
 }

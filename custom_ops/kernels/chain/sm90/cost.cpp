@@ -124,7 +124,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double way =
       overlapped(issue, waits) + price[kSum] * sums + price[kTileLatency] +
       form.head.has_value() * price[kHeadLatency] +
-      layers.body.pieces * (price[kPieceLatency] + layers.body.adds * price[kResidualLatency]);
+      layers.body.pieces * (price[kPieceLatency] + layers.body.loads * price[kResidualLatency]);
   const double tile = overlapped(way, warpgroups * (products + price[kBusySum] * sums), loads);
   return price[kStart] + price[kWarpgroupStart] * warpgroups +
          overlapped(from_clocks(ceil_div(plan.tiles, plan.blocks) * tile, price),

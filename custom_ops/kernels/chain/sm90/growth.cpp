@@ -11,7 +11,7 @@ namespace {
 using chain::kPiece;
 
 constexpr int kRowBytes = 128, kAffineBytes = 2 * kPiece * sizeof(float);
-constexpr int kHeadInputBytes = 48 << 10, kStreamedHeadStages = 8;
+constexpr int kHeadInputBytes = 48 << 10, kStreamedHeadStages = 8, kFewestHeadStages = 5;
 constexpr int kFewestTailStages = 3;
 
 bool suits(const Variant& variant, const ConvProblem& head, const ConvProblem& tail,
@@ -60,7 +60,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   tail.exchange_bytes = tail.input_stage_bytes = variant.rows() * kRowBytes;
   tail.weight_stage_bytes = variant.tail_columns * kRowBytes;
   tail.affine_bytes = tail.steps * kAffineBytes;
-  for (const int stages : {sm90::kMaxWeightStages, kStreamedHeadStages}) {
+  for (const int stages : {sm90::kMaxWeightStages, kStreamedHeadStages, kFewestHeadStages}) {
     head.weight_stages = std::min(head.steps, stages);
     head.resident_weights = head.weight_stages == head.steps;
     plan.tail_offset = round_up(bytes_of(head), 1024);

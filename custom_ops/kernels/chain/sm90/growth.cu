@@ -34,8 +34,9 @@ __device__ __forceinline__ void run_head(const sm90::Params& p, const Shared& sh
   using Sums = Accumulator<T, 1, kColumns>;
   const Share share(p);
   sm90::Mainloop<T, 1, kColumns> mainloop{{p, shared}, p, share, warp / 4 * 64};
+  await_resident(p, shared);
   each_tile<Sums>(p, share, warp, [&](Sums& tile, int turn) {
-    mainloop.multiply(tile.sums, [] {});
+    multiply_head(mainloop, tile.sums);
     typename Sums::Words words;
     tile.finish_common(p.out, nullptr, words);
     made.input_empty->wait(~turn & 1);

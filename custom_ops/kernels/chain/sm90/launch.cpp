@@ -51,6 +51,8 @@ sm90::Params head_params(const Variant& variant, const sm90::Schedule& plan, con
                          bool backwards) {
   sm90::Params p =
       sm90::make_params(variant.of_head(), plan, Block(step.layer, step.buffers), backwards);
+  if (plan.resident_weights && plan.steps && plan.row_bytes >= 64)
+    p.resident_products = plan.row_bytes / 32;
   p.warpgroups = variant.warpgroups, p.partners = variant.warpgroups - 1;
   return p;
 }

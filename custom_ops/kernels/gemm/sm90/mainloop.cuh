@@ -93,7 +93,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
         }
         cute::warpgroup_commit_batch();
         if (step == 0 && copy > 0) cute::warpgroup_wait<1>(), release(held_input);
-        a += p.tap_step, b += 2 * kProducts * kColumns;
+        a += p.tap_step, b += p.weight_stage_bytes >> 4;
         if (++column == p.tap_columns) column = 0, a += p.tap_row_step;
       } while (++step < p.steps_per_copy);
       next_input();
