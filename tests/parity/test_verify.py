@@ -80,9 +80,9 @@ def test_layers_names_the_broken_node(sample, fused_sample, precision):
 
 
 @pytest.mark.parametrize("precision", ["keep", "fp16", "bf16"])
-@pytest.mark.parametrize(("block_fusion", "tensors"), [(True, 18), (False, 32)])
+@pytest.mark.parametrize(("block_fusion", "tensors"), [(True, 11), (False, 32)])
 def test_layers_finds_nothing_in_a_correct_model(sample, precision, block_fusion, tensors):
-    """The parts of a Concat that is written in place are not tensors of their own."""
+    """Neither a chain's inner results nor the parts of a Concat written in place are tensors."""
     fused = onnxfuse.optimize(sample("yolo"), precision=precision, block_fusion=block_fusion).model
     layers = verify(sample("yolo"), fused, layers=True).layers
     assert layers.compared >= tensors

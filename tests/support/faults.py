@@ -4,12 +4,17 @@ from onnx import numpy_helper
 
 from onnxfuse.files.protos import copy_of
 from onnxfuse.ops import schema
+from tests.support.links import link_nodes
 
 
 def _fused_convs(model):
-    return [
-        node for node in model.graph.node if node.op_type in (schema.FUSED_CONV, schema.MOBILE_CONV)
-    ]
+    """A chain's links count one by one, under the chain's name."""
+    found = []
+    for node in model.graph.node:
+        for link in link_nodes(node):
+            link.name = node.name
+            found += [link] * (link.op_type in (schema.FUSED_CONV, schema.MOBILE_CONV))
+    return found
 
 
 def _weight(model, name):
