@@ -31,14 +31,14 @@ from onnxfuse.ops import links, schema
 from onnxfuse.ops.exact_bodies import restore_bodies
 from onnxfuse.parity import probes
 from onnxfuse.parity.compare import Tolerance
-from onnxfuse.parity.layers import compare_layers
+from onnxfuse.parity.layers import compare_layers, in_turns
 from onnxfuse.parity.noise import NoiseError, judge_trial
 from onnxfuse.parity.overflow import find_overflow
 from onnxfuse.parity.pair import Pair
 from onnxfuse.parity.result import Verification
 from onnxfuse.parity.sizes import sizes_to_try
 from onnxfuse.parity.stir import stir
-from onnxfuse.parity.survey import survey
+from onnxfuse.parity.survey import element_counts, survey
 from onnxfuse.parity.trial import OptimizedError, OriginalError, Trial
 from onnxfuse.parity.verdict import SUPPLY_INPUTS, Tally
 from onnxfuse.runtime import environment
@@ -52,6 +52,9 @@ _SAMPLES_IN_A_TRIAL = 16
 _MOST_STIRS = 4
 # The original, the optimized model, the same with default options, and one draw of the rounding.
 _STEPS_IN_A_TRIAL = 4
+# The values of a ResNet-50's quantized tensors at a batch of about 64, which take eight turns.
+_MOST_FOLLOWED = 1 << 29
+_UNFOLLOWED = "the quantized tensors are too large to judge one by one; smaller inputs allow that"
 _STIRRED = "nothing passed a threshold, so values were also moved across it to check what follows"
 
 
@@ -191,7 +194,7 @@ class _Check:
                     break
             else:
                 result = self._stirred(result, trial, tally)
-                self._follow_quantized(samples[0], tally)
+                result = self._followed(result, samples[0], tally)
         except OriginalError:
             raise
         except OptimizedError as error:
@@ -211,12 +214,29 @@ class _Check:
             result, status=status, reason=reason, quantized=tuple(tally.quantized.values())
         )
 
-    def _follow_quantized(self, sample: Feeds, tally: Tally) -> None:
+    def _followed(self, result: Verification, sample: Feeds, tally: Tally) -> Verification:
         """Judges each layer of a quantized model by itself. Given bounds are for the outputs."""
-        if (followed := self._pair.followable) and not (tally.has_failed or self._tolerance):
-            self._planned += _STEPS_IN_A_TRIAL - 1
-            trial = Trial(self._pair, [sample], None, self._step, followed=followed)
-            tally.add_followed(judge_trial(trial), {c.tensor for c in followed})
+        pair, followable = self._pair, self._pair.followable
+        if not followable or tally.has_failed or self._tolerance:
+            return result
+        counts = element_counts(pair, sample, [c.tensor for c in followable])
+        if sum(counts.values()) > _MOST_FOLLOWED:
+            return replace(result, notes=(*result.notes, _UNFOLLOWED))
+        turns = list(in_turns(followable, counts))
+        self._planned += len(turns) * (_STEPS_IN_A_TRIAL - 1)
+        judged = []
+        for turn in turns:
+            names, is_last = {c.tensor for c in turn}, turn is turns[-1]
+            earlier = pair.quantized.feeding([*names, *pair.outputs * is_last], followable) - names
+            followed = [c for c in followable if c.tensor in names | earlier]
+            trial = Trial(pair, [sample], None, self._step, followed=followed)
+            judged += [
+                (case, found)
+                for case, found in judge_trial(trial)
+                if case.name in names or (is_last and not (case.inner and case.name in earlier))
+            ]
+        tally.add_followed(judged, {c.tensor for c in followable})
+        return result
 
     def _stirred(self, result: Verification, trial: Trial, tally: Tally) -> Verification:
         """Runs what lies behind the thresholds that let nothing through."""

@@ -32,7 +32,7 @@ def compare_layers(
         if layer.origin is not None and layer.tensor in extents and layer.tensor in sources
     ]
     compared, divergence = 0, None
-    for group in _groups(layers, extents):
+    for group in in_turns(layers, {name: extent.elements for name, extent in extents.items()}):
         trial = Trial(pair, [feeds], tolerance, progress, layers=group)
         verdicts = {case.inner: comparison for case, comparison in judge_trial(trial)}
         for layer in (layer for layer in group if layer in verdicts):
@@ -48,16 +48,16 @@ def compare_layers(
     return LayerReport(compared, divergence, overflow.first, overflow.nodes)
 
 
-def _groups(
-    layers: Sequence[Counterpart], extents: Mapping[str, Extent]
+def in_turns(
+    layers: Sequence[Counterpart], counts: Mapping[str, float]
 ) -> Iterator[list[Counterpart]]:
     group: list[Counterpart] = []
     elements = 0.0
     for layer in layers:
-        if group and elements + extents[layer.tensor].elements > _ELEMENTS_IN_A_RUN:
+        if group and elements + counts[layer.tensor] > _ELEMENTS_IN_A_RUN:
             yield group
             group, elements = [], 0.0
         group.append(layer)
-        elements += extents[layer.tensor].elements
+        elements += counts[layer.tensor]
     if group:
         yield group

@@ -12,6 +12,7 @@ import onnx
 from onnx import numpy_helper
 
 from onnxfuse.harness.arrays import Array
+from onnxfuse.parity import probes
 from onnxfuse.parity.counterparts import Counterpart
 
 
@@ -26,6 +27,7 @@ class QuantizedTensors:
         self._constants = {tensor.name: tensor for tensor in graph.initializer}
         constants = (node for node in graph.node if node.op_type == "Constant")
         self._constants |= {node.output[0]: node.attribute[0].t for node in constants}
+        self._reads = {y: list(probes.reads(node)) for node in graph.node for y in node.output}
         recipes: dict[str, Hashable] = {}
         equals: dict[Hashable, list[str]] = {}
         #: For each, all that have its values: a quantizer may give each reader a pair of its own.
@@ -64,6 +66,16 @@ class QuantizedTensors:
                 found.setdefault(counterpart.tensor, counterpart)
         names = {counterpart: name for name, counterpart in found.items()}
         return [replace(c, tensor=names[c]) for c in counterparts if c in names]
+
+    def feeding(self, tensors: Iterable[str], followed: Iterable[Counterpart]) -> set[str]:
+        """The nearest followed tensors that these are computed from."""
+        ends = {copy: c.tensor for c in followed for copy in self.copies[c.tensor]}
+        pending, seen = list(tensors), set[str]()
+        while pending:
+            new = set(self._reads.get(pending.pop(), ())) - seen
+            seen |= new
+            pending += new - ends.keys()
+        return {ends[name] for name in seen & ends.keys()}
 
     def _read_as(self, stored: Iterable[str]) -> set[str]:
         return {self.copies[y][0] for x in stored for y in self._dequantized.get(x, ())}

@@ -38,6 +38,17 @@ def survey(pair: Pair, samples: Sequence[Feeds]) -> dict[str, Extent]:
     return {name: Extent(*row) for name, row in zip(names, most.tolist(), strict=True)}
 
 
+def element_counts(pair: Pair, sample: Feeds, tensors: Sequence[str]) -> dict[str, float]:
+    """Of a few tensors, which is much quicker."""
+    model, names = copy_of(pair.reference), {f"{_RESULT}/{name}": name for name in tensors}
+    for size, name in names.items():
+        model.graph.node.append(helper.make_node("Size", [name], [size]))
+        model.graph.output.add(name=size)
+    program = pair.sandbox.prepare(model, outputs=list(names))
+    [results] = pair.sandbox.run(program, [probes.widened_feeds(sample)])
+    return {name: float(results[size]) for size, name in names.items()}
+
+
 class _Surveyor:
     def __init__(self, pair: Pair) -> None:
         self._types = pair.flow.types

@@ -7,6 +7,7 @@ import onnxfuse
 from onnxfuse.ir.graph import Graph
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import QuantizedInput
+from onnxfuse.parity import check, layers
 from tests.support.graphs import build, feeds, run
 from tests.support.quantized_graphs import quantized, through_quantizer
 
@@ -34,6 +35,19 @@ def test_a_model_that_amplifies_its_roundings_passes(form, precision, device):
     if form != "inputs_only":
         [found], [wanted] = run(optimized, inputs), run(model, inputs)
         assert np.linalg.norm(found - wanted) > np.linalg.norm(wanted) / 3
+
+
+def test_large_tensors_are_followed_in_turns_and_huge_ones_are_not(monkeypatch):
+    model = quantized("deep", "default")
+    optimized = onnxfuse.optimize(model, precision="int8").model
+    at_once = verified(model, optimized, "cpu")
+    monkeypatch.setattr(layers, "_ELEMENTS_IN_A_RUN", 20_000)
+    in_turns = verified(model, optimized, "cpu")
+    assert (in_turns.quantized, in_turns.outputs) == (at_once.quantized, at_once.outputs)
+    monkeypatch.setattr(check, "_MOST_FOLLOWED", 20_000)
+    unfollowed = verified(model, optimized, "cpu")
+    assert (unfollowed.status, unfollowed.quantized) == ("not verified", ())
+    assert "too large to judge one by one" in str(unfollowed)
 
 
 def test_a_faint_class_may_be_off_by_its_own_rounding_without_luck_in_the_draws():
