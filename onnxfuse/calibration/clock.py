@@ -11,6 +11,8 @@ from onnxfuse.passes.quantized.weights import groups_to_merge, padded
 from onnxfuse.runtime import native
 
 _HALVES_IN_A_VECTOR = 8
+# docs/cost-models.md gives the estimates' median error.
+_MEASURED_DOUBT, _ESTIMATED_DOUBT = 1.03, 1.1
 
 
 def has_gpu() -> bool:
@@ -26,6 +28,8 @@ class Clock:
         self._measures = may_measure and has_gpu()
         self._bandwidth = float(facts["memory_bytes_per_microsecond"])
         self._times: dict[str, float] = {}
+        #: The factor by which a time may be off.
+        self.doubt = _MEASURED_DOUBT if self._measures else _ESTIMATED_DOUBT
         self.source = f"{'timed on' if self._measures else 'estimated for'} {facts['name']}"
 
     def on_bytes(self, layer: Layer, has_borders: bool, writes_bytes: bool) -> float:

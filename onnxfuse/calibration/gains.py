@@ -29,8 +29,7 @@ NO_GAIN = "it is faster in fp16, with the conversions that bytes would need"
 
 # Open sizes stand for 32 images of 3x224x224, or as many values in a batch of up to 256.
 _OPEN_SIZE, _OPEN_ELEMENTS, _LARGEST_BATCH = 224, 32 * 3 * 224 * 224, 256
-# Times are good to some percent, and floats lose nothing, so a near tie goes to them: in a
-# layer, and again in the whole model.
+# Floats lose nothing, so each layer's doubt goes to them, and so does a near tie of the whole.
 _MARGIN = 1.03
 # Float16 holds the values of such grids, to a sixteenth of a step. Others must stay on bytes.
 _FINEST_STEP, _COARSEST_STEP, _NEVER = 2.0**-20, 2.0**8, 1e9
@@ -117,7 +116,7 @@ class _Part:
     def idle(self, clock: Clock) -> list[Layer]:
         cut, all_floats = Cut(), 0.0
         for layer in self.layers:
-            cut.charge(_MARGIN * self._on_bytes(layer, clock), [layer.conv], [FLOATS])
+            cut.charge(clock.doubt * self._on_bytes(layer, clock), [layer.conv], [FLOATS])
             cut.charge(time := self._on_floats(layer, clock), [BYTES], [layer.conv])
             all_floats += time
             if expansion := self._expansion(layer):
