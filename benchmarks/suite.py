@@ -33,6 +33,7 @@ from benchmarks.networks import SUITE, Case, parse_cases, unfused_model
 from benchmarks.timeline import shares, timeline
 from benchmarks.turns import medians_ms
 from onnxfuse.harness.runner import Runner
+from onnxfuse.passes.target import chain_kernels
 from onnxfuse.runtime import native
 
 # A job builds, yields once, and then yields what it measures.
@@ -54,6 +55,8 @@ def onnx_job(case: Case, options: argparse.Namespace, _: Lock) -> Iterator[dict[
     given = {"shapes": shapes, "precision": "fp16" if case.is_converted else "keep"}
     fused = onnxfuse.optimize(model, **given).model
     apart = onnxfuse.optimize(model, **given, block_fusion=False).model
+    with mock.patch.object(chain_kernels, "takes", return_value=False):
+        unchained = options.chains and onnxfuse.optimize(model, **given).model
     launches = traced(fused, feeds)
     convs = [launch for launch in traced(apart, feeds) if launch.problem]
     facts: dict[str, Any] = {
@@ -72,6 +75,8 @@ def onnx_job(case: Case, options: argparse.Namespace, _: Lock) -> Iterator[dict[
                 if not verification.passed:
                     facts["failures"][f"parity{suffix}"] = verification.reason
             runs[f"onnxfuse{suffix}"] = contenders.replayed(fused, feeds)
+            if unchained:
+                runs[f"onnxfuse{suffix}_unchained"] = contenders.replayed(unchained, feeds)
     if options.hosts and case.model in SUITE:
         runs["onnxfuse_no_graph"] = contenders.bound_session(fused, feeds, {})
         runs["onnxfuse_no_library"] = contenders.bound_session(fused, feeds, {}, library=False)
@@ -182,6 +187,7 @@ def main() -> None:
     parser.add_argument(
         "--hosts", action="store_true", help="also time the suite without a graph, or the library"
     )
+    parser.add_argument("--chains", action="store_true", help="also time ours without chains")
     parser.add_argument("--tune", action="store_true", help="also time each model once tuned")
     parser.add_argument("--profile", action="store_true", help="save the time by kind of kernel")
     options = parser.parse_args()
@@ -198,6 +204,8 @@ def main() -> None:
     print(tables.comparison(rows))
     if options.families:
         print(f"\n{tables.by_family(rows, options.families)}")
+    if options.chains:
+        print(f"\n{tables.by_chains(rows, options.families)}")
     if options.hosts:
         print(f"\n{tables.by_host(rows)}")
     for row in rows:

@@ -81,6 +81,18 @@ def by_family(rows: Sequence[Row], families: Sequence[str]) -> str:
     return markdown(["Model", "Batch", "ORT best", *families], lines)
 
 
+def by_chains(rows: Sequence[Row], families: Sequence[str]) -> str:
+    """The time with chains over the time without, for each model and batch."""
+    names = ["onnxfuse", *(f"onnxfuse_{family}" for family in families)]
+    batches = sorted({row["shape"][0] for row in rows})
+    ratios: dict[str, dict[int, str]] = {}
+    for row in rows:
+        shares = (_mean([row], name) / _mean([row], f"{name}_unchained") for name in names)
+        ratios.setdefault(label(row), {})[row["shape"][0]] = " / ".join(f"{s:.2f}" for s in shares)
+    lines = [[name, *(own.get(batch, "") for batch in batches)] for name, own in ratios.items()]
+    return markdown(["Model", *(f"Batch {batch}" for batch in batches)], lines)
+
+
 def by_host(rows: Sequence[Row]) -> str:
     """Milliseconds without a graph and without the library, each with its share of a speed."""
     pairs = {"onnxfuse_no_graph": "onnxfuse", "onnxfuse_no_library": "ort_default"}

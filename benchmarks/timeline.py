@@ -38,6 +38,7 @@ def timeline(run: Callable[[], object], replays: int = 9) -> list[Step]:
 _KINDS = {
     "::image::": "stem",
     "stem::conv": "stem",
+    "_chain::": "chain",
     "expand_conv": "expansion with depthwise",
     "depthwise": "depthwise and grouped",
     "excite": "gate",

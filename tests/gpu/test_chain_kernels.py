@@ -169,9 +169,7 @@ def test_chains(chain, family, monkeypatch):
     names = check(chain)
     if native.call("OnnxfuseDeviceFacts")["family"] == "sm90":
         assert any(name.startswith("sm90") for name in names), names
-    first = chain.links[0].layer
-    if first.filters <= 128:
-        assert any(name.startswith("sm80") for name in names), names
+    assert any(name.startswith("sm80") for name in names), names
 
 
 @pytest.mark.parametrize("chain", typed(LONG_CHAINS, ("f16", "i8")))

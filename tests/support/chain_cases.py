@@ -73,7 +73,6 @@ CHAINS = [
     bottleneck(3, (9, 20), 64, 128, shortcut=64),
     bottleneck(2, (13, 11), 128, 128, 2, shortcut=256, shortcut_stride=2),
     bottleneck(1, (10, 7), 128, 256),
-    bottleneck(2, (6, 5), 256, 256),
     bottleneck(1, (1, 1), 48, 16),
     bottleneck(2, (7, 9), 80, 0, shortcut=48, shortcut_stride=2),
     bottleneck(2, (300,), 32, 48),
@@ -92,7 +91,7 @@ CHAINS = [
     chain(2, (21, 18), 32, 64, 3, 2, 1, **_LEAKY).then(128).then(32, stores=True, skip=64),
     chain(2, (21, 18), 48, 96, 3, 2, 1).then(160, **_LEAKY).then(48, stores=True, leave=80),
     chain(2, (9, 14), 48, 48, 3, pad=1, residual="Add").then(96, before=96, **_LEAKY),
-    chain(2, (9, 14), 16, 144, 5, pad=4, dilation=2).then(80, stores=True, skip=80, after=16),
+    chain(2, (9, 14), 16, 112, 5, pad=4, dilation=2).then(80, stores=True, skip=80, after=16),
     chain(2, (9, 14), 64, 208, **_RELU).then(112, stores=True, before=48, leave=112, **_JOINS),
     chain(1, (9, 14), 528, 48, **_RELU).then(304, output_gap=16),
     chain(2, (9, 14), 80, 80, 3, pad=1, activation="Silu").then(80, stores=True),
@@ -121,6 +120,7 @@ GROWTHS = [
 LONG_CHAINS = [
     bottleneck(25, (57, 55), 64, 64),
     bottleneck(23, (59, 57), 128, 128, 2, shortcut=192, shortcut_stride=2),
+    chain(41, (62, 57), 32, 64, 3, 2, 1, residual="Add").then(64).then(48, before=32, **_LEAKY),
     chain(45, (31, 29), 64, 128, **_JOINS).then(64, stores=True, after=64, **_RELU),
 ]
 

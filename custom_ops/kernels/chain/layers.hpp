@@ -45,7 +45,6 @@ struct Layers {
   int held_pieces, shortcut_pieces;  // the latter are the first of the former
   int far_tail_pieces;
   int constant_weights;
-  int slots = 1;  // or 2: pieces of a residual that are under way at once
 };
 
 }  // namespace onnxfuse::chain

@@ -25,11 +25,11 @@ template <class T> struct Rows {
   const Layers& p;
   int pixels[2];
 
-  // The factors are the block's. Each of a warp's slots holds a piece of the residual, and then of
+  // The factors are the block's. A warp's slots hold a piece of the residual, and then of
   // the result. Both are offsets in shared memory.
   __device__ __forceinline__ Rows(const Layers& p, int factors, int slots, int warp)
       : p(p), factors_(factors) {
-    const int first = slots + warp * p.slots * kSlotBytes;
+    const int first = slots + warp * kSlotBytes;
     own_slot_ = opaque(first + slot_of(lane()) * 16);
     turned_row_ =
         opaque(first + (lane() / 8 % 2 * 32 + slot_of(lane() % 8 * 4 + lane() / 16)) * 16);
@@ -65,33 +65,25 @@ template <class T> struct Rows {
         asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
   }
 
-  // Starts to copy a piece of the residual to its slot.
+  // Starts to copy a piece of the residual to the slots.
   __device__ __forceinline__ void request(const Layer& layer, int piece) const {
-    if (!layer.loads) return;
-    if (piece < layer.pieces) {
-      CopyBatch<kRuns> batch;
-      each_run(layer, piece, layer.out.residual, layer.out.residual_pitch,
-               [&](int i, char* from, bool exists) {
-                 batch.start(i, {own_slots(piece) + i * 32, from, exists});
-               });
+    if (!layer.loads || piece >= layer.pieces) return;
+    CopyBatch<kRuns> batch;
+    each_run(layer, piece, layer.out.residual, layer.out.residual_pitch,
+             [&](int i, char* from, bool exists) {
+               batch.start(i, {own_slots() + i * 32, from, exists});
+             });
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) batch.land(i, own_slots(piece) + i * 32);
-    }
+    for (int i = 0; i < kRuns; ++i) batch.land(i, own_slots() + i * 32);
     commit_copies();
-  }
-
-  // Fills every slot.
-  __device__ __forceinline__ void begin(const Layer& layer) const {
-#pragma unroll 1
-    for (int piece = 0; piece < p.slots; ++piece) request(layer, piece);
   }
 
   // At the start of a tile.
   __device__ __forceinline__ void request_first() const {
     if (p.head.loads)
-      begin(p.head);
+      request(p.head, 0);
     else
-      begin(p.body);
+      request(p.body, 0);
     prefetch(p.head), prefetch(p.body), prefetch(p.tail);
   }
 
@@ -106,12 +98,12 @@ template <class T> struct Rows {
 
   __device__ __forceinline__ void finish(Piece<T>& sums, const Layer& layer, int piece,
                                          Runs& runs) const {
-    await_copies<1>(layer.loads), await_copies<0>(layer.loads && p.slots == 1);
     if constexpr (kBytes) {
+      await_copies<0>(layer.loads);
       sums.pixels[0] = pixels[0], sums.pixels[1] = pixels[1];
       sums.first_filter = filter_of(piece, 0), sums.end_filter = layer.out.filters;
-      quantized::finish<true>(sums, layer.out, layer.bytes, factors_of(layer, piece),
-                              own_slots(piece), [&](const auto& results) {
+      quantized::finish<true>(sums, layer.out, layer.bytes, factors_of(layer, piece), own_slots(),
+                              [&](const auto& results) {
                                 if (results.has(ByteStage::kHalves))
                                   results.store_halves(layer.out);
 #pragma unroll
@@ -122,24 +114,16 @@ template <class T> struct Rows {
                               });
     } else {
       typename Piece<T>::Words words;
-      common::activate<T>(layer.out.common, sums.sums[0]);
-      if (layer.loads) {
-#pragma unroll
-        for (int i = 0; i < kRuns; ++i) {
-          const auto z = own_slots(piece)[i * 32];
-#pragma unroll
-          for (int j = 0; j < Piece<T>::kRun; ++j) sums.at(i % 2, i / 2, j) += z[j];
-        }
-      }
-      common::round<T>(layer.out.common, sums.sums[0], words);
+      const auto* const residual = own_slots();
+      __builtin_assume(residual != nullptr);
+      sums.finish_common(layer.out, layer.loads ? residual : nullptr, words);
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) runs[i] = Piece<T>::run_of(words, i % 2, i / 2);
     }
   }
 
   __device__ __forceinline__ void keep_shortcut(Piece<T>& sums, int piece) const {
-    quantized::keep_shortcut(sums, p.shortcut.bytes, factors_of(p.shortcut, piece),
-                             own_slots(piece));
+    quantized::keep_shortcut(sums, p.shortcut.bytes, factors_of(p.shortcut, piece), own_slots());
   }
 
   __device__ __forceinline__ void store(const Layer& layer, int piece, const Runs& runs) const {
@@ -169,11 +153,11 @@ template <class T> struct Rows {
   // Through the slots, from the layout of results to that of inputs.
   __device__ __forceinline__ void turn(int piece, const Runs& runs, Operands<T>& operands) const {
     pass_on(p.body, piece, runs,
-            [&](int i) { return reinterpret_cast<uint4*>(own_slots(piece)) + i * 32; });
+            [&](int i) { return reinterpret_cast<uint4*>(own_slots()) + i * 32; });
     __syncwarp();
 #pragma unroll
     for (int k = 0; k < kProducts<T>; ++k)
-      load_matrices(in_slot(piece, turned_row_ ^ k % 2 * 32) + k / 2 * 1024, operands[k]);
+      load_matrices(shared_at(turned_row_ ^ k % 2 * 32) + k / 2 * 1024, operands[k]);
     __syncwarp();
   }
 
@@ -194,7 +178,7 @@ template <class T> struct Rows {
       });
       Runs runs;
       finish(sums, layer, piece, runs);
-      if (kColumns > kPiece) request(layer, piece + p.slots);
+      if (kColumns > kPiece) request(layer, piece + 1);
       pass(piece, runs);
       store(layer, piece, runs);
     }
@@ -214,10 +198,10 @@ template <class T> struct Rows {
     finish_whole(head, p.head, [&](int piece, const Runs& runs) {
       pass_on(p.head, piece, runs, [&](int i) { return place_in(rows_of(piece), i); });
     });
-    if (p.head.loads) begin(p.body);
+    if (p.head.loads) request(p.body, 0);
   }
 
-  // The body must have been begun. Products may be under way
+  // The body's first piece of the residual must have been requested. Products may be under way
   // until the engine is told to finish them.
   template <int kLast, class Engine>
   __device__ __forceinline__ void run_body_and_tail(Engine& engine) const {
@@ -248,10 +232,11 @@ template <class T> struct Rows {
         turn(piece, runs, operands);
       else
         memset(operands, 0, sizeof operands);  // which frees their registers until here
-      request(p.body, piece + p.slots);
+      request(p.body, piece + 1);
       store(p.body, piece, runs);
+      __syncwarp();  // or the assembler takes the loop to diverge, and uses no uniform registers
     }
-    begin(p.tail);
+    request(p.tail, 0);
     engine.multiply_far_tail(tail.sums);
     if (p.tail.pieces) finish_whole(tail, p.tail, [](int, const Runs&) {});
   }
@@ -262,12 +247,8 @@ template <class T> struct Rows {
   // Spreads the same run of eight rows over all the banks.
   static __device__ __forceinline__ int slot_of(int lane) { return lane ^ lane >> 3; }
 
-  __device__ __forceinline__ char* in_slot(int piece, int offset) const {
-    return shared_at(offset + (piece & (p.slots - 1)) * kSlotBytes);
-  }
-
-  __device__ __forceinline__ auto* own_slots(int piece) const {
-    return reinterpret_cast<typename Piece<T>::Run*>(in_slot(piece, own_slot_));
+  __device__ __forceinline__ auto* own_slots() const {
+    return reinterpret_cast<typename Piece<T>::Run*>(shared_at(own_slot_));
   }
 
   __device__ __forceinline__ Factors factors_of(const Layer& layer, int piece) const {

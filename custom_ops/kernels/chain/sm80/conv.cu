@@ -15,7 +15,7 @@ using chain::kPiece, chain::kPieceBytes, chain::kProducts, chain::kWarpRows;
 using sm80_gemm::await_stage, sm80_gemm::shared_at;
 
 // The products of the body and the tail, for Rows::run_body_and_tail().
-template <class T, int kRows, int kLast> class Engine {
+template <class T, int kLast> class Engine {
   using S = sm80_gemm::Shape<T, kRows, kPiece, kPieceBytes<T>, kWarpRows, kPiece>;
   using PieceSums = SumOf<T>[1][kPiece / 2];
   using TailSums = SumOf<T>[1][kLast / 2];
@@ -196,7 +196,7 @@ __device__ __forceinline__ void multiply_head(const sm80_gemm::Params& p,
   __syncthreads();
 }
 
-template <class T, int kRows, int kFirst, int kLast>
+template <class T, int kFirst, int kLast>
 __global__ __launch_bounds__(most_threads(kLast, kTuring),
                              1) void conv(const __grid_constant__ Params params) {
   if constexpr (!kMultiplies<T>) return absent();
@@ -218,7 +218,7 @@ __global__ __launch_bounds__(most_threads(kLast, kTuring),
     multiply_head<S, sm80_gemm::HaloFeed<S>>(params.head, place, rows, head);
   else if (p.head.pieces)
     multiply_head<S, sm80_gemm::GatherFeed<S>>(params.head, place, rows, head);
-  Engine<T, kRows, kLast> engine(params);
+  Engine<T, kLast> engine(params);
   engine.fill(rows);
   if (p.head.pieces) {
     rows.finish_head(
@@ -230,16 +230,13 @@ __global__ __launch_bounds__(most_threads(kLast, kTuring),
   rows.template run_body_and_tail<kLast>(engine);
 }
 
-template <class T, int kRows, size_t kIndex> void add_tile(KernelTable& table) {
+template <class T, size_t kIndex> void add_tile(KernelTable& table) {
   constexpr chain::Widths kOwn = kWidths[kIndex];
-  add_variants(table,
-               {kDataTypeOf<T>, kRows, kOwn.head, kOwn.tail, conv<T, kRows, kOwn.head, kOwn.tail>});
+  add_variants(table, {kDataTypeOf<T>, kOwn.head, kOwn.tail, conv<T, kOwn.head, kOwn.tail>});
 }
 
 template <class T> void add_tiles(KernelTable& table) {
-  add_tile<T, 64, 0>(table), add_tile<T, 128, 0>(table);
-  add_tile<T, 64, 1>(table), add_tile<T, 128, 1>(table);
-  add_tile<T, 64, 2>(table), add_tile<T, 128, 2>(table);
+  add_tile<T, 0>(table), add_tile<T, 1>(table), add_tile<T, 2>(table);
 }
 
 }  // namespace

@@ -45,13 +45,13 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double steps = form.body_steps() + form.tail_steps() * layers.tail.pieces;
   const double head_weights = variant.head_columns * row_bytes, weights = kPiece * kPiece * size;
   const double all_weights = head_steps * head_weights + steps * weights;
-  const double input_rows = variant.halo ? 1.0 * head.copy_rows / head.copy_taps : variant.rows;
+  const double input_rows = variant.halo ? 1.0 * head.copy_rows / head.copy_taps : kRows;
   const double sums = chain::kWarpRows * epilogue_work(form, kSumTerms, price);
 
   const double work =
-      overlapped(tensor_clocks(variant.rows, all_weights, price) +
-                     variant.warps() * ((head_steps + steps) * price[kStep] + sums * price[kSum]),
-                 variant.warps() * all_weights * price[kReadByte],
+      overlapped(tensor_clocks(kRows, all_weights, price) +
+                     kWarps * ((head_steps + steps) * price[kStep] + sums * price[kSum]),
+                 kWarps * all_weights * price[kReadByte],
                  (all_weights + head_steps * input_rows * row_bytes) * price[kCopiedByte]);
   const auto step = [&](double bytes, Term issue, int stages) {
     return overlapped(bytes * price[kWarpByte] + price[issue], price[kCopyLatency] / stages);

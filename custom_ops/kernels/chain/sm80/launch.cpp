@@ -57,7 +57,7 @@ void run(const Variant& variant, Schedule& plan, const Block&, const Queue& queu
   }
   launch(variant.function,
          {.grid = dim3(plan.head.blocks),
-          .block = dim3(32 * variant.warps()),
+          .block = dim3(32 * kWarps),
           .shared_bytes = plan.shared_bytes,
           .backwards = sm80_gemm::choose_direction(plan.head.row_tiles, p.head)},
          queue.device, queue.stream, p);
@@ -74,7 +74,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
     return {};
   const chain::Layers& layers = form->layers;
   const bool turing = family_of(device) == Family::kSm75;
-  const int size = size_of(variant.type), piece_bytes = variant.rows * kPiece * size;
+  const int size = size_of(variant.type), piece_bytes = kRows * kPiece * size;
   const int slot_bytes = kPiece * kPiece * size;
   const int beside = piece_bytes + form->factor_pieces() * chain::factor_bytes(size);
   Schedule plan{.form = *form,
@@ -86,8 +86,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
 
   ConvProblem walked = form->walked().layer;
   walked.filters = variant.head_columns, walked.epilogue = {};
-  const int most =
-      std::min(most_threads(variant.tail_columns, turing) / (32 * variant.warps()), fitting(2));
+  const int most = std::min(most_threads(variant.tail_columns, turing) / (32 * kWarps), fitting(2));
   const auto head = sm80_gemm::schedule_within(variant.of_head(), Block(walked), device,
                                                {most, form->head ? beside : 0});
   if (!head) return {};
@@ -104,7 +103,7 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
 
 void add_variants(KernelTable& table, const Instance& instance) {
   for (const bool halo : {false, true})
-    table.add({chain::name_of("sm80", instance.type, instance.rows,
+    table.add({chain::name_of("sm80", instance.type, kRows,
                               {instance.head_columns, instance.tail_columns}, halo),
                {mma_for(instance.type)},
                chain::patterns_of(instance.type)},

@@ -31,6 +31,8 @@ struct Params {
   int stages, ring_offset, slots_offset, factors_offset;
 };
 
+inline constexpr int kRows = 64, kWarps = kRows / chain::kWarpRows;  // of a block
+
 // Of the head's stages.
 constexpr int row_bytes_for(int element_bytes, int head_columns) {
   return element_bytes == 2 && head_columns == 64 ? 128 : 64;
@@ -44,7 +46,7 @@ constexpr int most_threads(int tail_columns, bool turing) {
 // What a compiled kernel fixes.
 struct Instance {
   DataType type;
-  int rows, head_columns, tail_columns;
+  int head_columns, tail_columns;
   void (*function)(Params);
 };
 

@@ -10,10 +10,9 @@ namespace onnxfuse::sm80_chain {
 struct Variant : Instance {
   bool halo;
 
-  int warps() const { return rows / chain::kWarpRows; }
   // The pipelined GEMM that the head is.
   sm80_gemm::Variant of_head() const {
-    return {{type, halo ? sm80_gemm::Feed::kHalo : sm80_gemm::Feed::kGather, rows, head_columns,
+    return {{type, halo ? sm80_gemm::Feed::kHalo : sm80_gemm::Feed::kGather, kRows, head_columns,
              row_bytes_for(size_of(type), head_columns), chain::kWarpRows, head_columns, nullptr},
             1};
   }

@@ -35,8 +35,7 @@ struct Instance {
   void (*function)(Params);
 };
 
-inline constexpr chain::Widths kWidths[] = {
-    {64, 64}, {64, 128}, {128, 128}, {128, 256}, {256, 256}};
+inline constexpr chain::Widths kWidths[] = {{64, 64}, {64, 128}, {128, 128}, {128, 256}};
 
 // Adds every variant of one compiled kernel to the table.
 void add_variants(KernelTable& table, const Instance& instance);

@@ -59,26 +59,15 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
     plan.input_stage_bytes = std::max(plan.input_stage_bytes, piece_bytes);
   plan.weight_stage_bytes = std::max(plan.weight_stage_bytes,
                                      (form->tail ? variant.tail_columns : kPiece) * kPiece * size);
-  plan.exchange_bytes = layers.head.pieces * piece_bytes;
+  plan.residual_bytes = piece_bytes, plan.exchange_bytes = layers.head.pieces * piece_bytes;
   plan.affine_bytes = form->factor_pieces() * factor_bytes(size);
   plan.blocks = std::min(plan.tiles, device.multiprocessors);
-  const auto with_slots = [&](int slots) -> std::optional<Schedule> {
-    Schedule own = plan;
-    own.form.layers.slots = slots, own.residual_bytes = slots * piece_bytes;
-    const int fixed =
-        own.residual_bytes + own.exchange_bytes + own.affine_bytes + sm90::kBarrierBytes;
-    if (!plan_rings(device.shared_bytes_per_block - fixed, own)) return {};
-    own.shared_bytes = fixed + own.input_stages * own.input_stage_bytes +
-                       own.weight_stages * own.weight_stage_bytes;
-    return own;
-  };
-  const auto waits = [](const Layer& layer) { return layer.loads && layer.pieces > 1; };
-  const auto one = with_slots(1);
-  const auto two =
-      waits(layers.head) || waits(layers.body) || waits(layers.tail) ? with_slots(2) : std::nullopt;
-  if (getenv("XS")) return atoi(getenv("XS")) == 2 && two ? two : one;
-  return two && two->resident_weights == one->resident_weights && two->weight_stages >= 4 ? two
-                                                                                          : one;
+  const int fixed =
+      plan.residual_bytes + plan.exchange_bytes + plan.affine_bytes + sm90::kBarrierBytes;
+  if (!plan_rings(device.shared_bytes_per_block - fixed, plan)) return {};
+  plan.shared_bytes = fixed + plan.input_stages * plan.input_stage_bytes +
+                      plan.weight_stages * plan.weight_stage_bytes;
+  return plan;
 }
 
 }  // namespace onnxfuse::sm90_chain
