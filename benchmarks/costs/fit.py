@@ -26,6 +26,9 @@ _TYPICAL_ERROR = 0.1
 _CREDIT_MICROSECONDS, _CREDIT_SHARE = 0.6, 0.03
 # A launch also takes longer in a network, where its neighbours differ and its weights are cold.
 _NETWORK_MICROSECONDS = 0.35
+# A chain's kernel is long, and in a network it first has to fetch its code. DenseNet's runs dozens
+# of times. Both figures are what `benchmarks.suite --chains` shows beyond the times alone.
+_CHAIN_MICROSECONDS, _GROWTH_MICROSECONDS = 4, 1
 # A round looks at each layer's best kernels only, this many by estimate and this many by time.
 _BEST_ESTIMATES, _BEST_TIMES = 8, 4
 # For each round: how far a term's logarithm may move, and how soft choosing is. A kernel whose
@@ -134,6 +137,13 @@ class _Round:
         return weight @ lost + even @ size, self.slopes.T @ by_estimate
 
 
+def _added_in_network(candidate: str) -> float:
+    if "_chain_" in candidate:
+        return _GROWTH_MICROSECONDS if candidate.endswith("growth") else _CHAIN_MICROSECONDS
+    # Running apart takes two launches or more.
+    return _NETWORK_MICROSECONDS * (1 + (candidate == native.APART))
+
+
 def _round(data: Sequence[Sample], estimator: Estimator, values: np.ndarray) -> _Round:
     _, model = np.unique([n.split(".")[0] for n in estimator.terms.names], return_inverse=True)
     members = [np.flatnonzero(model == index) for index in range(model.max() + 1)]
@@ -143,9 +153,7 @@ def _round(data: Sequence[Sample], estimator: Estimator, values: np.ndarray) -> 
     rows = []
     for layer, sample in enumerate(data):
         estimates = estimator(sample.problem, sample.names, values)
-        # Running apart takes two launches or more.
-        launches = 1 + (sample.names == native.APART)
-        in_network = sample.microseconds + _NETWORK_MICROSECONDS * launches
+        in_network = sample.microseconds + [_added_in_network(name) for name in sample.names]
         credited = in_network.copy()
         credited[0] -= max(_CREDIT_MICROSECONDS, _CREDIT_SHARE * credited[0])
         best = estimates.argsort(kind="stable")[:_BEST_ESTIMATES]

@@ -34,10 +34,12 @@ def accuracy(groups: Mapping[str, Sequence[Sample]], estimator: Estimator, fit: 
     return markdown(_HEADER, lines)
 
 
-def table_text(estimator: Estimator, values: np.ndarray, device_name: str) -> str:
+def table_text(estimator: Estimator, values: np.ndarray) -> str:
     """The entries of custom_ops/plan/tables/FAMILY.inc: the terms that the fit moved."""
     terms = estimator.terms
     entries = sorted(zip(terms.names, values, terms.start, strict=True))
-    lines = [f"// Written by `python -m benchmarks.costs`, from times on: {device_name}"]
+    lines = [
+        "// Written by `python -m benchmarks.costs`. docs/cost-models.md says from which times."
+    ]
     lines += [f'{{"{name}", {value:g}}},' for name, value, start in entries if value != start]
     return "\n".join(lines) + "\n"

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.costs import fit, layers, library, quantized, report, times
+from benchmarks.costs import chains, fit, layers, library, quantized, report, times
 from benchmarks.costs.__main__ import TABLES, fit_family
 from benchmarks.costs.draw import HELD_OUT
 from onnxfuse.errors import OnnxfuseError
@@ -68,7 +68,7 @@ def test_terms_have_distinct_names_and_positive_values():
 
 def test_the_library_holds_each_table_as_the_command_writes_it(source, family):
     estimator = library.Estimator(source.device, family)
-    text = report.table_text(estimator, estimator.terms.fitted[family], source.device["name"])
+    text = report.table_text(estimator, estimator.terms.fitted[family])
     assert (TABLES / f"{family}.inc").read_text() == text
 
 
@@ -169,7 +169,7 @@ def test_8_bit_layers_have_tables_of_their_own_that_choose_well(family, monkeypa
     saved = times.read(INT8[family])
     estimator = library.Estimator(saved.device, family)
     values = estimator.terms.fitted_int8[family]
-    text = report.table_text(estimator, values, saved.device["name"])
+    text = report.table_text(estimator, values)
     assert (TABLES / f"{family}_int8.inc").read_text() == text
     problems = [
         p for w in quantized.workloads() if w.architecture in HELD_OUT for p in w.problems()
@@ -201,3 +201,17 @@ def test_the_command_names_a_bad_argument(tmp_path, arguments, message):
     assert result.returncode != 0
     assert message in result.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_chains_are_chosen_well_and_only_where_they_gain(family, int8):
+    name = f"h200{'_sm86' * (family == 'sm80')}_chains{'_int8' * int8}.xz"
+    saved = times.read(layers.PATH.with_name(name))
+    estimator = library.Estimator(saved.device, family)
+    values = (estimator.terms.fitted_int8 if int8 else estimator.terms.fitted)[family]
+    data = fit.samples(saved, estimator, [p for w in chains.workloads(int8) for p in w.problems()])
+    assert len(data) > 100
+    assert lost(data, estimator, values) < 1.03
+    for sample in data:
+        chosen = sample.microseconds[estimator(sample.problem, sample.names, values).argmin()]
+        assert chosen <= 1.1 * sample.microseconds[sample.names == native.APART], sample.problem

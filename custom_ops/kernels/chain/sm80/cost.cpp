@@ -30,7 +30,7 @@ const Term kResidualLatency = model("residual_latency", 300);
 const Term kBlockLatency = model("block_latency", 2000);
 const Term kHeadLatency = model("head_latency", 1000);
 // Microseconds, and a factor on the time to move each operand once.
-const Term kStart = model("start", 2);
+const Term kStart = model("start", 5.5);
 const Term kMemory = model("memory", 0.75);
 
 }  // namespace

@@ -36,7 +36,7 @@ const Term kTileLatency = model("tile_latency", 400);
 // The share of the other warpgroups' products that one waits for.
 const Term kWaitShare = model("wait_share", 0.5);
 // Microseconds, and factors on the bytes from L2 and on the time to move each operand once.
-const Term kStart = model("start", 2.8);
+const Term kStart = model("start", 6.5);
 const Term kWarpgroupStart = model("warpgroup_start", 0.1);
 const Term kL2 = model("l2", 0.4);
 const Term kMemory = model("memory", 0.8);
@@ -54,7 +54,7 @@ const Term kHandover = growth_model("handover", 600);
 const Term kTailEnd = growth_model("tail_end", 900);
 const Term kGrowthLoadByte = growth_model("load_byte", 0.018);
 // Microseconds. A grid that fills the GPU leaves no room for the next kernel to start in.
-const Term kGrowthStart = growth_model("start", 2);
+const Term kGrowthStart = growth_model("start", 3.3);
 const Term kGrowthCrowding = growth_model("crowding", 1);
 const Term kGrowthL2 = growth_model("l2", 0.45);
 const Term kGrowthMemory = growth_model("memory", 0.85);
