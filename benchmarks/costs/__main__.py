@@ -52,7 +52,8 @@ def fit_family(
         fit.with_parts(data, seen, estimator), weights, estimator, np.where(kept, built, np.nan)
     )
     table = folder / f"{family}{'_int8' * int8}.inc"
-    table.write_text(report.table_text(estimator, values))
+    card = report.card_of(TABLES / table.name) if of_chains else saved.device["name"]
+    table.write_text(report.table_text(estimator, values, card))
     groups = {"Fitted": data, "Held out": fit.samples(saved, estimator, sorted(held_out - fitted))}
     print(f"Wrote {table}\n\n{report.accuracy(groups, estimator, values)}\n")
 

@@ -1,6 +1,7 @@
 """How good the choices are, and the table that holds a fit."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -34,12 +35,15 @@ def accuracy(groups: Mapping[str, Sequence[Sample]], estimator: Estimator, fit: 
     return markdown(_HEADER, lines)
 
 
-def table_text(estimator: Estimator, values: np.ndarray) -> str:
+def card_of(table: Path) -> str:
+    """The GPU whose layers a table was fitted to."""
+    return table.read_text().splitlines()[0].partition("on: ")[2]
+
+
+def table_text(estimator: Estimator, values: np.ndarray, device_name: str) -> str:
     """The entries of custom_ops/plan/tables/FAMILY.inc: the terms that the fit moved."""
     terms = estimator.terms
     entries = sorted(zip(terms.names, values, terms.start, strict=True))
-    lines = [
-        "// Written by `python -m benchmarks.costs`. docs/cost-models.md says from which times."
-    ]
+    lines = [f"// Written by `python -m benchmarks.costs`, from times on: {device_name}"]
     lines += [f'{{"{name}", {value:g}}},' for name, value, start in entries if value != start]
     return "\n".join(lines) + "\n"

@@ -44,8 +44,9 @@ def family(request):
 @pytest.fixture
 def source(family):
     """The committed times that the family's table names."""
-    card = re.search("on: (.*)", (TABLES / f"{family}.inc").read_text())[1]
-    saved = map(times.read, sorted(set(MEASURED.parent.glob("*.xz")) - {*INT8.values()}))
+    card = report.card_of(TABLES / f"{family}.inc")
+    paths = sorted(MEASURED.parent.glob("*.xz"))
+    saved = (times.read(path) for path in paths if not re.search("int8|chains", path.name))
     return next(file for file in saved if file.device["name"] == card)
 
 
@@ -68,7 +69,7 @@ def test_terms_have_distinct_names_and_positive_values():
 
 def test_the_library_holds_each_table_as_the_command_writes_it(source, family):
     estimator = library.Estimator(source.device, family)
-    text = report.table_text(estimator, estimator.terms.fitted[family])
+    text = report.table_text(estimator, estimator.terms.fitted[family], source.device["name"])
     assert (TABLES / f"{family}.inc").read_text() == text
 
 
@@ -169,7 +170,7 @@ def test_8_bit_layers_have_tables_of_their_own_that_choose_well(family, monkeypa
     saved = times.read(INT8[family])
     estimator = library.Estimator(saved.device, family)
     values = estimator.terms.fitted_int8[family]
-    text = report.table_text(estimator, values)
+    text = report.table_text(estimator, values, saved.device["name"])
     assert (TABLES / f"{family}_int8.inc").read_text() == text
     problems = [
         p for w in quantized.workloads() if w.architecture in HELD_OUT for p in w.problems()

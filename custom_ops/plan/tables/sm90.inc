@@ -1,4 +1,4 @@
-// Written by `python -m benchmarks.costs`. docs/cost-models.md says from which times.
+// Written by `python -m benchmarks.costs`, from times on: NVIDIA H200
 {"device.bandwidth_share", 0.772},
 {"device.clock_share", 0.821},
 {"device.l2_bytes_per_clock", 17.9},

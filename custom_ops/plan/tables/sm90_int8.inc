@@ -1,4 +1,4 @@
-// Written by `python -m benchmarks.costs`. docs/cost-models.md says from which times.
+// Written by `python -m benchmarks.costs`, from times on: NVIDIA H100 80GB HBM3
 {"device.bandwidth_share", 0.654},
 {"device.clock_share", 0.751},
 {"device.l2_bytes_per_clock", 18.4},
