@@ -1,6 +1,7 @@
 """How good the choices are, and the table that holds a fit."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -32,6 +33,11 @@ def accuracy(groups: Mapping[str, Sequence[Sample]], estimator: Estimator, fit: 
                 ]
                 lines.append([label, str(len(data)), chooser, *figures])
     return markdown(_HEADER, lines)
+
+
+def card_of(table: Path) -> str:
+    """The GPU whose layers a table was fitted to."""
+    return table.read_text().splitlines()[0].partition("on: ")[2]
 
 
 def table_text(estimator: Estimator, values: np.ndarray, device_name: str) -> str:

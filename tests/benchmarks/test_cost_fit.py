@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.costs import fit, layers, library, quantized, report, times
+from benchmarks.costs import chains, fit, layers, library, quantized, report, times
 from benchmarks.costs.__main__ import TABLES, fit_family
 from benchmarks.costs.draw import HELD_OUT
 from onnxfuse.errors import OnnxfuseError
@@ -44,8 +44,9 @@ def family(request):
 @pytest.fixture
 def source(family):
     """The committed times that the family's table names."""
-    card = re.search("on: (.*)", (TABLES / f"{family}.inc").read_text())[1]
-    saved = map(times.read, sorted(set(MEASURED.parent.glob("*.xz")) - {*INT8.values()}))
+    card = report.card_of(TABLES / f"{family}.inc")
+    paths = sorted(MEASURED.parent.glob("*.xz"))
+    saved = (times.read(path) for path in paths if not re.search("int8|chains", path.name))
     return next(file for file in saved if file.device["name"] == card)
 
 
@@ -201,3 +202,17 @@ def test_the_command_names_a_bad_argument(tmp_path, arguments, message):
     assert result.returncode != 0
     assert message in result.stderr
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_chains_are_chosen_well_and_only_where_they_gain(family, int8):
+    name = f"h200{'_sm86' * (family == 'sm80')}_chains{'_int8' * int8}.xz"
+    saved = times.read(layers.PATH.with_name(name))
+    estimator = library.Estimator(saved.device, family)
+    values = (estimator.terms.fitted_int8 if int8 else estimator.terms.fitted)[family]
+    data = fit.samples(saved, estimator, [p for w in chains.workloads(int8) for p in w.problems()])
+    assert len(data) > 100
+    assert lost(data, estimator, values) < 1.03
+    for sample in data:
+        chosen = sample.microseconds[estimator(sample.problem, sample.names, values).argmin()]
+        assert chosen <= 1.1 * sample.microseconds[sample.names == native.APART], sample.problem
