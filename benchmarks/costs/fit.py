@@ -29,6 +29,9 @@ _NETWORK_MICROSECONDS = 0.35
 # A chain's kernel is long, and in a network it first has to fetch its code. DenseNet's runs dozens
 # of times. Both figures are what `benchmarks.suite --chains` shows beyond the times alone.
 _CHAIN_MICROSECONDS, _GROWTH_MICROSECONDS = 4, 1
+# An 8-bit chain is bound by its instructions, so only its parts gain from what the layer before
+# leaves in L2. That is this share of its time, up to this many microseconds.
+_BYTE_CHAIN_SHARE, _BYTE_CHAIN_MICROSECONDS = 0.3, 14
 # A round looks at each layer's best kernels only, this many by estimate and this many by time.
 _BEST_ESTIMATES, _BEST_TIMES = 8, 4
 # For each round: how far a term's logarithm may move, and how soft choosing is. A kernel whose
@@ -137,7 +140,10 @@ class _Round:
         return weight @ lost + even @ size, self.slopes.T @ by_estimate
 
 
-def _added_in_network(candidate: str) -> float:
+def added_in_network(candidate: str, alone: float) -> float:
+    """The microseconds that a candidate takes in a network beyond its time alone."""
+    if "_i8_chain_" in candidate:
+        return _CHAIN_MICROSECONDS + min(_BYTE_CHAIN_SHARE * alone, _BYTE_CHAIN_MICROSECONDS)
     if "_chain_" in candidate:
         return _GROWTH_MICROSECONDS if candidate.endswith("growth") else _CHAIN_MICROSECONDS
     # Running apart takes two launches or more.
@@ -153,7 +159,9 @@ def _round(data: Sequence[Sample], estimator: Estimator, values: np.ndarray) -> 
     rows = []
     for layer, sample in enumerate(data):
         estimates = estimator(sample.problem, sample.names, values)
-        in_network = sample.microseconds + [_added_in_network(name) for name in sample.names]
+        in_network = sample.microseconds + list(
+            map(added_in_network, sample.names, sample.microseconds)
+        )
         credited = in_network.copy()
         credited[0] -= max(_CREDIT_MICROSECONDS, _CREDIT_SHARE * credited[0])
         best = estimates.argsort(kind="stable")[:_BEST_ESTIMATES]

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -212,7 +213,11 @@ def test_chains_are_chosen_well_and_only_where_they_gain(family, int8):
     values = (estimator.terms.fitted_int8 if int8 else estimator.terms.fitted)[family]
     data = fit.samples(saved, estimator, [p for w in chains.workloads(int8) for p in w.problems()])
     assert len(data) > 100
-    assert lost(data, estimator, values) < 1.03
+    added = np.vectorize(fit.added_in_network, [float])
+    inside = [
+        replace(s, microseconds=s.microseconds + added(s.names, s.microseconds)) for s in data
+    ]
+    assert lost(inside, estimator, values) < 1.03
     for sample in data:
         chosen = sample.microseconds[estimator(sample.problem, sample.names, values).argmin()]
         assert chosen <= 1.1 * sample.microseconds[sample.names == native.APART], sample.problem

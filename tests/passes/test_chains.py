@@ -89,13 +89,14 @@ def test_the_report_counts_each_link():
 @pytest.mark.parametrize(
     ("head", "body", "tail", "expected"),
     [
-        (256, 512, 256, ["256 512 256"]),
-        (256, 512, 288, ["256 512"]),
-        (288, 256, 512, ["256 512"]),
+        (128, 512, 256, ["128 512 256"]),
+        (128, 512, 288, ["128 512"]),
+        (144, 512, 256, ["512 256"]),
+        (288, 128, 512, ["128 512"]),
         (288, 512, 64, []),
     ],
 )
-def test_a_head_and_a_tail_have_at_most_256_filters(head, body, tail, expected):
+def test_a_head_has_at_most_128_filters_and_a_tail_256(head, body, tail, expected):
     net = Net()
     model = net.model(net.conv(net.conv(net.conv(net.stem(8), head, 3), body), tail))
     assert chains(onnxfuse.optimize(model, precision="fp16")) == expected

@@ -21,7 +21,7 @@ from onnxfuse.passes.target import block_kernels
 _TYPES = (FLOAT16, BFLOAT16, onnx.TensorProto.UINT8)
 _COMMON_ACTIVATIONS = (*schema.CLAMPS, "LeakyRelu", "Silu", "HardSwish", "Gelu")
 # A head's and a tail's sums stay in registers, and what the body loads stays in shared memory.
-_MOST_SUMS = 256
+_MOST_SUMS, _MOST_HEAD_SUMS = 256, 128
 _MOST_PROJECTED, _MOST_GROWTH = 320, 64
 _PIECE, _MOST_HELD_PIECES = 64, 8
 
@@ -63,7 +63,7 @@ def takes(chain: Sequence[Node]) -> bool:
         return len(chain) == 2 and _takes_growth(first, rest[0])
     if not _is_dense(first):
         return len(chain) == 2 and _takes_mobile(first, rest[0])
-    has_head = not _shortcut(first) and _filters(first) <= _MOST_SUMS
+    has_head = not _shortcut(first) and _filters(first) <= _MOST_HEAD_SUMS
     if has_head and _takes_body(first, rest[0], rest[1:]):
         return True
     is_body = _is_pointwise(first) and len(read_channels(first)) <= _MOST_SUMS
