@@ -18,3 +18,21 @@ BLOCKS = [
     Case(3, (9, 7), 1160, 1160, 5, pad=2, groups=1160, squeeze=101, **GATE),
     Case(45, (29, 27), 168, 168, 5, 2, 2, groups=168, expand=24, squeeze=24, **GATE),
 ]
+
+# Gates whose warps take several turns: at the hidden layer, at the outputs, and at the tiles.
+LONG_GATES = [
+    Case(25, (2, 3), 1000, 1000, 3, pad=1, groups=1000, squeeze=296, **GATE),
+    Case(35, (2, 3), 2696, 2696, 3, pad=1, groups=2696, squeeze=20, squeeze_activation="Tanh"),
+    Case(
+        1,
+        (150, 131),
+        8,
+        8,
+        3,
+        pad=1,
+        groups=8,
+        squeeze=2,
+        squeeze_activation="Silu",
+        excite_activation="HardSigmoid:0.25:0.375",
+    ),
+]

@@ -1,33 +1,60 @@
 #include <algorithm>
+#include <utility>
 
 #include "kernels/depthwise/sm90/schedule.hpp"
 #include "kernels/device/launch.hpp"
 
 namespace onnxfuse::sm90_excite {
+namespace {
+
+constexpr int kMostPhases = 16;
+
+// Shares out the work for `samples`, and lays out shared memory.
+void lay_out(Params& p) {
+  for (p.pair_shift = 0; 2 << p.pair_shift < p.samples;) ++p.pair_shift;
+  p.means = Divisor(p.samples * p.quads.value());
+  p.phases = std::min({ceil_div(p.tiles, kTilesAtOnce), kThreads / p.means.value(), kMostPhases});
+  const int row_warps = std::min(p.depth / 16, kWarps);
+  const int most_parts = std::min(kWarps / row_warps, kMostParts >> p.cluster_shift);
+  p.row_warps = Divisor(row_warps);
+  p.part_channels = round_up(ceil_div(p.slice, most_parts), 2 * kStep);
+  p.parts = ceil_div(p.slice, p.part_channels);
+  p.shared_bytes = p.depth * (p.slice + kSkew) * 2;
+  const auto take = [&](int bytes) {
+    return std::exchange(p.shared_bytes, p.shared_bytes + bytes);
+  };
+  p.excite_offset = take(p.slice * (p.depth + kSkew) * 2);
+  p.means_offset = take((p.slice + kSkew) * 4 << p.pair_shift);
+  p.hidden_offset = take((p.depth + kSkew) * 4 << p.pair_shift);
+  p.phases_offset = take(p.phases > 1 ? p.phases * p.means.value() * 16 : 0);
+  p.parts_offset = take(p.parts * p.depth * 8 << (p.cluster_shift + p.pair_shift));
+  p.bias_offset = take((p.depth + p.outputs) * 4);
+  p.counter_offset = take(16);
+}
+
+}  // namespace
 
 std::optional<Params> schedule(const Block& block, int tiles, const Device& device) {
   const auto gate = gate_of(block, tiles);
-  if (!gate) return {};
+  if (!gate || gate->hidden > kThreads) return {};
   Params p{*gate};
-  // A cluster's barriers are not free, so it is formed only to share out many weights or sums.
-  const int64_t bytes = int64_t{p.channels} * (p.depth + tiles) * 4;
+  p.depth = round_up(p.hidden, kStep);
+  // A cluster's exchange is not free, so it is formed only to share out many weights or sums.
+  const int64_t bytes = int64_t{p.channels} * (gate->depth + tiles) * 4;
   while (1 << p.cluster_shift < kMaxCluster &&
          bytes >> p.cluster_shift > (p.cluster_shift ? 24 : 48) * 1024)
     ++p.cluster_shift;
-  p.slice = p.outputs = round_up(ceil_div(p.channels, 1 << p.cluster_shift), 16);
-  p.samples = int(std::min<int64_t>(
-      ceil_div<int64_t>(int64_t{p.batch} << p.cluster_shift, device.multiprocessors / 2),
-      kSamples));
-  share_out(p, kThreads);
+  p.slice = p.outputs = round_up(ceil_div(p.channels, 1 << p.cluster_shift), kStep);
+  p.quads = Divisor(p.slice / 4);
   p.squeeze_runs = Divisor(p.slice / 8), p.excite_runs = Divisor(p.depth / p.run());
-  p.excite_offset = p.depth * (p.slice + kSkew) * 2;
-  p.means_offset = p.excite_offset + p.slice * (p.depth + kSkew) * 2;
-  p.hidden_offset = p.means_offset + kSamples * (p.slice + kSkew) * 2;
-  p.parts_offset = p.hidden_offset + kSamples * (p.depth + kSkew) * 2;
-  p.bias_offset = p.parts_offset + kSamples * p.depth * 4;
-  p.shared_bytes = p.bias_offset + (p.depth + p.outputs) * 4;
-  if (p.shared_bytes > device.shared_bytes_per_block) return {};
-  return p;
+  const int64_t wanted =
+      ceil_div<int64_t>(int64_t{p.batch} << p.cluster_shift, device.multiprocessors / 2);
+  p.samples = int(std::min<int64_t>({wanted, kSamples, kThreads / p.quads.value()}));
+  for (; p.samples > 0; p.samples /= 2) {
+    lay_out(p);
+    if (p.shared_bytes <= device.shared_bytes_per_block) return p;
+  }
+  return {};
 }
 
 void run(Params p, const Block& block, const Queue& queue) {
@@ -35,7 +62,7 @@ void run(Params p, const Block& block, const Queue& queue) {
   const int blocks = ceil_div(p.batch, p.samples) << p.cluster_shift;
   launch(function_for(block.layer().types.weights, p.run()),
          {dim3(blocks), dim3(kThreads), p.shared_bytes, 1 << p.cluster_shift,
-          last_launch_went_backwards},
+          last_launch_went_backwards, true},
          queue.device, queue.stream, p);
 }
 
