@@ -19,6 +19,8 @@ namespace sm80_gemm { void add_kernels(KernelTable&); }
 namespace sm80_chain { void add_kernels(KernelTable&); }
 namespace sm80_image { void add_kernels(KernelTable&); }
 namespace sm80_depthwise { void add_kernels(KernelTable&); }
+namespace mobile { void add_kernels(KernelTable&); }
+namespace slim { void add_kernels(KernelTable&); }
 namespace strip { void add_kernels(KernelTable&); }
 namespace narrow { void add_kernels(KernelTable&); }
 namespace head { void add_kernels(KernelTable&); }
@@ -42,7 +44,8 @@ const KernelTable& conv_kernels() {
     for (auto add :
          {sm80::add_half, sm80::add_float, sm80_gemm::add_kernels, sm80_image::add_kernels,
           sm80_depthwise::add_kernels, strip::add_kernels, narrow::add_kernels, head::add_kernels,
-          unfold::add_kernels, dot::add_kernels, direct::add_kernels, sm80_chain::add_kernels})
+          unfold::add_kernels, dot::add_kernels, direct::add_kernels, sm80_chain::add_kernels,
+          mobile::add_kernels, slim::add_kernels})
       add(table);
     return table;
   }();

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.costs import chains, fit, layers, library, quantized, report, times
+from benchmarks.costs import chains, fit, layers, library, mobile, quantized, report, times
 from benchmarks.costs.__main__ import TABLES, fit_family
 from benchmarks.costs.draw import HELD_OUT
 from onnxfuse.errors import OnnxfuseError
@@ -47,7 +47,7 @@ def source(family):
     """The committed times that the family's table names."""
     card = report.card_of(TABLES / f"{family}.inc")
     paths = sorted(MEASURED.parent.glob("*.xz"))
-    saved = (times.read(path) for path in paths if not re.search("int8|chains", path.name))
+    saved = (times.read(path) for path in paths if not re.search("int8|chains|mobile", path.name))
     return next(file for file in saved if file.device["name"] == card)
 
 
@@ -221,3 +221,14 @@ def test_chains_are_chosen_well_and_only_where_they_gain(family, int8):
     for sample in data:
         chosen = sample.microseconds[estimator(sample.problem, sample.names, values).argmin()]
         assert chosen <= 1.1 * sample.microseconds[sample.names == native.APART], sample.problem
+
+
+@pytest.mark.parametrize("model", ["mobile", "slim"])
+@pytest.mark.parametrize("name", ["h200_mobile.xz", "h200_sm86_mobile.xz"])
+def test_the_mobile_kernels_are_chosen_only_where_they_were_no_slower(name, model):
+    data = list(mobile.samples(times.read(MEASURED.with_name(name)), model))
+    as_built = np.ones(len(library.terms().names))
+    ratios = [sample.chosen_microseconds(as_built) / sample.rival_microseconds for sample in data]
+    assert len(ratios) > 50
+    assert max(ratios) < 1.05
+    assert np.mean(ratios) < 0.96

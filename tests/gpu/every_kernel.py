@@ -25,6 +25,7 @@ from tests.support import (
     conv_shapes_passes,
     conv_shapes_patch,
     conv_shapes_thin,
+    mobile_cases,
 )
 from tests.support.conv_cases import Case, make_operands
 
@@ -95,6 +96,8 @@ def work():
     for case, source in itertools.product(byte_cases.STEMS, ("u8", "f16", "f32")):
         yield f"{case.text}, from {source}", functools.partial(run_stem, case, source)
     for chain in chain_cases.typed(chain_cases.CHAINS, ("f16", "i8")) + chain_cases.GROWTHS[:5]:
+        yield chain.text, functools.partial(run_chain, chain)
+    for chain in mobile_cases.BLOCKS:
         yield chain.text, functools.partial(run_chain, chain)
 
 

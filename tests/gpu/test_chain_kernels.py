@@ -12,7 +12,7 @@ from tests.support.families import hold_to, skip_bf16_on_turing
 
 pytestmark = pytest.mark.gpu
 
-_FLOAT32 = ("bias", "input_scale", "input_shift")
+_FLOAT32 = ("bias", "expand_b", "input_scale", "input_shift")
 
 
 class FloatLayer:

@@ -6,7 +6,7 @@ import pytest
 from onnxfuse.runtime import native
 from tests.gpu.test_kernels import check
 from tests.support.conv_cases import make_operands
-from tests.support.conv_shapes_thin import HEADS, NORMS, STEMS, random_head
+from tests.support.conv_shapes_thin import HEADS, NORMS, SLIM, STEMS, random_head
 from tests.support.families import hold_to
 
 pytestmark = pytest.mark.gpu
@@ -38,6 +38,14 @@ def test_a_nan_reaches_only_the_outputs_that_read_it(case):
     assert runs_unaided(case, "head", "sm80_stem", "unfold")
     operands = make_operands(case)
     operands["x"][0, 0, 0, 1, -1] = operands["x"][-1, -1, -1, -1, 0] = np.nan
+    check(case, operands)
+
+
+@pytest.mark.parametrize("case", SLIM, ids=str)
+def test_slim_keeps_a_nan_in_its_pixel(case):
+    assert runs_unaided(case, "slim")
+    operands = make_operands(case)
+    operands["x"][0, 0, 0, 0, -1] = operands["x"][-1, -1, -1, -1, 0] = np.nan
     check(case, operands)
 
 

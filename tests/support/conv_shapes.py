@@ -157,6 +157,7 @@ AWKWARD = [
     *conv_shapes_stem.PREPARED,
     *conv_shapes_thin.HEADS,
     *conv_shapes_thin.STEMS,
+    *conv_shapes_thin.SLIM,
 ]
 
 STEM = {"kernel": 7, "stride": 2, "pad": 3, "channels_first": True}

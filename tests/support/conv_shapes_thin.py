@@ -46,6 +46,19 @@ STEMS = [
     Case(2, (24, 36), 3, 64, 12, 4, 4, pad_mode="edge", constant=False),
 ]
 
+# 1x1 layers for `slim`: one warp to a sum and teams of up to 16, with several tiles for each.
+_AFFINE = {"input_affine": True, "input_activation": "Relu"}
+SLIM = [
+    Case(3, (5, 7), 24, 8, input_gate=True, activation="HardSwish", residual="Add"),
+    Case(3, (5, 7), 88, 40, input_gate=True, input_gap=8, output_gap=16, bias=False),
+    Case(2, (7, 7), 1528, 72, input_gate=True, residual="Add", residual_gap=8, activation2="Relu"),
+    Case(5, (1, 1), 504, 24, activation="Silu", constant=False),
+    Case(2, (3, 5, 3), 1016, 40, **_AFFINE, activation="Relu"),
+    Case(2, (77,), 24, 40, input_activation="Clip:-0.5:1.5"),
+    Case(9, (83, 79), 32, 16, input_gate=True),
+    Case(7, (33, 31), 200, 72, **_AFFINE, residual="Add"),
+]
+
 # Stems that gather a norm's statistics.
 NORMS = [
     Case(3, (21, 45), 3, 40, 9, pad=4, pad_mode="reflect", norm=1, **_IMAGE),
