@@ -12,11 +12,12 @@ __global__ __launch_bounds__(32 * warps_per_sm(kSize, kStride, kRows, kHasCluste
   using Chunk = Chunk<T, kSize, kStride, kRows>;
   // A tall tile has no registers to keep the projection's pixels during the chunks.
   constexpr bool kPreparesEarly = kRows == 1;
+  constexpr bool kMaySplit = may_split(kSize, kStride, kRows);
   extern __shared__ __align__(128) char memory[];
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  const bool splits = kHasClusters && may_split(kRows) && p.split.value() > 1;
+  const bool splits = kHasClusters && kMaySplit && p.split.value() > 1;
   int first_tile = blockIdx.x;
-  const int rank = may_split(kRows) ? p.split.peel(first_tile) : 0, first_channel = rank * p.slice;
+  const int rank = kMaySplit ? p.split.peel(first_tile) : 0, first_channel = rank * p.slice;
   const int channels = min(p.slice, p.channels - first_channel);
   const Inbox inbox(memory + p.counter_offset);
   const auto fetch = [&](int tile, int stage, bool waits) {

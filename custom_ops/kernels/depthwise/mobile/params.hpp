@@ -28,7 +28,9 @@ constexpr int warps_per_sm(int size, int stride, int rows, bool hopper) {
 // Turing, which loads through registers, has too few for these.
 constexpr bool needs_async_copy(int stride, int rows) { return stride * rows > 7; }
 // Only short tiles gain by a cluster.
-constexpr bool may_split(int rows) { return rows <= 2; }
+constexpr bool may_split(int size, int stride, int rows) {
+  return rows <= 2 && reach(rows, size, stride) <= 5;
+}
 // The rows of a tile that a warp projects at once.
 constexpr int rows_at_once(int rows) { return rows < 2 ? rows : 2; }
 // Eight channels of a tile's input. The skew spreads a pixel's channels over the banks.

@@ -20,7 +20,8 @@ constexpr int kMostResidentBlocks = 16;  // the lowest limit of these GPUs
 constexpr double kMostClusterShare = 2.0 / 3;
 
 bool is_offered(const Variant& variant, int warps) {
-  return variant.split == 1 || (may_split(variant.rows) && warps >= kFewestSplitWarps);
+  return variant.split == 1 ||
+         (may_split(variant.size, variant.stride, variant.rows) && warps >= kFewestSplitWarps);
 }
 
 bool accepts(const Variant& variant, const Block& block) {
