@@ -6,6 +6,7 @@ import pytest
 import onnxfuse
 from onnxfuse.measure import tuning
 from onnxfuse.runtime import native
+from tests.gpu.serving import assert_identical, open_session
 from tests.gpu.test_blocks_on_gpu import run_on_gpu
 from tests.support import chain_graphs
 from tests.support.chain_graphs import MODELS
@@ -53,7 +54,7 @@ def assert_runs_whole_and_apart(model, inputs, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize("family", ["", "sm86"])
+@pytest.mark.parametrize("family", ["", "sm86", "sm75"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_chain_keeps_its_result(name, family, precision, monkeypatch):
     hold_to(family, monkeypatch)
@@ -61,6 +62,24 @@ def test_a_chain_keeps_its_result(name, family, precision, monkeypatch):
         skip_bf16_on_turing()
     model = MODELS[name]()
     assert assert_runs_whole_and_apart(model, feeds(model, SIZES), precision)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_lane_replays_a_chain(name, whole):
+    model = MODELS[name]()
+    fused, inputs = onnxfuse.optimize(model, precision="fp16").model, feeds(model, SIZES)
+    kernels = {
+        text: found[0].name if whole and (found := native.kernels(text)) else native.APART
+        for text in outermost(run_on_gpu(fused, inputs)[1]).values()
+    }
+    fused = with_records(fused, kernels)
+    session = open_session(fused, cuda_graph=True)
+    session.run(None, {name: 2 * values for name, values in inputs.items()})
+    with native.trace() as launches:
+        replayed = session.run(None, inputs)
+    assert (launches, session.graph_count) == ([], 1)
+    assert_identical(replayed, run_on_gpu(fused, inputs)[0])
 
 
 def test_a_chain_of_bytes_is_exact(monkeypatch):
