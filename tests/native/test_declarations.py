@@ -9,6 +9,7 @@ from tests.support import byte_cases
 from tests.support.conv_cases import TYPES, Case
 from tests.support.conv_shapes import AWKWARD, BLOCKS, random_case
 from tests.support.conv_shapes_passes import CASES
+from tests.support.problems import chains_and_bytes
 
 CLAMPS = ("Identity", "Relu", "Clip")
 COMMON = (*CLAMPS, "LeakyRelu", "Silu", "HardSwish", "Gelu")
@@ -182,7 +183,7 @@ def test_a_block_goes_only_to_kernels_that_declare_its_list(change, declared):
 def test_a_family_is_offered_only_kernels_that_need_no_more_than_it_has(declared, monkeypatch):
     monkeypatch.setenv("ONNXFUSE_FAMILY", "sm80")
     cases = [case.but(type=kind) for case in AWKWARD + BLOCKS for kind in TYPES]
-    texts = [case.text for case in cases] + byte_cases.problems()
+    texts = [case.text for case in cases] + chains_and_bytes()
     offered = {kernel.name for text in texts for kernel in native.kernels(text)}
     assert offered == {
         name for name, entry in declared.items() if entry.needs <= {"async_copy", "mma", "half_mma"}

@@ -7,9 +7,9 @@ from onnx.reference import ReferenceEvaluator
 
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
-from tests.support import byte_cases, chain_cases, mobile_cases
 from tests.support.conv_cases import TYPES, Case, convolve, make_operands
 from tests.support.conv_shapes import AWKWARD, BLOCKS, random_case
+from tests.support.problems import chains_and_bytes
 
 
 def names(case):
@@ -30,13 +30,7 @@ def test_names_are_unique():
 def test_the_awkward_shapes_reach_every_kernel():
     cases = [*AWKWARD, *BLOCKS]
     reached = {name for case in cases for kind in TYPES for name in names(case.but(type=kind))}
-    reached |= {kernel.name for text in byte_cases.problems() for kernel in native.kernels(text)}
-    chains = [
-        *mobile_cases.TYPED_BLOCKS,
-        *chain_cases.typed(chain_cases.CHAINS),
-        *chain_cases.typed(chain_cases.GROWTHS, ("f16", "bf16")),
-    ]
-    reached |= {kernel.name for chain in chains for kernel in native.kernels(chain.text)}
+    reached |= {kernel.name for text in chains_and_bytes() for kernel in native.kernels(text)}
     assert {kernel.name for kernel in native.kernels()} - reached == set()
     assert [case for case in BLOCKS if not names(case)] == []
 

@@ -4,9 +4,9 @@ import pytest
 
 from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
-from tests.support import byte_cases
 from tests.support.conv_cases import Case
 from tests.support.conv_shapes import AWKWARD, BLOCKS
+from tests.support.problems import chains_and_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,8 @@ def test_every_portable_float16_and_int8_kernel_is_offered_in_some_form():
         return name.rpartition("x")[0] if "expand" in name else name.partition("_split")[0]
 
     offered = {form(name) for case in [*AWKWARD, *BLOCKS] for name in names(case.but(type="f16"))}
-    offered |= {form(k.name) for text in byte_cases.problems() for k in native.kernels(text)}
+    texts = chains_and_bytes(with_bf16=False)
+    offered |= {form(k.name) for text in texts for k in native.kernels(text)}
     table = {form(kernel.name) for kernel in native.kernels()}
     portable = {n for n in table if ("_f16" in n or "_i8" in n) and "sm90" not in n}
     assert portable - offered == set()
