@@ -1,5 +1,7 @@
 """What the planner offers Turing, which needs no GPU."""
 
+import re
+
 import pytest
 
 from onnxfuse.errors import OnnxfuseError
@@ -19,13 +21,13 @@ def names(case):
 
 
 def test_every_portable_float16_and_int8_kernel_is_offered_in_some_form():
-    def form(name):  # the most teams and the widest slabs need not fit
-        return name.rpartition("x")[0] if "expand" in name else name.partition("_split")[0]
+    def form(name):  # the most teams or warps and the widest slabs need not fit
+        return name.rpartition("x")[0] if "expand" in name else re.split("_split|_warps", name)[0]
 
     offered = {form(name) for case in [*AWKWARD, *BLOCKS] for name in names(case.but(type="f16"))}
     texts = chains_and_bytes(with_bf16=False)
     offered |= {form(k.name) for text in texts for k in native.kernels(text)}
-    table = {form(kernel.name) for kernel in native.kernels()}
+    table = {form(each.name) for each in native.declarations() if "async_copy" not in each.needs}
     portable = {n for n in table if ("_f16" in n or "_i8" in n) and "sm90" not in n}
     assert portable - offered == set()
 

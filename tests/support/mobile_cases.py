@@ -49,6 +49,8 @@ BLOCKS = [
     ),
     block(2, (9, 20), 24, 88, bias=False, activation="HardSwish").then(24),
     block(2, (9, 20), 24, 88, 5, 2, activation="Silu").then(24),
+    # The tallest tiles with the most warps, in an A100's shared memory.
+    *(block(3, (9, 31), 8, 376, kernel).then(8) for kernel in (3, 5)),
 ]
 
 # Blocks take several tiles of these.
