@@ -1,7 +1,6 @@
 // The host side of the portable kernel for chains: its schedule, and then its launch.
 #include "kernels/device/launch.hpp"
 
-#include "core/error.hpp"
 #include "kernels/chain/sm80/schedule.hpp"
 
 namespace onnxfuse::sm80_chain {
@@ -69,9 +68,7 @@ void run(const Variant& variant, Schedule& plan, const Block&, const Queue& queu
 std::optional<Schedule> schedule(const Variant& variant, const Block& block, const Device& device) {
   const std::optional<chain::Form> form =
       chain::form_of(block, kWidths, {variant.head_columns, variant.tail_columns});
-  const auto is_strided = [](const Axis& axis) { return axis.stride > 1; };
-  if (!form || (variant.halo && std::ranges::any_of(form->walked().layer.axes, is_strided)))
-    return {};
+  if (!form) return {};
   const chain::Layers& layers = form->layers;
   const bool turing = family_of(device) == Family::kSm75;
   const int size = size_of(variant.type), piece_bytes = kRows * kPiece * size;

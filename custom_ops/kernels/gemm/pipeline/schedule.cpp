@@ -64,8 +64,9 @@ bool accepts(const Variant& variant, ConvProblem problem) {
     return false;
   if (variant.feed == Feed::kHalo)
     return problem.taps() > 1 && problem.taps() <= kMaskBits &&
-           std::ranges::all_of(problem.axes,
-                               [](const Axis& axis) { return axis.input >= axis.output; });
+           std::ranges::all_of(problem.axes, [](const Axis& axis) {
+             return axis.stride == 1 && axis.input >= axis.output;
+           });
   if (variant.feed == Feed::kGather) return true;
   if (variant.feed == Feed::kPointwise) return problem.is_pointwise();
   // Within a sample, a norm is a scale and a shift.
