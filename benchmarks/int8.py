@@ -75,16 +75,11 @@ def table(rows: list[dict[str, Any]]) -> str:
             ", ".join(filter(None, (row["model"], row["family"]))),
             str(row["shape"][0]),
             f"{row['fp16']:.3f}",
-            *(
-                f"{row[name]:.3f} ({row['fp16'] / row[name]:.2f}x)"
-                for name in COLUMNS
-                if name in row
-            ),
+            *(f"{row[name]:.3f} ({row['fp16'] / row[name]:.2f}x)" for name in COLUMNS),
         ]
         for row in rows
     ]
-    titles = (title for name, title in COLUMNS.items() if name in rows[0])
-    return markdown(["Model", "Batch", "fp16", *titles], lines)
+    return markdown(["Model", "Batch", "fp16", *COLUMNS.values()], lines)
 
 
 def main() -> None:
