@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,9 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", default=["suite"])
     parser.add_argument("--output", type=Path, help="save the times and kernels as JSON")
     parser.add_argument("--profile", action="store_true", help="also save each kernel's time")
+    parser.add_argument(
+        "--alone", action="store_true", help="also save the last build's candidates, timed alone"
+    )
     options = parser.parse_args()
     builds, cases = options.builds, parse_cases(options.cases)
     rows = {
@@ -123,9 +127,16 @@ def main() -> None:
             row["ms"] = {name: statistics.median(values) for name, values in samples.items()}
         save()
         print(table(builds, list(rows.values())), flush=True)
+        last = builds[-1].name
+        alone = cache(lambda problem: process[last].submit(worker.alone, problem).result())
+        for row in rows.values() if options.alone else ():
+            launches = row["launches"].get(last, ())
+            problems = {text for _, problem, _, block in launches for text in (problem, block)}
+            row["alone"] = {problem: alone(problem) for problem in problems if problem}
+            save()
         for case, name in loaded if options.profile else ():
             rows[case]["timeline"] |= finished({name: process[name].submit(worker.profile, case)})
-            if name == builds[-1].name:
+            if name == last:
                 save()
     sys.exit(len(loaded) < len(cases) * len(builds))
 

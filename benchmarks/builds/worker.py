@@ -49,6 +49,11 @@ def sample_ms(case: Case, seconds: float) -> list[float]:
     return samples[len(samples) // 2 :]
 
 
+def alone(problem: str) -> dict[str, float]:
+    """Each candidate's microseconds when it is replayed by itself on a warm cache."""
+    return {result.name: round(result.microseconds, 2) for result in native.measure(problem)}
+
+
 def profile(case: Case) -> list[tuple[str, float]]:
     """Each GPU kernel's symbol and microseconds. Every later launch in this process is slower."""
     return [astuple(step) for step in timeline(_runs[case])]
