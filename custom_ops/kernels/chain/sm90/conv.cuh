@@ -247,7 +247,7 @@ __global__ __launch_bounds__(128 * (kWarpgroups + 1),
   const Share share(p.head);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), consumer_warps = 4 * p.head.warpgroups;
   release_next_kernel();
-  start_barriers(shared, p.head);
+  start_barriers(shared, p.head, warp);
   __syncthreads();
 
   if (warp >= consumer_warps) {

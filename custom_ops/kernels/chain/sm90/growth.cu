@@ -84,7 +84,7 @@ __global__ __launch_bounds__(128 * (2 * kPairs + 1),
   const Shared head(memory, p.head), tail(memory + p.tail_offset, p.tail);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warps = 4 * p.head.warpgroups;
   release_next_kernel();
-  start_barriers(head, p.head), start_barriers(tail, p.tail);
+  start_barriers(head, p.head, warp), start_barriers(tail, p.tail, warp);
   __syncthreads();
   if (!p.head.constant_weights) wait_for_inputs();
 

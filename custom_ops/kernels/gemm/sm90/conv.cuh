@@ -49,6 +49,7 @@ __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& sha
   const int others = (1 << p.split_shift) - 1, owner = warp & others;
   const auto* slots = reinterpret_cast<const Vector<Sum, 4>*>(shared.exchange) +
                       (warp >> p.split_shift) * others * kVectors * 32 + threadIdx.x % 32;
+  cute::cluster_wait();
   if (rank != owner) {
     const auto remote = [&](const void* local) {
       return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), owner);
@@ -172,17 +173,17 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), consumer_warps = 4 * p.warpgroups;
   release_next_kernel();
 
-  start_barriers(shared, p, [&](Barrier* barrier) {
-    if (barrier == shared.exchanged && p.split_shift) {
+  start_barriers(shared, p, warp);
+  __syncthreads();
+  if (p.split_shift) {
+    if (threadIdx.x == 0) {
       const int others = (1 << p.split_shift) - 1;
       const int owned = (consumer_warps + others - share.rank) >> p.split_shift;
-      barrier->arrive_and_expect_tx(owned * others * kSums * 32 * sizeof(float));
+      shared.exchanged->arrive_and_expect_tx(owned * others * kSums * 32 * sizeof(float));
     }
-  });
-  if (p.split_shift)
-    cute::cluster_sync();
-  else
-    __syncthreads();
+    __syncwarp();
+    cute::cluster_arrive_relaxed();  // exchange_sums() waits for it
+  }
 
   if (warp >= consumer_warps) {
     if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_dealloc<40>();
