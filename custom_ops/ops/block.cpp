@@ -39,9 +39,15 @@ std::vector<Block> without_first_link(const Block& chain,
   std::vector<Link> links = links_of(chain);
   Block first = std::move(links.front().block);
   links.erase(links.begin());
-  Step &maker = first.steps.back(), &reader = links.front().block.entry();
-  if (!chain.steps[first.size() - 1].has_place() && !maker.buffers.output())
-    maker.buffers[Operand::kY] = scratch(extent_of(maker.layer, Operand::kY).bytes());
+  const auto place = [&](int index) -> Step& {
+    Step& step = first.steps[index];
+    if (!chain.steps[index].has_place() && !step.buffers.output())
+      step.buffers[Operand::kY] = scratch(extent_of(step.layer, Operand::kY).bytes());
+    return step;
+  };
+  Step &maker = place(first.main_index()), &reader = links.front().block.entry();
+  if (first.makes_gate())
+    reader.buffers[Operand::kInputGate] = place(first.size() - 1).buffers.output();
   reader.offset = std::exchange(links.front().offset, 0);
   reader.read_at(maker.buffers.output());
   reader.offset = 0;
@@ -154,7 +160,7 @@ void add_gate(Block& block, int64_t hidden, const Activation& first, const Activ
   const ConvProblem main = block.layer();
   Axis whole[3];
   for (int i = 0; i < 3; ++i) whole[i].input = whole[i].kernel = main.axes[i].output;
-  block.steps.reserve(block.size() + 3);
+  block.steps.reserve(block.size() + kGateSteps);
   add_pool(block, "mean", StepKind::kMean, whole);
   block.steps.back().wiring.stored = false;
   block.steps.push_back(

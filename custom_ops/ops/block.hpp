@@ -60,6 +60,7 @@ struct Block {
   Step& entry();
 
   bool makes_norm() const { return steps.back().wiring.kind == StepKind::kNorm; }
+  bool makes_gate() const { return steps.back().name == "excite"; }
 
   // The address of an operand of the step with this name. An X that an earlier step makes stands
   // for that step's X, and a Y that has no place for the next step's Y. Throws InvalidArgument.
@@ -80,6 +81,7 @@ void add_shortcut(Block& block, int64_t channels, const Axis (&axes)[3]);
 // "pool": only a max pool of the result is stored.
 void add_max_pool(Block& block, const Axis (&axes)[3]);
 // "mean", "squeeze" and "excite": a second result, the first one's mean through two dense layers.
+inline constexpr int kGateSteps = 3;
 void add_gate(Block& block, int64_t hidden, const Activation& first, const Activation& second);
 // "norm": a second result, the norm of the first, which must be stored plainly. It is the last
 // step.

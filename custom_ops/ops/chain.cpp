@@ -8,9 +8,12 @@ namespace onnxfuse {
 namespace {
 
 void check_link(const Block& before, const ConvProblem& reader, int64_t offset) {
-  require(before.main_index() == before.size() - 1,
-          "only a plain convolution, with its expansion or its shortcut, can come before another");
   const ConvProblem& maker = before.layer();
+  require(before.main_index() == before.size() - 1 || before.makes_gate(),
+          "a convolution with a pool or a norm cannot come before another");
+  require(!before.makes_gate() ||
+              (reader.prologue.gate && offset == 0 && reader.channels == maker.filters),
+          "the convolution after a gate must read all of its channels through it");
   require(maker.types.output == reader.types.input && !reader.channels_first_input,
           "a step needs a channels-last input of the type that the step before it makes");
   const int64_t pitch = reader.input_pitch();
@@ -23,6 +26,12 @@ void check_link(const Block& before, const ConvProblem& reader, int64_t offset) 
           "a step's input does not have the shape that the step before it makes");
 }
 
+// Empty in the last link.
+std::string_view link_name_of(const Step& step) {
+  const std::string_view name = step.name;
+  return name.starts_with("conv") ? name.substr(0, name.find('_')) : "";
+}
+
 }  // namespace
 
 Block chain_of(std::vector<Link> links) {
@@ -31,16 +40,19 @@ Block chain_of(std::vector<Link> links) {
   for (size_t i = 1; i < links.size(); ++i)
     check_link(links[i - 1].block, links[i].block.entry().layer, links[i].offset);
   Block chain;
+  int maker = 0;  // the main step of the link before
   for (size_t i = 0; i < links.size(); ++i) {
     auto& [block, stored, offset] = links[i];
     if (i > 0) {
       Step& entry = block.entry();
-      entry.wiring.input = int(&entry - block.steps.data()) + 1;
+      entry.wiring.input = chain.size() + int(&entry - block.steps.data()) - maker;
       entry.offset = offset, entry.buffers[Operand::kX] = nullptr;
       entry.layer.aligned &= offset * size_of(entry.layer.types.input) % 16 == 0;
     }
+    maker = chain.size() + block.main_index();
     if (i + 1 < links.size()) {
-      block.steps.back().wiring.stored = stored;
+      if (block.makes_gate()) block.steps.back().wiring.stored = false;
+      block.steps[block.main_index()].wiring.stored = stored;
       for (Step& step : block.steps)
         step.name = join_text("conv", i + 1, step.name.empty() ? "" : "_", step.name);
     }
@@ -50,20 +62,20 @@ Block chain_of(std::vector<Link> links) {
 }
 
 std::vector<Link> links_of(const Block& block) {
-  std::vector<Link> links(1);
+  std::vector<Link> links;
   for (int index = 0; index < block.size(); ++index) {
+    const std::string_view prefix = link_name_of(block.steps[index]);
+    if (index == 0 || prefix != link_name_of(block.steps[index - 1])) links.emplace_back();
     Link& link = links.back();
     Step& step = link.block.steps.emplace_back(block.steps[index]);
-    if (step.wiring.input == link.block.size()) {
+    if (step.wiring.input >= link.block.size()) {
       step.read_at(block.steps[index - step.wiring.input].buffers.output());
       link.offset = std::exchange(step.offset, 0);
     }
-    if (!step.name.starts_with("conv")) continue;
-    const size_t end = step.name.find('_');
-    step.name.erase(0, end == step.name.npos ? end : end + 1);
-    if (!step.name.empty()) continue;
-    link.stored = std::exchange(step.wiring.stored, true);
-    links.emplace_back();
+    if (prefix.empty()) continue;
+    step.name.erase(0, prefix.size() + 1);
+    if (step.name.empty()) link.stored = std::exchange(step.wiring.stored, true);
+    if (link.block.makes_gate()) step.wiring.stored = true;
   }
   return links;
 }

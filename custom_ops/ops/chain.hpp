@@ -15,9 +15,10 @@ inline constexpr size_t kMostLinks = 8;
 
 // Two links may share a wider tensor, of which one writes a range and the next reads another. The
 // two ranges overlap, and the reader finds any other channels in memory. Its X is not given: it
-// follows from the writer's Y. So a range needs its Y even where it is not `stored`.
+// follows from the writer's Y. So a range needs its Y even where it is not `stored`. A gate that a
+// link makes is the next one's input gate, and does not leave the chain.
 struct Link {
-  Block block;         // its main step is its last, unless it is the last link
+  Block block;         // only the last link has steps after its main one, other than a gate's
   bool stored = true;  // its result is also read outside the chain
   int64_t offset = 0;  // the channel of its input at which the result before it starts
 };

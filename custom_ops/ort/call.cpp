@@ -138,10 +138,12 @@ Tensor Call::peek(int index, std::string_view name) const {
 
 void* Call::output(size_t index, const Shape& shape, DataType type) {
   if (!link) return node_output(index, shape, type);
-  void* data = node_output(link->slot, shape, type);
-  link->has_output = data;
+  const bool is_gate = index > 0;
+  void* data = is_gate ? nullptr : node_output(link->slot, shape, type);
+  link->has_output |= bool(data);
   if (!data) data = link->held.emplace_back(scratch(shape.elements() * size_of(type))).get();
-  link->y = {"X", true, onnx_type_of(type), shape, data};
+  (is_gate ? link->gate : link->y) = {is_gate ? "input_gate" : "X", true, onnx_type_of(type), shape,
+                                      data};
   return data;
 }
 

@@ -62,7 +62,8 @@ struct Claim {
 struct LinkView {
   int slot;                    // indexes kLinkPrefixes
   Tensor x;                    // the result before it; absent for the first link
-  Tensor y;                    // its own, once it is made
+  Tensor input_gate;           // the gate of the link before it, if that has one
+  Tensor y, gate;              // its own, once they are made
   std::vector<Scratch>& held;  // the results that the node has no output for
   bool has_output = false;
 };
@@ -82,7 +83,10 @@ class Call {
   Tensor input(std::string_view name) {
     return input(link ? position_of(name) : placement_.spec.position_of(name), name);
   }
-  Tensor optional_input(std::string_view name) { return optional_input(position_of(name), name); }
+  Tensor optional_input(std::string_view name) {
+    return link && name == "input_gate" ? link->input_gate
+                                        : optional_input(position_of(name), name);
+  }
   void require_no_refused_input() const;
   // By position, with a name for messages.
   bool has_input(int index) const;
@@ -121,7 +125,7 @@ class Call {
   std::vector<std::string> enclosing_blocks;
   // While this is set, each output and each piece of scratch is added to it.
   std::vector<Claim>* claims = nullptr;
-  // While this is set, inputs by name and output 0 are that link's.
+  // While this is set, inputs by name and outputs are that link's.
   LinkView* link = nullptr;
 
  private:

@@ -35,8 +35,14 @@ std::optional<std::vector<T>> read_array(Getter get, const OrtKernelInfo* info,
 }  // namespace
 
 int link_position(const OpSpec& chain, int slot, std::string_view input) {
-  const int position = chain.position_of(input, slot ? 1 + kLinkInputs : SIZE_MAX);
-  return position > 0 ? position + slot * kLinkInputs : position;
+  if (const int position = chain.position_of(input, 1 + kLinkInputs); position >= 0)
+    return position > 0 ? position + slot * kLinkInputs : position;
+  const std::string_view prefix = kLinkPrefixes[slot];
+  for (size_t i = 1 + std::size(kLinkPrefixes) * kLinkInputs; i < chain.inputs.size(); ++i)
+    if (const std::string_view name = chain.inputs[i].name;
+        name.starts_with(prefix) && name.substr(prefix.size()) == input)
+      return int(i);
+  return -1;
 }
 
 Node Node::link(const OpSpec& spec, int slot) const {

@@ -186,15 +186,15 @@ def _spatial_resize(body: Body) -> list[str]:
 
 def _conv_chain(body: Body) -> list[str]:
     """Its links' bodies, one after the other."""
-    x, results = "i0", {}
+    passed, results = {"i0": "i0"}, {}
     for call, slot in zip(body.call.links, links.slots(len(body.call.links)), strict=True):
         inner, prefix = (
             Body(call, body.opset, body.half and _suits_half(call)),
             schema.LINK_PREFIXES[slot],
         )
-        (y,) = _BODIES[call.op](inner)
+        made = [prefix + name for name in _BODIES[call.op](inner)]
         names = {f"i{own}": f"i{at}" for own, at in links.positions(call.op, slot).items()}
-        names |= {"": "", "i0": x}
+        names |= {"": "", **passed}
         for node in inner.nodes:
             node.input[:] = [names.get(name, prefix + name) for name in node.input]
             node.output[0] = prefix + node.output[0]
@@ -202,7 +202,8 @@ def _conv_chain(body: Body) -> list[str]:
                 if attribute.ref_attr_name:
                     attribute.ref_attr_name = prefix + attribute.ref_attr_name
         body.nodes += inner.nodes
-        x = results[slot] = prefix + y
+        results[slot] = made[0]
+        passed = dict(zip(("i0", f"i{Input.INPUT_GATE.value}"), made, strict=False))
     return [results[slot] for slot in range(body.call.outputs)]
 
 

@@ -16,7 +16,7 @@ _Tensor = TypeVar("_Tensor")
 
 @dataclass(frozen=True)
 class Link(Generic[_Tensor]):
-    """A link as a node of its own op, except that its X is that of the chain."""
+    """A link as a node of its own op, except that the chain's X stands for its X and its gate."""
 
     op: str
     inputs: list[_Tensor]
@@ -40,11 +40,14 @@ def links_of(
     inputs: Sequence[_Tensor], attrs: Mapping[str, Any], absent: _Tensor
 ) -> list[Link[_Tensor]]:
     """The links of the chain that has these inputs and attributes."""
-    found = []
+    found: list[Link[_Tensor]] = []
+    is_gated = len(inputs) > _POSITIONS["conv1_squeeze_W"]
     for slot in slots(sum(f"{prefix}op" in attrs for prefix in schema.LINK_PREFIXES)):
         prefix = schema.LINK_PREFIXES[slot]
         op = attrs[f"{prefix}op"]
         given = {own: inputs[at] for own, at in positions(op, slot).items() if at < len(inputs)}
+        if is_gated and len(found) == 1:
+            given[schema.Input.INPUT_GATE] = inputs[0]
         own_inputs = [inputs[0], *(given.get(own, absent) for own in range(1, max(given) + 1))]
         names = (name for name in schema.ATTRIBUTES[op] if prefix + name in attrs)
         found.append(Link(op, own_inputs, {name: attrs[prefix + name] for name in names}, slot))

@@ -204,7 +204,7 @@ _CONV = (
     *_CONV_4,
     "output_grid",
 )
-_MOBILE_ACTIVATIONS = (
+_MOBILE_ACTIVATIONS = tuple(
     f"{layer}activation{suffix}"
     for layer in ("", *(f"{name}_" for name in MOBILE_LAYERS))
     for suffix in ("", "_params")
@@ -227,6 +227,12 @@ LINK_ATTRIBUTES = (
 
 #: The inputs and attributes of the prologue that a Pool, and the last link of a chain, may have.
 PROLOGUE = ("input_scale", "input_shift", "input_activation", "input_activation_params")
+#: Those of the gate that the first link of a chain may have, for the second.
+GATE_INPUTS = ("squeeze_W", "squeeze_B", "excite_W", "excite_B")
+GATE_ATTRIBUTES = tuple(
+    name for name in _MOBILE_ACTIVATIONS if name.startswith(("squeeze", "excite"))
+)
+_CHAIN_GATE = tuple(LINK_PREFIXES[1] + name for name in (*GATE_INPUTS, *GATE_ATTRIBUTES))
 RESIZE_MODES = ("mode", "coordinate_transformation_mode", "nearest_mode")
 #: What a SpatialResize node has that does more than resize.
 RESIZE_EXTRAS = ("destination", "Z", *_EPILOGUE[:2], *_RANGES, "residual_start")
@@ -257,15 +263,20 @@ SPECS = {
         added=dict.fromkeys((*_BYTE_SHORTCUT, "shortcut_strides"), 6),
     ),
     CONV_CHAIN: OpSpec(
-        ("X", *(prefix + name for prefix in LINK_PREFIXES for name in LINK_INPUTS), *PROLOGUE[:2]),
+        (
+            "X",
+            *(prefix + name for prefix in LINK_PREFIXES for name in LINK_INPUTS),
+            *PROLOGUE[:2],
+            *_CHAIN_GATE[:4],
+        ),
         (
             *(prefix + name for prefix in LINK_PREFIXES for name in ("op", *LINK_ATTRIBUTES)),
             *(f"{prefix}transient" for prefix in LINK_PREFIXES[1:]),
-            *(*PROLOGUE[2:], "tuning"),
+            *(*PROLOGUE[2:], *_CHAIN_GATE[4:], "tuning"),
         ),
         tuple(f"{prefix}Y" for prefix in LINK_PREFIXES),
         since=7,
-        added=dict.fromkeys(PROLOGUE, 8),
+        added=dict.fromkeys(PROLOGUE, 8) | dict.fromkeys(_CHAIN_GATE, 9),
     ),
     REQUANTIZE: OpSpec(
         ("X", "destination", "output_like"),

@@ -97,7 +97,7 @@ def work():
         yield f"{case.text}, from {source}", functools.partial(run_stem, case, source)
     for chain in chain_cases.typed(chain_cases.CHAINS, ("f16", "i8")) + chain_cases.GROWTHS[:5]:
         yield chain.text, functools.partial(run_chain, chain)
-    for chain in mobile_cases.BLOCKS:
+    for chain in mobile_cases.BLOCKS + mobile_cases.SAMPLES:
         yield chain.text, functools.partial(run_chain, chain)
 
 

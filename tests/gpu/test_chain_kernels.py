@@ -8,11 +8,11 @@ from tests.gpu.device_memory import Buffer
 from tests.gpu.test_kernels import FLOAT32_ERROR, GUARD_BYTES, epsilon, wrong_elements
 from tests.support import byte_cases, conv_cases
 from tests.support.chain_cases import CHAINS, GROWTHS, LONG_CHAINS, typed
-from tests.support.families import hold_to, skip_bf16_on_turing
+from tests.support.families import hold_to, skip_bf16_on_turing, skip_without_hopper
 
 pytestmark = pytest.mark.gpu
 
-_FLOAT32 = ("bias", "expand_b", "input_scale", "input_shift")
+_FLOAT32 = ("bias", "expand_b", "squeeze_b", "excite_b", "input_scale", "input_shift")
 
 
 class FloatLayer:
@@ -181,8 +181,7 @@ def test_blocks_that_take_several_tiles(chain):
 
 @pytest.mark.parametrize("chain", typed(GROWTHS, ("f16", "bf16")))
 def test_growth(chain):
-    if native.call("OnnxfuseDeviceFacts")["family"] != "sm90":
-        pytest.skip("needs Hopper")
+    skip_without_hopper()
     assert any(name.endswith("growth") for name in check(chain))
 
 

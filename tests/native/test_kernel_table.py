@@ -84,7 +84,8 @@ def test_a_head_with_few_filters_gets_the_kernel_for_them(head):
         ("shortcut=8 residual=Add", "takes the place of the residual"),
         ("filters=4 then channels=8", "does not have the shape"),
         ("batch=1 then type=f16 input_type=f16", "of the type that the step before it makes"),
-        ("squeeze=2 then batch=1", "only a plain convolution"),
+        ("squeeze=2 then batch=1", "must read all of its channels through it"),
+        ("norm=1 then batch=1", "cannot come before another"),
         ("batch=9999999999 filters=9999999999", "10\\^12 elements"),
     ],
 )

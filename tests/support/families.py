@@ -15,3 +15,8 @@ def hold_to(family, monkeypatch):
 def skip_bf16_on_turing():
     if native.call("OnnxfuseDeviceFacts")["family"] == "sm75":
         pytest.skip("Turing has no bfloat16")
+
+
+def skip_without_hopper():
+    if native.call("OnnxfuseDeviceFacts")["family"] != "sm90":
+        pytest.skip("needs Hopper")

@@ -64,3 +64,47 @@ LONG_BLOCKS = [
 TYPED_BLOCKS = BLOCKS + typed(
     [each for each in BLOCKS[:12] if each.cases[0].kernel == 3], ("bf16",)
 )
+
+
+def gated(*arguments, hidden, filters, last=None, **fields):
+    gate = {"squeeze": hidden, "squeeze_activation": "Relu", "excite_activation": "Sigmoid"}
+    return block(*arguments, **gate | fields).then(filters, input_gate=True, **last or {})
+
+
+_HARD_GATE = {"activation": "HardSwish", "excite_activation": "HardSigmoid:0.25:0.375"}
+_SILU_GATE = {"activation": "Silu", "squeeze_activation": "Silu"}
+# Few enough pixels and enough channels for every instance and cluster.
+_EVERY_CLUSTER = [
+    gated(2, (9, 7), 24, 504, kernel, stride, hidden=12 * kernel + stride, filters=40)
+    for kernel in (3, 5)
+    for stride in (1, 2)
+]
+
+# For the kernel that takes whole samples.
+SAMPLES = [
+    *_EVERY_CLUSTER,
+    *typed(_EVERY_CLUSTER[::2], ("bf16",)),
+    gated(3, (14, 14), 112, 704, 5, hidden=28, filters=112, last=_ADDS, **_SILU_GATE),
+    gated(2, (7, 7), 192, 1152, 5, hidden=48, filters=192, last=_ADDS, **_SILU_GATE),
+    gated(2, (7, 7), 160, 960, 5, hidden=240, filters=160, **_HARD_GATE),
+    gated(2, (14, 14), 112, 672, 5, 2, hidden=168, filters=160, **_HARD_GATE),
+    gated(2, (16, 16), 40, 136, hidden=256, filters=128, bias=False, last={"bias": False}),
+    gated(2, (5, 11), 16, 72, hidden=1, filters=8, squeeze_activation="Tanh"),
+    gated(2, (6, 13), 16, 200, hidden=131, filters=24, excite_activation="Identity"),
+    gated(41, (1, 1), 8, 128, hidden=6, filters=384),
+    block(2, (14, 14), 96, 576, activation=_CLIP).then(96, **_ADDS),
+    block(2, (10, 10), 72, 328, 5, activation="LeakyRelu:0.5").then(248, activation="Relu"),
+    block(2, (8, 8), 136, 264, activation="Gelu").then(360, **_ADDS, activation2="Relu"),
+    block(2, (30, 3), 16, 72, 5).then(56),
+    block(2, (8, 31), 200, 120, stride=2).then(72),
+    # Uneven padding, or none.
+    block(3, (12, 14), 16, 96, stride=2, pad=0, end_pad=1).then(24),
+    block(3, (12, 18), 16, 96, 5, 2, pad=1, end_pad=2).then(24),
+    block(3, (14, 18), 16, 96, pad=0).then(24),
+    block(3, (13, 12), 16, 96, 5, pad=(4, 0), end_pad=(0, 4)).then(24),
+    gated(
+        *(2, (9, 12), 24, 88),
+        hidden=16, filters=24, input_gap=16, constant=False,
+        last={**_ADDS, "residual_gap": 8, "output_gap": 24, "constant": False},
+    ),
+]

@@ -6,6 +6,7 @@ from tests.support import byte_cases, chain_cases, mobile_cases
 def chains_and_bytes(with_bf16=True):
     chains = [
         *mobile_cases.TYPED_BLOCKS,
+        *mobile_cases.SAMPLES,
         *chain_cases.typed(chain_cases.CHAINS),
         *chain_cases.typed(chain_cases.GROWTHS, ("f16", "bf16")),
     ]

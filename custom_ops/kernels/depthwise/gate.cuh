@@ -110,4 +110,24 @@ __device__ __forceinline__ void write_gate(const Gate& p, Multiply multiply, con
   }
 }
 
+// With straight code for the usual kinds.
+template <ActivationKind... kUsual, int N>
+__device__ __forceinline__ void activate_as(const Activation& activation, float (&values)[N]) {
+  const auto apply = [&](ActivationKind kind) {
+    activate({kind, activation.alpha, activation.beta}, values, [](int) { return 0.f; });
+    return true;
+  };
+  if (!((activation.kind == kUsual && apply(kUsual)) || ...)) [[unlikely]]
+    apply(activation.kind);
+}
+
+template <int N>
+__device__ __forceinline__ void activate_hidden(const Gate& p, float (&values)[N]) {
+  activate_as<ActivationKind::kSilu, ActivationKind::kRelu>(p.first, values);
+}
+
+template <int N> __device__ __forceinline__ void activate_gate(const Gate& p, float (&values)[N]) {
+  activate_as<ActivationKind::kSigmoid, ActivationKind::kHardSigmoid>(p.second, values);
+}
+
 }  // namespace onnxfuse::excitation

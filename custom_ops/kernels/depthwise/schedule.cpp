@@ -42,26 +42,28 @@ std::string name_of(const Shape& shape, int channels) {
                    shape.stacked ? "x8x2x" : "x16x", channels);
 }
 
+Pattern with_gate(Pattern pattern, Features operands) {
+  using enum Feature;
+  const Features dense = operands | Features{kBias, kActivation, kUncommonEpilogue};
+  pattern.insert(pattern.end(),
+                 {{operands | Features{kGroups, kWindow}, {StepKind::kMean, 1, 0, false}},
+                  {dense, {.input = 1, .stored = false}},
+                  {dense, {.input = 1}}});
+  return pattern;
+}
+
 std::vector<Pattern> patterns_of(const Shape& shape, Features epilogue) {
   using enum Feature;
   if (shape.form == Form::kBytes) return {{{kQuantizedEpilogue | kPlanarWindow | kGroups}}};
   const Features operands = {on_tensor_cores(shape.type), kVariableWeights};
   const Features sum = operands | Features{kInputRange, kGroups, kWindow, kStride, kZeroPadding};
   const Features alone = sum | kDilation | epilogue, in_block = sum | kCommonEpilogue;
-  const auto with_gate = [&](Pattern pattern) {
-    const Features dense = operands | Features{kBias, kActivation, kUncommonEpilogue};
-    pattern.insert(pattern.end(),
-                   {{operands | Features{kGroups, kWindow}, {StepKind::kMean, 1, 0, false}},
-                    {dense, {.input = 1, .stored = false}},
-                    {dense, {.input = 1}}});
-    return pattern;
-  };
   if (shape.form == Form::kRectified) return {{{alone | kInputActivation}}};
-  if (shape.form != Form::kExpanded) return {{{alone}}, with_gate({{in_block}})};
+  if (shape.form != Form::kExpanded) return {{{alone}}, with_gate({{in_block}}, operands)};
   const Pattern expanded = {
       {operands | Features{kInputRange, kBias, kActivation}, {.stored = false}},
       {in_block, {.input = 1}}};
-  return {expanded, with_gate(expanded)};
+  return {expanded, with_gate(expanded, operands)};
 }
 
 std::optional<Tiling> divide(const Shape& shape, int channels, const Block& block) {

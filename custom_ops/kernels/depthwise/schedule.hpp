@@ -15,6 +15,8 @@ inline bool has_gate(const Block& block) { return block.main_index() < block.siz
 
 // `channels` is the most in one block's slab. The name lacks its family.
 std::string name_of(const Shape& shape, int channels);
+// Adds the steps of a squeeze-excite gate.
+Pattern with_gate(Pattern pattern, Features operands);
 // `epilogue` is what the kernel applies to a layer on its own; in a block it is a common one.
 std::vector<Pattern> patterns_of(const Shape& shape, Features epilogue);
 

@@ -38,12 +38,11 @@ struct Origin {
 // Whatever the multiplier, a warp's eight filters read within one aligned run of eight channels.
 template <int kTaps>
 __device__ __forceinline__ void load_weights(const Tiling& p, int first_channel,
-                                             uint32_t (&to)[kTaps]) {
+                                             const uint16_t* first_filter, uint32_t (&to)[kTaps]) {
   const int filter = threadIdx.x % 32 / 4, channel = threadIdx.x % 4 * 2, group = p.group_channels;
   const int own = p.multiplier.divide(first_channel + filter) % 8;  // an input channel of its group
   const bool used = first_channel < p.out.filters && (own ^ channel) < max(group, 2);
-  const auto* from =
-      static_cast<const uint16_t*>(p.weights) + (first_channel + filter) * kTaps * group;
+  const uint16_t* const from = first_filter + filter * kTaps * group;
   if (group == 1) {
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) to[tap] = used ? uint32_t(from[tap]) << own % 2 * 16 : 0;
@@ -172,7 +171,10 @@ template <class T, Form kForm, int kSize, int kStride, int kRows> class Filter {
     if constexpr (kWide)
       load_wide_weights(p, first_channel, weights_);
     else
-      load_weights(p, first_channel, weights_);
+      load_weights(p, first_channel,
+                   static_cast<const uint16_t*>(p.weights) +
+                       first_channel * kSize * kSize * p.group_channels,
+                   weights_);
     bias_[0] = bias_of(p.out, filter_), bias_[1] = bias_of(p.out, filter_ + 1);
   }
 

@@ -1,8 +1,8 @@
 #include "kernels/device/launch.cuh"
 #include "kernels/device/mma.cuh"
 #include "kernels/epilogue/accumulator.cuh"
+#include "kernels/epilogue/runs.cuh"
 #include "kernels/slim/params.hpp"
-#include "kernels/slim/runs.cuh"
 
 namespace onnxfuse::slim {
 namespace {

@@ -53,6 +53,12 @@ Names prefixed(const std::string& prefix, Names names) {
   }
   spec.inputs = spec.inputs + std::vector{floats("input_scale"), floats("input_shift")};
   spec.attributes = spec.attributes + activation("input_activation");
+  for (const std::string layer : {"conv1_squeeze_", "conv1_excite_"}) {
+    spec.inputs =
+        spec.inputs + std::vector{Parameter{layer + "W", Holds::kWeights, Arity::kOptional},
+                                  Parameter{layer + "B", Holds::kBias, Arity::kOptional}};
+    spec.attributes = spec.attributes + activation(layer + "activation");
+  }
   return spec;
 }
 

@@ -13,7 +13,7 @@
 namespace onnxfuse {
 
 // The latest revision that the library runs.
-inline constexpr int64_t kRevision = 8;
+inline constexpr int64_t kRevision = 9;
 
 // One choice of types for a node.
 struct Signature {
@@ -57,7 +57,7 @@ struct OpSpec {
 const std::vector<OpSpec>& op_table();
 
 // ConvChain has, for each of these prefixes in turn, kLinkInputs inputs after X, and one output.
-// The first is the last link's, which also has the inputs after all those.
+// The first is the last link's. The inputs after all those are of one link each.
 inline constexpr const char* kLinkPrefixes[] = {"", "conv1_", "conv2_"};
 inline constexpr int kLinkInputs = 12;
 

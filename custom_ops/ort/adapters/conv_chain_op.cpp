@@ -91,7 +91,8 @@ class ConvChain final : public Convolution {
       const OpSpec& op = op_of_link(node, prefix);
       const Node link = node.link(op, slot);
       Member& member =
-          members_.emplace_back(slot, slot && node.flag((prefix + "transient").c_str()));
+          members_.emplace_back(slot, slot && node.flag((prefix + "transient").c_str()),
+                                op.name == std::string_view("FusedConv"));
       as_link(number, [&] {
         member.adapter.reset(static_cast<Convolution*>(make_adapter(link).release()));
         member.offset = read_channel(link, "output_start").value_or(0);
@@ -117,14 +118,15 @@ class ConvChain final : public Convolution {
   void enqueue(Call& call, Convolver& convolver) const override {
     std::vector<Scratch> held;
     std::vector<Link>& waiting = convolver.waiting;
-    Tensor x;
+    Tensor x, gate;
     for (const Member& member : members_) {
-      LinkView view{member.slot, x, {}, held};
+      require(!gate || member.takes_gate, "the link after a gate must be a FusedConv");
+      LinkView view{member.slot, x, gate, {}, {}, held};
       const size_t before = waiting.size();
       call.link = &view;
       as_link(int(&member - members_.data()) + 1,
               [&] { member.adapter->enqueue(call, convolver); });
-      call.link = nullptr, x = view.y;
+      call.link = nullptr, x = view.y, gate = view.gate;
       // A link that is empty, or that its Z broadcasts, has left no block. The rest start anew.
       if (waiting.size() <= before) {
         convolver.flush();
@@ -140,7 +142,7 @@ class ConvChain final : public Convolution {
  private:
   struct Member {
     int slot;
-    bool is_transient;
+    bool is_transient, takes_gate;
     std::unique_ptr<Convolution> adapter;
     int64_t offset = 0;  // the channel of the next link's input at which its result starts
   };

@@ -82,7 +82,7 @@ class MobileConv final : public Convolution {
     const int64_t gates = layer_filters(excite, type, hidden);
     require(gates == (hidden ? problem.filters : 0), "excite_W has ", gates, " rows, but W has ",
             problem.filters);
-    require(outputs_ == (hidden ? 2 : 1),
+    require(call.link || outputs_ == (hidden ? 2 : 1),
             "the output gate must be given when, and only when, squeeze_W is");
     block.address("", Operand::kY) = call.output(0, shape, type);
     if (hidden) {

@@ -2,6 +2,7 @@
 
 A dense chain has a body, which is 1x1. It has a head of any window before it, a 1x1 tail after it,
 or both. A mobile chain is a depthwise convolution, perhaps with its expansion, and its projection.
+One that has an expansion may also have a gate.
 A growth chain is DenseNet's: a head that adds a few channels to a tensor, and a 1x1 tail that reads
 them all through a BatchNorm and a clamp.
 """
@@ -59,6 +60,8 @@ def may_follow(maker: Node, reader: Node) -> bool:
 def takes(chain: Sequence[Node]) -> bool:
     """Each link is known to follow the one before it."""
     first, *rest = chain
+    if any(features(link) & {"input_gate", "squeeze_W"} for link in chain):
+        return len(chain) == 2 and _takes_gated(first, rest[0])
     if any(features(link).intersection(schema.PROLOGUE) for link in chain):
         return len(chain) == 2 and _takes_growth(first, rest[0])
     if not _is_dense(first):
@@ -120,6 +123,18 @@ def _takes_mobile(first: Node, projection: Node) -> bool:
         and first.outputs[0].sole_reader is projection
         and not _shortcut(projection)
         and _filters(projection) <= _MOST_PROJECTED
+    )
+
+
+def _takes_gated(first: Node, projection: Node) -> bool:
+    if not {"expand_W", "squeeze_W"} <= features(first) or projection.kind != schema.FUSED_CONV:
+        return False
+    gate = first.outputs[1]
+    return (
+        projection.input(Input.INPUT_GATE) is gate
+        and gate.sole_reader is projection
+        and not features(projection).intersection(schema.PROLOGUE)
+        and _takes_mobile(first, projection)
     )
 
 

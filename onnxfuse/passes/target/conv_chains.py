@@ -21,7 +21,10 @@ Chain = tuple[Node, ...]
 
 # Bounds the work for a result with many readers.
 _MOST_FOLLOWERS = 4
-_LINK_FEATURES = {"X", *schema.LINK_INPUTS, *schema.LINK_ATTRIBUTES, *schema.PROLOGUE}
+_LINK_FEATURES = {
+    *("X", "input_gate", *schema.LINK_INPUTS, *schema.LINK_ATTRIBUTES, *schema.PROLOGUE),
+    *(*schema.GATE_INPUTS, *schema.GATE_ATTRIBUTES),
+}
 
 
 @needs(types_are_final)
@@ -154,7 +157,7 @@ def _join(graph: Graph, chain: Sequence[Node]) -> Node:
         if link is chain[-1] or _is_stored(link):
             outputs[slot] = y
             continue
-        inner += y.stands_for
+        inner += (name for result in link.outputs for name in result.stands_for)
         if "output_start" in link.attrs:  # Only an output can take over its destination's memory.
             outputs[slot] = graph.variable(f"{y.name}_transient", y.dtype, y.shape)
             attrs[f"{prefix}transient"] = 1

@@ -7,7 +7,7 @@
 #include "kernels/depthwise/mobile/copies.cuh"
 #include "kernels/device/inbox.cuh"
 #include "kernels/device/mma.cuh"
-#include "kernels/slim/runs.cuh"
+#include "kernels/epilogue/runs.cuh"
 
 namespace onnxfuse::mobile {
 

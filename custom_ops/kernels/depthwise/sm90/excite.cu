@@ -35,17 +35,6 @@ template <class T> __device__ __forceinline__ T* settled(T* in_shared_memory) {
       __cvta_shared_to_generic(uint32_t(settled(int(shared_address(in_shared_memory))))));
 }
 
-// With straight code for the usual kinds.
-template <ActivationKind... kUsual, int N>
-__device__ __forceinline__ void activate_as(const Activation& activation, float (&values)[N]) {
-  const auto apply = [&](ActivationKind kind) {
-    activate({kind, activation.alpha, activation.beta}, values, [](int) { return 0.f; });
-    return true;
-  };
-  if (!((activation.kind == kUsual && apply(kUsual)) || ...)) [[unlikely]]
-    apply(activation.kind);
-}
-
 // This block's part of the work, and the thread's place in it.
 template <class T> struct Share {
   char* memory;
@@ -206,7 +195,7 @@ template <class T> class Hidden {
         shares[i] = i == 0 || i < parts_ ? from_[i * step_] : float2{};
 #pragma unroll
       for (const float2& share : shares) values[0] += share.x, values[1] += share.y;
-      activate_as<ActivationKind::kSilu, ActivationKind::kRelu>(p.first, values);
+      activate_hidden(p, values);
 #pragma unroll
       for (int i = 0; i < 2; ++i) to_[i * (p.depth + kSkew)] = T(exists_ ? values[i] : 0);
     }
@@ -238,7 +227,7 @@ template <class T> class Excite {
     for (; rows_ > 0; rows_ -= kWarps * 16) {
       float sums[4] = {bias_[0], bias_[0], bias_[8], bias_[8]};
       product_.add_to(sums, unsigned(p.depth) / kStep);
-      activate_as<ActivationKind::kSigmoid, ActivationKind::kHardSigmoid>(p.second, sums);
+      activate_gate(p, sums);
       const T results[4] = {T(sums[0]), T(sums[1]), T(sums[2]), T(sums[3])};
 #pragma unroll
       for (int i = 0; i < 4; ++i)

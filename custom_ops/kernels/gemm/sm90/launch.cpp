@@ -183,10 +183,14 @@ CUtensorMap weight_map(const Variant& variant, const Schedule& plan, const Step&
                     variant.columns, plan.row_bytes / size_of(variant.type));
 }
 
-Prefetch prefetch_of(const Schedule& plan, const Step& step) {
-  const int64_t bytes = plan.resident_weights ? 0 : extent_of(step.layer, Operand::kW).bytes();
-  const int64_t share = round_up<int64_t>(ceil_div<int64_t>(bytes, plan.blocks), 128);
+Prefetch prefetch_of(const Step& step, int blocks) {
+  const int64_t bytes = extent_of(step.layer, Operand::kW).bytes() / 16 * 16;
+  const int64_t share = round_up<int64_t>(ceil_div<int64_t>(bytes, blocks), 128);
   return {step.buffers.get<char>(Operand::kW), bytes, std::min<int64_t>(share, 1 << 17)};
+}
+
+Prefetch prefetch_of(const Schedule& plan, const Step& step) {
+  return plan.resident_weights ? Prefetch{} : prefetch_of(step, plan.blocks);
 }
 
 void add_variants(KernelTable& table, const Instance& instance) {

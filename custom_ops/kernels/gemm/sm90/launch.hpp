@@ -18,6 +18,8 @@ CUtensorMap weight_map(const Variant& variant, const Schedule& plan, const Step&
 CUtensorMap weight_map(const ConvProblem& layer, const void* weights, int64_t pitch, int columns,
                        int box_channels);
 
+// The weights, in shares for the first `blocks`, or for all of a plan's if they are not resident.
+Prefetch prefetch_of(const Step& step, int blocks);
 Prefetch prefetch_of(const Schedule& plan, const Step& step);
 
 }  // namespace onnxfuse::sm90

@@ -246,11 +246,12 @@ __global__ __launch_bounds__(most_threads(kSums, kStacks),
   const int first_filter = p.filter_tiles.peel(walker) * kColumns;
   release_next_kernel();
 
-  start_barriers(shared.turn, shared.spare + p.input_stages, warp, [&](const Barrier* barrier) {
-    const bool transformed = barrier >= shared.input_full && barrier < shared.weight_full;
-    if (transformed && p.transform.warps) return 32 * p.transform.warps;
-    return barrier > shared.spare ? 1 : shared.arrivals_at(barrier, p);
-  });
+  onnxfuse::start_barriers(
+      shared.turn, shared.spare + p.input_stages, warp, [&](const Barrier* barrier) {
+        const bool transformed = barrier >= shared.input_full && barrier < shared.weight_full;
+        if (transformed && p.transform.warps) return 32 * p.transform.warps;
+        return barrier > shared.spare ? 1 : shared.arrivals_at(barrier, p);
+      });
   __syncthreads();
 
   if (warp >= consumer_warps) {

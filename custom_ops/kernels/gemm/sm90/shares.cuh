@@ -32,23 +32,9 @@ struct Shared {
   }
 };
 
-// Sets up the barriers from `first` to `last`. The block must synchronize before it uses them.
-//
-// A warp sets up one barrier at a time, however many of its lanes ask, and that is slow. So all the
-// block's warps share the work.
-template <class ArrivalsAt>
-__device__ __forceinline__ void start_barriers(Barrier* first, const Barrier* last, int warp,
-                                               ArrivalsAt arrivals_at) {
-  if (!cute::elect_one_sync()) return;
-#pragma unroll 1
-  for (Barrier* barrier = first + warp; barrier <= last; barrier += blockDim.x / 32)
-    barrier->init(arrivals_at(barrier));
-  cutlass::arch::fence_barrier_init();
-}
-
 __device__ __forceinline__ void start_barriers(const Shared& shared, const Rings& p, int warp) {
-  start_barriers(shared.turn, shared.spare, warp,
-                 [&](const Barrier* barrier) { return shared.arrivals_at(barrier, p); });
+  onnxfuse::start_barriers(shared.turn, shared.spare, warp,
+                           [&](const Barrier* barrier) { return shared.arrivals_at(barrier, p); });
 }
 
 // This block's part of the work: every `clusters`th tile, and a range of each tile's copies.
