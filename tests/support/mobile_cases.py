@@ -89,12 +89,14 @@ SAMPLES = [
     gated(2, (7, 7), 160, 960, 5, hidden=240, filters=160, **_HARD_GATE),
     gated(2, (14, 14), 112, 672, 5, 2, hidden=168, filters=160, **_HARD_GATE),
     gated(2, (16, 16), 40, 136, hidden=256, filters=128, bias=False, last={"bias": False}),
-    gated(2, (5, 11), 16, 72, hidden=1, filters=8, squeeze_activation="Tanh"),
-    gated(2, (6, 13), 16, 200, hidden=131, filters=24, excite_activation="Identity"),
+    gated(2, (5, 11), 16, 72, hidden=1, filters=8),
+    gated(2, (6, 13), 16, 200, hidden=131, filters=24),
     gated(41, (1, 1), 8, 128, hidden=6, filters=384),
     block(2, (14, 14), 96, 576, activation=_CLIP).then(96, **_ADDS),
-    block(2, (10, 10), 72, 328, 5, activation="LeakyRelu:0.5").then(248, activation="Relu"),
-    block(2, (8, 8), 136, 264, activation="Gelu").then(360, **_ADDS, activation2="Relu"),
+    block(2, (10, 10), 72, 328, 5, activation="Identity").then(248, activation="Relu"),
+    block(2, (8, 8), 136, 264, activation="Silu", expand_activation="Relu").then(
+        360, **_ADDS, activation2="Relu"
+    ),
     block(2, (30, 3), 16, 72, 5).then(56),
     block(2, (8, 31), 200, 120, stride=2).then(72),
     # Uneven padding, or none.
@@ -104,7 +106,10 @@ SAMPLES = [
     block(3, (13, 12), 16, 96, 5, pad=(4, 0), end_pad=(0, 4)).then(24),
     gated(
         *(2, (9, 12), 24, 88),
-        hidden=16, filters=24, input_gap=16, constant=False,
+        hidden=16,
+        filters=24,
+        input_gap=16,
+        constant=False,
         last={**_ADDS, "residual_gap": 8, "output_gap": 24, "constant": False},
     ),
 ]

@@ -110,24 +110,25 @@ __device__ __forceinline__ void write_gate(const Gate& p, Multiply multiply, con
   }
 }
 
-// With straight code for the usual kinds.
-template <ActivationKind... kUsual, int N>
+// With straight code for the usual kinds. Without kAny there is none for the others.
+template <bool kAny, ActivationKind... kUsual, int N>
 __device__ __forceinline__ void activate_as(const Activation& activation, float (&values)[N]) {
   const auto apply = [&](ActivationKind kind) {
     activate({kind, activation.alpha, activation.beta}, values, [](int) { return 0.f; });
     return true;
   };
-  if (!((activation.kind == kUsual && apply(kUsual)) || ...)) [[unlikely]]
+  if (!((activation.kind == kUsual && apply(kUsual)) || ...) && kAny) [[unlikely]]
     apply(activation.kind);
 }
 
-template <int N>
+template <bool kAny = true, int N>
 __device__ __forceinline__ void activate_hidden(const Gate& p, float (&values)[N]) {
-  activate_as<ActivationKind::kSilu, ActivationKind::kRelu>(p.first, values);
+  activate_as<kAny, kUsualHidden[0], kUsualHidden[1]>(p.first, values);
 }
 
-template <int N> __device__ __forceinline__ void activate_gate(const Gate& p, float (&values)[N]) {
-  activate_as<ActivationKind::kSigmoid, ActivationKind::kHardSigmoid>(p.second, values);
+template <bool kAny = true, int N>
+__device__ __forceinline__ void activate_gate(const Gate& p, float (&values)[N]) {
+  activate_as<kAny, kUsualGates[0], kUsualGates[1]>(p.second, values);
 }
 
 }  // namespace onnxfuse::excitation

@@ -17,6 +17,10 @@ inline constexpr int kSamples = 8, kMostParts = 8;
 // Elements added to each row in shared memory, against bank conflicts.
 inline constexpr int kSkew = 8;
 
+inline constexpr ActivationKind kUsualHidden[] = {ActivationKind::kSilu, ActivationKind::kRelu},
+                                kUsualGates[] = {ActivationKind::kSigmoid,
+                                                 ActivationKind::kHardSigmoid};
+
 struct DenseLayer {
   const void* weights;  // [outputs, inputs]
   const float* bias;

@@ -44,12 +44,12 @@ template <class T, int kCount> struct Runs {
     }
   }
 
-  // The same for one run, whose sums are `start` and those in `parts` places, `step` bytes apart.
+  // The same for one run, whose sums are in `parts` places, `step` bytes apart.
   __device__ __forceinline__ void store_total(const OutputStage& out, const char* first, int parts,
-                                              int step, Vector<float, 8> start = {}) const {
+                                              int step) const {
     static_assert(kCount == 1);
     constexpr int kAtOnce = 4;
-    float* const sums = start.words;
+    float sums[8] = {};
 #pragma unroll 1
     for (; parts > 0; parts -= kAtOnce, first += kAtOnce * step) {
       Vector<float, 4> halves[2 * kAtOnce] = {};

@@ -32,8 +32,6 @@ namespace gmma = cute::SM90::GMMA;
     using Shared = gmma::MMA_64x##N##x32_S32U8S8_SS_TN;         \
     using Registers = gmma::MMA_64x##N##x32_S32U8S8_RS_TN;      \
   };
-ONNXFUSE_WGMMA_PAIR_ATOMS(16)
-ONNXFUSE_WGMMA_PAIR_ATOMS(96)
 ONNXFUSE_WGMMA_ATOMS(32)
 ONNXFUSE_WGMMA_ATOMS(64)
 ONNXFUSE_WGMMA_ATOMS(128)

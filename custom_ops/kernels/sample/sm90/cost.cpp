@@ -44,8 +44,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const auto curve = [&](int step) {
     return price[kCurved] * !block.steps[step].layer.epilogue.first.is_clamp();
   };
-  const int pixels =
-      round_up(std::max(p.area - kShortPixels, 1), pixels_at_once(variant.stride, variant.rows));
+  const int pixels = round_up(p.area, pixels_at_once(variant.stride, variant.rows));
   const int rows =
       ceil_div(int(block.layer().axes[1].output), variant.rows << p.filter.stacked) * variant.rows;
   const double wide =

@@ -23,7 +23,8 @@ template <class T> struct Piece {
     for (int i = 0; i < 2; ++i) {
       const int row = corner.y + i * 8 + threadIdx.x % 32 / 4;
       const int count = row < size.y ? size.x - column : 0;
-      const auto* const from = static_cast<const uint16_t*>(matrix) + row * size.x + column;
+      const auto* const from =
+          static_cast<const uint16_t*>(matrix) + unsigned(row * size.x + column);
       rows[i] = {};
       if constexpr (kAligned) {
         if (count > 0) rows[i] = Vector<uint32_t, 4>::load(reinterpret_cast<const uint32_t*>(from));
@@ -53,24 +54,31 @@ template <class T> class Gate {
   __device__ __forceinline__ Gate(const Params& p, const Share& share)
       : p_(p), g_(p.gate), share_(share), vector_(share.at<T>(p.vector_offset)) {}
 
+  // Each loop loads its first weights before it meets the other warps.
   __device__ __forceinline__ void run(const Inbox& inbox) {
-    if (share_.has_channels()) {
-      load_squeeze(share_.warp % 4 * 16);
-      cutlass::arch::NamedBarrier::sync(128, 1 + share_.group);
-    }
-    inbox.await_open();
-    float sums[4] = {};
-    if (share_.has_channels()) {
-      squeeze();
-      load_excite(0);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) sums[2 * i] = bias_at(g_.excite, channel(i), g_.channels);
-    }
     const float hidden_bias = bias_at(g_.squeeze, threadIdx.x, g_.hidden);
-    __syncthreads();
-    share_hidden(inbox, hidden_bias);
-    __syncthreads();
-    if (share_.has_channels()) excite(sums);
+    const int half = share_.lane % 2, channel = share_.first_channel() + half * 8 + share_.lane / 4;
+    float gate[1] = {bias_at(g_.excite, channel, g_.channels)};
+    squeeze(inbox);
+    const int step = g_.hidden % 8 ? kPieceColumns : kPieces * kPieceColumns;
+    float sums[4] = {};
+#pragma unroll 1
+    for (int column = 0; column < g_.depth; column += step) {
+      load_excite(column);
+      if (column == 0) {
+        __syncthreads();
+        share_hidden(inbox, hidden_bias);
+        __syncthreads();
+      }
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i)
+        if (const int at = i * kPieceColumns; at < min(step, g_.depth - column))
+          pieces_[i].add_product(share_.header().hidden + column + at, sums);
+    }
+    gate[0] += half ? sums[2] : sums[0];
+    excitation::activate_gate<false>(g_, gate);
+    if (share_.has_channels() && share_.lane % 4 < 2)
+      vector_[channel - share_.first_group * kGroup] = T(channel < g_.channels ? gate[0] : 0);
   }
 
  private:
@@ -79,33 +87,28 @@ template <class T> class Gate {
     return layer.bias && row < rows ? layer.bias[row] : 0;
   }
 
-  __device__ __forceinline__ int channel(int half) const {
-    return share_.first_channel() + half * 8 + share_.lane / 4;
-  }
-
   // A warp takes its warpgroup's channels in every fourth run of sixteen rows.
-  __device__ __forceinline__ void load_squeeze(int row) {
+  __device__ __forceinline__ void squeeze(const Inbox& inbox) {
+    if (!share_.has_channels()) return inbox.await_open();
     const int first = (share_.first_group + share_.group) * kGroup;
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i)
-      pieces_[i].template load<true>(g_.squeeze.weights, {g_.channels, g_.hidden},
-                                     {first + i % 2 * kPieceColumns, row + i / 2 * 64});
-  }
-
-  __device__ __forceinline__ void squeeze() {
     float* const to = share_.at<float>(p_.group_sums_offset) + share_.group * g_.depth;
 #pragma unroll 1
-    for (int row = share_.warp % 4 * 16; row < g_.depth; row += 128) {
-      if (row >= 128) load_squeeze(row);
+    for (int top = 0; top < g_.depth; top += 128) {
+      const int row = top + share_.warp % 4 * 16;
+#pragma unroll
+      for (int i = 0; i < kPieces; ++i)
+        pieces_[i].template load<true>(g_.squeeze.weights, {g_.channels, g_.hidden},
+                                       {first + i % 2 * kPieceColumns, row + i / 2 * 64});
+      if (top == 0) cutlass::arch::NamedBarrier::sync(128, 1 + share_.group), inbox.await_open();
       float sums[2][4] = {};
 #pragma unroll
       for (int i = 0; i < kPieces; ++i)
         pieces_[i].add_product(vector_ + share_.group * kGroup + i % 2 * kPieceColumns,
                                sums[i / 2]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        if (const int at = row + i / 2 * 64 + i % 2 * 8; at < g_.depth && share_.lane % 4 == 0)
-          to[at + share_.lane / 4] = sums[i / 2][i % 2 * 2];
+      // Each lane of a quad has the same four sums, and stores one.
+      const int own = share_.lane % 4, at = row + own / 2 * 64 + own % 2 * 8 + share_.lane / 4;
+      const float low = own % 2 ? sums[0][2] : sums[0][0], high = own % 2 ? sums[1][2] : sums[1][0];
+      if (at < g_.depth) to[at] = own / 2 ? high : low;
     }
   }
 
@@ -131,36 +134,19 @@ template <class T> class Gate {
     float total[1] = {bias};
 #pragma unroll 1
     for (int rank = 0; rank < split; ++rank) total[0] += parts[rank * g_.depth + row];
-    excitation::activate_hidden(g_, total);
+    excitation::activate_hidden<false>(g_, total);
     reinterpret_cast<T*>(share_.header().hidden)[row] = T(row < g_.hidden ? total[0] : 0);
   }
 
+  // Rows that are not aligned take many loads, and so come a piece at a time.
   __device__ __forceinline__ void load_excite(int column) {
-    const auto load = [&]<bool kAligned>() {
+    const int2 size{g_.hidden, share_.has_channels() ? g_.channels : 0};
+    const int row = share_.first_channel();
+    if (g_.hidden % 8)
+      return pieces_[0].template load<false>(g_.excite.weights, size, {column, row});
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i)
-        if (const int at = column + i * kPieceColumns; kAligned || at < g_.depth)
-          pieces_[i].template load<kAligned>(g_.excite.weights, {g_.hidden, g_.channels},
-                                             {at, share_.first_channel()});
-    };
-    g_.hidden % 8 ? load.template operator()<false>() : load.template operator()<true>();
-  }
-
-  __device__ __forceinline__ void excite(float (&sums)[4]) {
-#pragma unroll 1
-    for (int column = 0; column < g_.depth; column += kPieces * kPieceColumns) {
-      if (column > 0) load_excite(column);
-#pragma unroll
-      for (int i = 0; i < kPieces; ++i)
-        if (const int at = column + i * kPieceColumns; at < g_.depth)
-          pieces_[i].add_product(share_.header().hidden + at, sums);
-    }
-    const int half = share_.lane % 2;
-    float gate[1] = {half ? sums[2] : sums[0]};
-    excitation::activate_gate(g_, gate);
-    if (share_.lane % 4 < 2)
-      vector_[channel(half) - share_.first_group * kGroup] =
-          T(channel(half) < g_.channels ? gate[0] : 0);
+    for (int i = 0; i < kPieces; ++i)
+      pieces_[i].template load<true>(g_.excite.weights, size, {column + i * kPieceColumns, row});
   }
 
   const Params& p_;

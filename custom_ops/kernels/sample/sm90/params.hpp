@@ -27,11 +27,10 @@ constexpr bool is_small(int stride, int rows) { return stride * rows <= 4; }
 constexpr int warpgroups_of(int stride, int rows) { return is_small(stride, rows) ? 6 : 4; }
 // The products whose sums a warpgroup can hold.
 constexpr int most_products(int stride, int rows) { return is_small(stride, rows) ? 2 : 4; }
-// The pixels that a warpgroup expands at once. The last few of a map are a short product.
+// The pixels that a warpgroup expands at once.
 constexpr int pixels_at_once(int stride, int rows) {
-  return is_small(stride, rows) ? 64 : rows == 8 ? 128 : 96;
+  return is_small(stride, rows) ? 64 : rows == 8 ? 128 : 112;
 }
-inline constexpr int kShortPixels = 16;
 
 // The start of shared memory.
 struct Header {

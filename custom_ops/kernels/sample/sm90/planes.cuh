@@ -10,9 +10,32 @@
 #include "kernels/device/sm90/wgmma.cuh"
 #include "kernels/sample/sm90/share.cuh"
 
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+
+namespace onnxfuse {
+ONNXFUSE_WGMMA_PAIR_ATOMS(112)
+}
+
 namespace onnxfuse::sm90_sample {
 
+// Activates and rounds. Each kind is a copy of the code, so these are only the mobile networks'.
+template <class T, int N>
+__device__ __forceinline__ void finish(const CommonEpilogue& e, float (&values)[2 * N],
+                                       uint32_t (&words)[N]) {
+  if (e.kind == ActivationKind::kSilu)
+    detail::map(values, [](float x) { return common::silu<T>(x); });
+  else if (e.kind == ActivationKind::kHardSwish)
+    detail::map(values, [](float x) { return detail::hard_swish(x); });
+#pragma unroll
+  for (int i = 0; i < N; ++i) words[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+  if (e.kind != ActivationKind::kIdentity) return;
+#pragma unroll
+  for (uint32_t& word : words) word = clamp_pair<T>(e.last, word);
+}
+
 template <class T, int kSize, int kStride, int kRows> class Planes {
+  static constexpr int kPixels = pixels_at_once(kStride, kRows);
+
  public:
   __device__ __forceinline__ Planes(const Params& p, const Share& share)
       : p_(p), share_(share), first_plane_(p.planes_offset + share.warp * 2 * p.plane_bytes) {
@@ -27,13 +50,10 @@ template <class T, int kSize, int kStride, int kRows> class Planes {
   }
 
   __device__ __forceinline__ void expand() const {
-    constexpr int kPixels = pixels_at_once(kStride, kRows);
     barrier_at(share_.header().weights_full[share_.group]).wait(0);
     barrier_at(share_.header().input_full).wait(0);
-    int first = 0;
 #pragma unroll 1
-    for (; first + kShortPixels < p_.area; first += kPixels) expand_from<kPixels>(first);
-    if (first < p_.area) expand_from<kShortPixels>(first);
+    for (int first = 0; first < p_.area; first += kPixels) expand_from(first);
     __syncwarp();
   }
 
@@ -61,7 +81,7 @@ template <class T, int kSize, int kStride, int kRows> class Planes {
   }
 
  private:
-  template <int kPixels> __device__ __forceinline__ void expand_from(int first) const {
+  __device__ __forceinline__ void expand_from(int first) const {
     constexpr int kChunkBytes = kGroup * kRowBytes;
     float sums[1][kPixels / 2];
 #pragma unroll
@@ -71,19 +91,21 @@ template <class T, int kSize, int kStride, int kRows> class Planes {
     uint32_t pixels = (start + p_.input_offset + first * kRowBytes) / 16;
     pin_registers(sums);
 #pragma unroll 1
-    for (int product = 1; product <= p_.products; ++product, weights += 2, pixels += 2) {
-      cute::warpgroup_arrive();
-      Wgmma<T, kPixels>::from_shared(sums[0], tile_descriptor(kRowBytes) | weights,
-                                     tile_descriptor(kRowBytes) | pixels);
-      cute::warpgroup_commit_batch();
-      if (product % 4 == 0)
-        weights += (kChunkBytes - kRowBytes) / 16,
-            pixels += (p_.input_chunk_bytes - kRowBytes) / 16;
+    for (int left = p_.products; left > 0; left -= 4) {
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        if (k >= left) break;
+        cute::warpgroup_arrive();
+        Wgmma<T, kPixels>::from_shared(sums[0], tile_descriptor(kRowBytes) | (weights + 2 * k),
+                                       tile_descriptor(kRowBytes) | (pixels + 2 * k));
+        cute::warpgroup_commit_batch();
+      }
+      weights += kChunkBytes / 16, pixels += p_.input_chunk_bytes >> 4;
     }
     cute::warpgroup_wait<0>();
     pin_registers(sums);
     uint32_t words[kPixels / 4];
-    common::finish<T>(p_.expand, sums[0], words);
+    finish<T>(p_.expand, sums[0], words);
     const int lane = share_.lane, pixel = first + lane / 16 * 8 + lane % 8;
     auto* const plane = share_.at<cute::uint128_t>(first_plane_ + lane / 8 % 2 * p_.plane_bytes);
 #pragma unroll
@@ -129,14 +151,13 @@ template <class T, int kSize, int kStride, int kRows> class Planes {
         rows[strip] = x < width ? height - y : 0;
       }
       if (top >= height) return total;
-      common::activate<T>(f.out.common, sums);
+      finish<T>(f.out.common, sums, words);
       if (p_.gate.hidden) {
-        common::clamp(f.out.common, sums);
 #pragma unroll
         for (int i = 0; i < 2 * kRows; ++i)
-          if (i / 2 < rows[i % 2]) total.x += sums[2 * i], total.y += sums[2 * i + 1];
+          if (const float2 pair = unpack_pair<T>(words[i]); i / 2 < rows[i % 2])
+            total.x += pair.x, total.y += pair.y;
       }
-      common::round<T>(f.out.common, sums, words);
     }
   }
 

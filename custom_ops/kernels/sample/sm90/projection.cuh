@@ -29,17 +29,51 @@ template <class T, int kProducts> class Projection {
   __device__ __forceinline__ void multiply() {
     if (!products_) return;
     barrier_at(share_.header().projection_full).wait(0);
-    select<1, kProducts + 1>(products_, [&](auto count) { multiply<count>(); });
+    constexpr int kWeightsStep = kFilters * kRowBytes / 16;
+    const int lane = share_.lane;
+    const char* planes = share_.memory + p_.planes_offset + lane / 16 * p_.plane_bytes +
+                         (first_row_ + lane % 16) * 16;
+    const uint32_t* gates = share_.at<uint32_t>(p_.vector_offset) + lane % 4;
+    uint32_t weights =
+        shared_address(share_.memory + p_.input_offset) / 16 + first_product_ * kWeightsStep;
+    pin_registers(sums_);
+#pragma unroll 1
+    for (int group = 0; group < share_.groups; ++group) {
+      uint32_t a[4][4];
+#pragma unroll
+      for (int k = 0; k < 4; ++k, planes += 2 * p_.plane_bytes) load_matrices(planes, a[k]);
+      if (p_.gate.hidden) {
+#pragma unroll
+        for (int i = 0; i < 16; ++i)
+          a[i / 4][i % 4] = multiply_pairs<T>(a[i / 4][i % 4], gates[i / 2 * 4]);
+      }
+      pin_registers(a);
+#pragma unroll
+      for (int product = 0; product < kProducts; ++product) {
+        if (product >= products_) break;
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int k = 0; k < 4; ++k)
+          Wgmma<T, kFilters>::from_registers(
+              sums_[product], a[k],
+              tile_descriptor(kRowBytes) | (weights + product * kWeightsStep + 2 * k));
+        cute::warpgroup_commit_batch();
+      }
+      cute::warpgroup_wait<0>();
+      pin_registers(a), pin_registers(sums_);
+      gates += kGroup / 2, weights += p_.filter_groups * kWeightsStep;
+    }
   }
 
   // The inbox has been opened, once this block had no more use for its shared memory.
   __device__ __forceinline__ void add_up(const Inbox& inbox) {
     const int first_own = share_.rank - first_owner_ + (share_.rank < first_owner_ ? split_ : 0);
     const int runs = first_row_ < p_.output_area ? 2 * products_ : 0;
+    const int rows = p_.output_area - first_row_;
     int lanes = 0;
 #pragma unroll 1
     for (int run = first_own; run < runs; run += split_)
-      lanes += __popc(__ballot_sync(~0u, pixel_of(run) >= 0));
+      lanes += 4 * min(max(rows - run % 2 * 8, 0), 8);
     if (share_.lane == 0) inbox.expect(lanes * (split_ - 1) * (kRunsBytes / 32));
     inbox.await_open();
     send(inbox, runs);
@@ -60,8 +94,17 @@ template <class T, int kProducts> class Projection {
       inbox.await_delivery();
 #pragma unroll 1
       for (int left = kOwnAtOnce; left > 0 && run < runs; --left, run += split_) {
-        own[0].store_total(p_.out, parts, split_, kRunsBytes, biases[0]);
-        parts += split_ * kRunsBytes;
+#pragma unroll 1
+        for (int rank = 0; rank < split_; ++rank, parts += kRunsBytes) {
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            const auto part = Vector<float, 4>::load(
+                reinterpret_cast<const float*>(parts + half * kRunHalfBytes));
+#pragma unroll
+            for (int i = 0; i < 4; ++i) biases[0].words[4 * half + i] += part[i];
+          }
+        }
+        own[0].store(p_.out, [&](int, int i) { return biases[0][i]; });
 #pragma unroll
         for (int i = 1; i < kOwnAtOnce; ++i) own[i - 1] = own[i], biases[i - 1] = biases[i];
       }
@@ -69,42 +112,6 @@ template <class T, int kProducts> class Projection {
   }
 
  private:
-  template <int kCount> __device__ __forceinline__ void multiply() {
-    constexpr int kWeightsStep = kFilters * kRowBytes / 16;
-    auto& sums = reinterpret_cast<float (&)[kCount][kFilters / 2]>(sums_);
-    const int lane = share_.lane;
-    const char* planes = share_.memory + p_.planes_offset + lane / 16 * p_.plane_bytes +
-                         (first_row_ + lane % 16) * 16;
-    const uint32_t* gates = share_.at<uint32_t>(p_.vector_offset) + lane % 4;
-    uint32_t weights =
-        shared_address(share_.memory + p_.input_offset) / 16 + first_product_ * kWeightsStep;
-    pin_registers(sums);
-#pragma unroll 1
-    for (int group = 0; group < share_.groups; ++group) {
-      uint32_t a[4][4];
-#pragma unroll
-      for (int k = 0; k < 4; ++k, planes += 2 * p_.plane_bytes) load_matrices(planes, a[k]);
-      if (p_.gate.hidden) {
-#pragma unroll
-        for (int i = 0; i < 16; ++i)
-          a[i / 4][i % 4] = multiply_pairs<T>(a[i / 4][i % 4], gates[i / 2 * 4]);
-      }
-      pin_registers(a);
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int i = 0; i < 4 * kCount; ++i) {
-        const int k = i / kCount, product = i % kCount;
-        Wgmma<T, kFilters>::from_registers(
-            sums[product], a[k],
-            tile_descriptor(kRowBytes) | (weights + product * kWeightsStep + 2 * k));
-      }
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<0>();
-      pin_registers(a), pin_registers(sums);
-      gates += kGroup / 2, weights += p_.filter_groups * kWeightsStep;
-    }
-  }
-
   // Run r is row r % 2 of product r / 2.
   __device__ __forceinline__ int filter_of(int run) const {
     return (first_product_ + run / 2) * kFilters + share_.lane % 4 * 8;
@@ -139,7 +146,8 @@ template <class T, int kProducts> class Projection {
         if (owner == share_.rank)
           Vector<float, 4>::from_floats(values).store(place);
         else
-          inbox.send(owner, place, values, pixel_of(run) >= 0);
+          inbox.send(owner, place, values,
+                     first_row_ + run % 2 * 8 + share_.lane / 4 < p_.output_area);
       }
     }
   }

@@ -17,6 +17,12 @@ constexpr int kSplits[] = {2, 3, 4, 6, 8};
 constexpr int kMostPixels = 256;  // of one copy
 constexpr int kMostChannels = 4096, kMostBatch = 1 << 20, kGateStep = 32;
 
+bool has_usual_activation(const ConvProblem& layer) {
+  using enum ActivationKind;
+  const ActivationKind kind = CommonEpilogue(layer.epilogue).kind;
+  return kind == kIdentity || kind == kSilu || kind == kHardSwish;
+}
+
 bool accepts(const Variant& variant, const Block& block) {
   const ConvProblem &expansion = block.steps[0].layer, &filter = block.steps[1].layer;
   const ConvProblem& projection = block.layer();
@@ -24,7 +30,8 @@ bool accepts(const Variant& variant, const Block& block) {
     if (axis.kernel != variant.size || axis.stride != variant.stride || axis.pad >= variant.size ||
         axis.output > axis.input)
       return false;
-  return expansion.is_pointwise() && projection.is_pointwise() && !block.main().offset &&
+  return has_usual_activation(expansion) && has_usual_activation(filter) &&
+         expansion.is_pointwise() && projection.is_pointwise() && !block.main().offset &&
          filter.groups == filter.channels && filter.filters == filter.channels &&
          projection.channels == filter.filters && filter.input_area() <= kMostPixels &&
          filter.axes[2].output <= 16 && filter.batch <= kMostBatch &&
@@ -83,7 +90,10 @@ std::optional<Schedule> schedule(const Variant& variant, const Block& block, con
   tiling.box_pixels = 2 * variant.rows * variant.stride * kRowPitch;
   if (block.layer().prologue.gate) {
     const auto gate = excitation::gate_of(links_of(block).front().block, 1);
-    if (!gate || gate->hidden > kMostHidden) return {};
+    if (!gate || gate->hidden > kMostHidden ||
+        !std::ranges::count(excitation::kUsualHidden, gate->first.kind) ||
+        !std::ranges::count(excitation::kUsualGates, gate->second.kind))
+      return {};
     p.gate = *gate, p.gate.depth = round_up(gate->hidden, kGateStep);
   }
   plan.shared_bytes = lay_out(variant, plan.block_groups, p);
