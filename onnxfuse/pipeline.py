@@ -62,6 +62,7 @@ from onnxfuse.passes.target.byte_ends import fuse_byte_ends
 from onnxfuse.passes.target.conv_chains import form_chains
 from onnxfuse.passes.target.gated_units import fuse_gated_units
 from onnxfuse.passes.target.gather_shuffles import gather_shuffles
+from onnxfuse.passes.target.late_pools import delay_pools
 from onnxfuse.passes.target.norm_blocks import fuse_norms
 from onnxfuse.passes.target.pad_channels import pad_channels
 from onnxfuse.passes.target.precision import convert, convert_to_target
@@ -170,6 +171,7 @@ PHASES = (
             fuse_norms,
             fuse_gated_units,
             fuse_resamplings,
+            delay_pools,
             # The convs that are still plain. It leaves slices for the next to read in place.
             merge_siblings,
             share_channels,

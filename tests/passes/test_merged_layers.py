@@ -18,6 +18,7 @@ SIBLINGS = "sibling convolutions as one"
 POOL_FIRST = "average pool ahead of its convolution"
 OPS = {
     "inception": {"FusedConv": 10, "Pool": 2},
+    "pooled_branches": {"FusedConv": 10},
     "towers": {"FusedConv": 6},
     "fusion_layer": {"FusedConv": 12, "SpatialResize": 3},
     "neck": {"FusedConv": 5, "SpatialResize": 1},
@@ -30,7 +31,8 @@ def test_no_copy_and_no_sum_is_left(name):
     model = MODELS[name]()
     result = check(model, SIZES, precision="fp16", modes=ALL_MODES)
     assert ops(result) == next(counts for key, counts in OPS.items() if name.endswith(key))
-    assert result.report.fusions.total() == result.report.fused_convs == result.report.convs
+    convs = result.report.fusions.total() - result.report.fusions["AveragePool"]
+    assert convs == result.report.fused_convs == result.report.convs
     assert not run(result.model, feeds(model, SIZES | {"N": 0}), library=True)[0].size
     parity = onnxfuse.verify(model, result.model, inputs=feeds(model, SIZES), device="cpu")
     assert parity.passed, parity

@@ -23,6 +23,19 @@ def inception(order=1):
     return net.model(x)
 
 
+BOX = "AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1>"
+
+
+def pooled_branches(pool=BOX):
+    """Two Inception units whose pools have many more channels than their branches have filters."""
+    net = Net()
+    x = net.stem(96)
+    for filters in (16, 32):
+        pooled = net.conv(net.op(pool, x), filters)
+        x = net.concat(net.conv(x, 48), net.conv(net.conv(x, 16), 48, 3), pooled)
+    return net.model(x)
+
+
 def towers():
     net = Net()
     x = net.stem(32)
@@ -111,6 +124,7 @@ def random_network(seed):
 MODELS = {
     "inception": inception,
     "reversed_inception": lambda: inception(-1),
+    "pooled_branches": pooled_branches,
     "towers": towers,
     "fusion_layer": fusion_layer,
     "bilinear_fusion_layer": lambda: fusion_layer("linear"),
