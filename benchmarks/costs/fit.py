@@ -26,9 +26,11 @@ _TYPICAL_ERROR = 0.1
 _CREDIT_MICROSECONDS, _CREDIT_SHARE = 0.6, 0.03
 # A launch also takes longer in a network, where its neighbours differ and its weights are cold.
 _NETWORK_MICROSECONDS = 0.35
-# A chain's kernel is long, and in a network it first has to fetch its code. DenseNet's runs dozens
-# of times. Both figures are what `benchmarks.suite --chains` shows beyond the times alone.
-_CHAIN_MICROSECONDS, _GROWTH_MICROSECONDS = 4, 1
+# A chain's kernel is long, and in a network it first has to fetch its code: less where it has a
+# lean version. These are what `benchmarks.builds --alone --profile` shows beyond the times alone.
+_CHAIN_MICROSECONDS, _LEAN_CHAIN_MICROSECONDS = 4, 1
+# A mobile block's parts leave more room for the next kernel to start in.
+_MOBILE_MICROSECONDS = 0.8
 # An 8-bit chain is bound by its instructions, so only its parts gain from what the layer before
 # leaves in L2. That is this share of its time, up to this many microseconds.
 _BYTE_CHAIN_SHARE, _BYTE_CHAIN_MICROSECONDS = 0.3, 14
@@ -145,7 +147,10 @@ def added_in_network(candidate: str, alone: float) -> float:
     if "_i8_chain_" in candidate:
         return _CHAIN_MICROSECONDS + min(_BYTE_CHAIN_SHARE * alone, _BYTE_CHAIN_MICROSECONDS)
     if "_chain_" in candidate:
-        return _GROWTH_MICROSECONDS if candidate.endswith("growth") else _CHAIN_MICROSECONDS
+        is_lean = candidate.startswith("sm90_f16")
+        return _LEAN_CHAIN_MICROSECONDS if is_lean else _CHAIN_MICROSECONDS
+    if candidate.startswith(("mobile", "sm90_sample")):
+        return _MOBILE_MICROSECONDS
     # Running apart takes two launches or more.
     return _NETWORK_MICROSECONDS * (1 + (candidate == native.APART))
 

@@ -14,7 +14,7 @@ template <class T> constexpr int kPieceBytes = kPiece * sizeof(T);  // of one pi
 template <class T> constexpr int kProducts = kPieceBytes<T> / 32;
 template <class T> using Operands = uint32_t[kProducts<T>][4];  // a piece, as an input
 
-template <class T> struct Rows {
+template <class T, Repertoire kKnows = knows::kAll> struct Rows {
   static constexpr bool kBytes = sizeof(T) == 1;
   static constexpr int kChunks = Piece<T>::kChunks, kRuns = 2 * kChunks;
   static constexpr int kFactorUnits = factor_bytes(sizeof(T)) / 16;
@@ -116,7 +116,7 @@ template <class T> struct Rows {
       typename Piece<T>::Words words;
       const auto* const residual = own_slots();
       __builtin_assume(residual != nullptr);
-      sums.finish_common(layer.out, layer.loads ? residual : nullptr, words);
+      sums.template finish_common<kKnows>(layer.out, layer.loads ? residual : nullptr, words);
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) runs[i] = Piece<T>::run_of(words, i % 2, i / 2);
     }

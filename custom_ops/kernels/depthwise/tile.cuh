@@ -280,11 +280,11 @@ __device__ __forceinline__ void write_total(const Tiling& p, const Origin& origi
 
 // The whole epilogue where it is a common one with no residual. Returns add_up() of the results if
 // they are wanted, and there a clamp cannot wait for the rounding.
-template <class T, int kRows>
+template <class T, int kRows, Repertoire kKnows = knows::kAll>
 __device__ __forceinline__ float finish_common(const Tiling& p, const Origin& origin,
                                                float (&sums)[4 * kRows],
                                                uint32_t (&words)[2 * kRows]) {
-  common::activate<T>(p.out.common, sums);
+  common::activate<T, kKnows>(p.out.common, sums);
   if (p.sums) common::clamp(p.out.common, sums);
   common::round<T>(p.out.common, sums, words);
   return p.sums ? add_up<kRows>(p, origin, sums) : 0;

@@ -62,16 +62,11 @@ template <class T> __device__ __forceinline__ uint32_t pack_relu_pair(float low,
   return pair;
 }
 
-template <class T>
-__device__ __forceinline__ uint32_t clamp_pair(const Clamp& clamp, uint32_t pair) {
-  return min_of_pairs<T>(max_of_pairs<T>(pair, pack_pair<T>(clamp.low, clamp.low)),
-                         pack_pair<T>(clamp.high, clamp.high));
-}
-
 // Rounding is monotonic, so the clamp may follow it.
 template <class T>
 __device__ __forceinline__ uint32_t pack_clamped_pair(const Clamp& clamp, float x, float y) {
-  return clamp_pair<T>(clamp, pack_pair<T>(x, y));
+  return min_of_pairs<T>(max_of_pairs<T>(pack_pair<T>(x, y), pack_pair<T>(clamp.low, clamp.low)),
+                         pack_pair<T>(clamp.high, clamp.high));
 }
 
 }  // namespace onnxfuse

@@ -126,17 +126,19 @@ template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Acc
   }
 
   // store() for an aligned output and a common epilogue, with its residual prefetched.
+  template <Repertoire kKnows = knows::kAll>
   __device__ __forceinline__ void store_common(const OutputStage& stage, const Run* prefetched) {
     Words words;
-    finish_common(stage, prefetched, words);
+    finish_common<kKnows>(stage, prefetched, words);
     store_words(stage, words);
   }
 
   // Its two halves.
+  template <Repertoire kKnows = knows::kAll>
   __device__ __forceinline__ void finish_common(const OutputStage& stage, const Run* prefetched,
                                                 Words& words) {
     auto& values = reinterpret_cast<float (&)[kTilesM * kColumns / 2]>(sums);
-    common::activate<T>(stage.common, values);
+    common::activate<T, kKnows>(stage.common, values);
     if (prefetched) {
       __pipeline_wait_prior(0);
 #pragma unroll
@@ -246,11 +248,14 @@ template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Acc
   }
 
   // The same for an aligned output, through the common epilogue where that serves.
-  template <int kBatch, bool kSnakes = false>
+  template <int kBatch, bool kSnakes, Repertoire kKnows>
   __device__ __forceinline__ void store_aligned(const OutputStage& stage, const Run* prefetched) {
-    choose_epilogue<true>(
-        stage, [&] { store_common(stage, prefetched); },
-        [&] { store<kBatch, kSnakes>(stage, prefetched); });
+    if constexpr (kKnows & knows::kRare)
+      choose_epilogue<true>(
+          stage, [&] { store_common(stage, prefetched); },
+          [&] { store<kBatch, kSnakes>(stage, prefetched); });
+    else
+      store_common<kKnows>(stage, prefetched);
   }
 
  private:

@@ -32,26 +32,26 @@ template <class T> __device__ __forceinline__ float gelu(float x) {
 }
 
 // Applies a common activation that is no clamp, or else calls `otherwise`.
-template <class T, int N, class Otherwise>
+template <class T, Repertoire kKnows = knows::kAll, int N, class Otherwise>
 __device__ __forceinline__ void bend(ActivationKind kind, float alpha, float (&values)[N],
                                      Otherwise otherwise) {
   using enum ActivationKind;
-  if (kind == kSilu)
+  if (kKnows & knows::kSilu && kind == kSilu)
     detail::map(values, [](float x) { return silu<T>(x); });
-  else if (kind == kLeakyRelu)
+  else if (kKnows & knows::kLeaky && kind == kLeakyRelu)
     detail::map(values, [&](float x) { return x < 0 ? alpha * x : x; });
-  else if (kind == kHardSwish)
+  else if (kKnows & knows::kHardSwish && kind == kHardSwish)
     detail::map(values, [](float x) { return detail::hard_swish(x); });
-  else if (kind == kGelu)
+  else if (kKnows & knows::kRare && kind == kGelu)
     detail::map(values, [](float x) { return gelu<T>(x); });
-  else
+  else if (kKnows & knows::kRare)
     otherwise();
 }
 
-template <class T, int N>
+template <class T, Repertoire kKnows = knows::kAll, int N>
 __device__ __forceinline__ void activate(const CommonEpilogue& e, float (&values)[N]) {
   if (e.kind == ActivationKind::kIdentity) return;
-  bend<T>(e.kind, e.alpha, values, [&] {
+  bend<T, kKnows>(e.kind, e.alpha, values, [&] {
     detail::map(values, [&](float x) { return detail::clip(x, e.early.low, e.early.high); });
   });
 }
@@ -89,17 +89,17 @@ __device__ __forceinline__ void round(const CommonEpilogue& e, const float (&val
 
 // For an epilogue of one activation: calls `body` with the function that activates and rounds a
 // pair. One branch around the caller's whole loop needs the fewest registers.
-template <class T, class Body>
+template <class T, Repertoire kKnows = knows::kAll, class Body>
 __device__ __forceinline__ void with_activation(const CommonEpilogue& e, Body body) {
   using enum ActivationKind;
   const auto with = [&](auto function) {
     body([&](float x, float y) { return pack_pair<T>(function(x), function(y)); });
   };
-  if (e.kind == kSilu)
+  if (kKnows & knows::kSilu && e.kind == kSilu)
     with([](float x) { return silu<T>(x); });
-  else if (e.kind == kHardSwish)
+  else if (kKnows & knows::kHardSwish && e.kind == kHardSwish)
     with([](float x) { return detail::hard_swish(x); });
-  else if (e.kind == kLeakyRelu)
+  else if (kKnows & knows::kLeaky && e.kind == kLeakyRelu)
     with([&](float x) { return x < 0 ? e.alpha * x : x; });
   else if (e.last.low != 0)
     body([&](float x, float y) { return pack_clamped_pair<T>(e.last, x, y); });
@@ -112,10 +112,10 @@ __device__ __forceinline__ void with_activation(const CommonEpilogue& e, Body bo
 }
 
 // The whole of an epilogue that has no residual.
-template <class T, int N>
+template <class T, Repertoire kKnows = knows::kAll, int N>
 __device__ __forceinline__ void finish(const CommonEpilogue& e, float (&values)[N],
                                        uint32_t (&words)[N * sizeof(T) / 4]) {
-  activate<T>(e, values);
+  activate<T, kKnows>(e, values);
   round<T>(e, values, words);
 }
 

@@ -119,10 +119,11 @@ __device__ __forceinline__ void combine(const OutputStage& out, float (&values)[
 
 // Calls `common()` where the common epilogue can take the place of the general one, and otherwise
 // `general()`. It adds only a residual that the kernel has prefetched, in the output's shape.
-template <bool kPrefetches = false, class Common, class General>
+template <bool kPrefetches = false, Repertoire kKnows = knows::kAll, class Common, class General>
 __device__ __forceinline__ void choose_epilogue(const OutputStage& out, Common common,
                                                 General general) {
-  if (out.common.applies && !(kPrefetches ? out.broadcast : out.common.adds))
+  if (!(kKnows & knows::kRare) ||
+      (out.common.applies && !(kPrefetches ? out.broadcast : out.common.adds)))
     common();
   else
     general();
@@ -145,13 +146,14 @@ __device__ __forceinline__ void finish_runs(const OutputStage& out, float (&valu
 }
 
 // Applies the general epilogue, or with kCommon the common one, and stores the results.
-template <class T, int kRun, bool kCommon = false, int N, class EachPixel>
+template <class T, int kRun, bool kCommon = false, Repertoire kKnows = knows::kAll, int N,
+          class EachPixel>
 __device__ __forceinline__ void store_runs(const OutputStage& out, float (&values)[N], int filter,
                                            EachPixel each_pixel) {
   Vector<T, kRun> results[N / kRun];
   if constexpr (kCommon) {
     uint32_t words[N * sizeof(T) / 4];
-    common::finish<T>(out.common, values, words);
+    common::finish<T, kKnows>(out.common, values, words);
     memcpy(results, words, sizeof(words));
   } else {
     finish_runs<T, kRun>(out, values, filter, each_pixel);

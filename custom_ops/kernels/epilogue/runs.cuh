@@ -10,7 +10,7 @@ namespace onnxfuse {
 // conflicts.
 inline constexpr int kRunHalfBytes = 32 * 16;
 
-template <class T, int kCount> struct Runs {
+template <class T, int kCount, Repertoire kKnows = knows::kAll> struct Runs {
   int pixels[kCount], filter;
   Vector<T, 8> residuals[kCount];
 
@@ -29,7 +29,7 @@ template <class T, int kCount> struct Runs {
     float values[8 * kCount];
 #pragma unroll
     for (int i = 0; i < 8 * kCount; ++i) values[i] = sum_at(i / 8, i % 8);
-    common::activate<T>(out.common, values);
+    common::activate<T, kKnows>(out.common, values);
     if (out.common.adds) {
 #pragma unroll
       for (int i = 0; i < 8 * kCount; ++i) values[i] += residuals[i / 8][i % 8];

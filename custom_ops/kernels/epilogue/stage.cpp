@@ -12,6 +12,17 @@ CommonEpilogue::CommonEpilogue(const Epilogue& epilogue)
   alpha = first.alpha, early = Clamp(first), last = Clamp(one_clamp ? first : epilogue.second);
 }
 
+Repertoire CommonEpilogue::needs() const {
+  using enum ActivationKind;
+  if (!applies) return knows::kAll;
+  const Repertoire curve = kind == kIdentity    ? knows::kClamps
+                           : kind == kLeakyRelu ? knows::kLeaky
+                           : kind == kSilu      ? knows::kSilu
+                           : kind == kHardSwish ? knows::kHardSwish
+                                                : knows::kRare;
+  return curve | (adds ? knows::kResidual : 0);
+}
+
 Shuffle::Shuffle(const ConvProblem& problem) : applies(problem.store.phases() > 1) {
   if (!applies) return;
   const int64_t* factors = problem.store.shuffle;

@@ -3,6 +3,7 @@
 
 #include "core/epilogue.hpp"
 #include "kernels/device/divisor.hpp"
+#include "kernels/epilogue/repertoire.hpp"
 
 namespace onnxfuse {
 
@@ -24,6 +25,7 @@ struct CommonEpilogue {
   CommonEpilogue() = default;
   explicit CommonEpilogue(const Epilogue& epilogue);
 
+  Repertoire needs() const;
   bool only_clamps() const { return applies && !adds && kind == ActivationKind::kIdentity; }
   // Whether with_activation() serves. It leaves out Gelu, since each case copies the caller's loop.
   bool applies_to_pairs() const { return applies && kind != ActivationKind::kGelu; }
@@ -61,6 +63,8 @@ struct OutputStage {
 
   OutputStage() = default;
   OutputStage(const ConvProblem& problem, const ConvBuffers& buffers);
+
+  Repertoire needs() const { return common.needs() | (broadcast ? knows::kRare : 0); }
 };
 
 }  // namespace onnxfuse

@@ -88,7 +88,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   p.out = OutputStage(problem, buffers), p.input = buffers.get(Operand::kX),
   p.weights = buffers.get(Operand::kW);
   p.backwards = !last_launch_went_backwards;
-  launch(variant.function,
+  launch(variant.versions(p.aligned_output ? p.out.needs() : knows::kAll),
          {dim3(plan.blocks), dim3(kThreads), plan.shared_bytes, 1, p.backwards != 0, true},
          queue.device, queue.stream, p);
 }

@@ -184,7 +184,8 @@ template <class T, int kTilesM> struct ThreadBlock {
   }
 
   // A lane keeps to one run of filters, and takes kAtOnce rows of it at a time.
-  template <int kRun, int kAtOnce, bool kCommon> __device__ __forceinline__ void store() const {
+  template <int kRun, int kAtOnce, bool kCommon, Repertoire kKnows = knows::kAll>
+  __device__ __forceinline__ void store() const {
     const int lane = threadIdx.x % 32, shift = 32 - __clz(columns / kRun - 1);
     const int column = (lane & ((1 << shift) - 1)) * kRun, pitch = staging_pitch(p.tile_columns);
     if (column >= columns) return;
@@ -203,7 +204,7 @@ template <class T, int kTilesM> struct ThreadBlock {
 #pragma unroll
         for (int j = 0; j < kRun; ++j) values[i * kRun + j] = sums[j];
       }
-      store_runs<T, kRun, kCommon>(p.out, values, filter, [&](auto visit) {
+      store_runs<T, kRun, kCommon, kKnows>(p.out, values, filter, [&](auto visit) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
           if (pixels[i] >= 0) visit(i, pixels[i] + tap_pixel);
@@ -212,7 +213,7 @@ template <class T, int kTilesM> struct ThreadBlock {
   }
 };
 
-template <class T, int kTilesM>
+template <class T, int kTilesM, Repertoire kKnows>
 __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kRows)) void conv(
     const __grid_constant__ Params p) {
   if constexpr (!kMultiplies<T>) return absent();
@@ -240,7 +241,9 @@ __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kR
       block.template multiply<4>(rows);
     __syncthreads();
     if (tile + p.tile_step < p.tiles) block.copy_input(tile + p.tile_step);
-    if (!p.aligned_output)
+    if constexpr (!(kKnows & knows::kRare))
+      block.template store<kUnit, 2, true, kKnows>();
+    else if (!p.aligned_output)
       block.template store<1, 4, false>();
     else
       choose_epilogue(
@@ -250,8 +253,14 @@ __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kR
   }
 }
 
+template <class T, int kTilesM> auto version_for(Repertoire needed) -> void (*)(Params) {
+  return leanest<std::is_same_v<T, __half>, knows::kClamps>(
+      needed, [](auto known) { return conv<T, kTilesM, decltype(known)::value>; });
+}
+
 template <class T, int... kTilesM> void add_tiles(KernelTable& table) {
-  (add_variant(table, {kDataTypeOf<T>, ThreadBlock<T, kTilesM>::kRows, conv<T, kTilesM>}), ...);
+  (add_variant(table, {kDataTypeOf<T>, ThreadBlock<T, kTilesM>::kRows, version_for<T, kTilesM>}),
+   ...);
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ constexpr int blocks_per_sm(int rows) { return rows > 128 ? 4 : 6; }
 struct Variant {
   DataType type;
   int rows;
-  void (*function)(Params);
+  Versions<Params> versions;
 };
 
 struct Schedule {

@@ -143,10 +143,10 @@ __device__ __forceinline__ void multiply_head(Mainloop& mainloop, typename Mainl
   mainloop.weight.stage = p.copies * p.steps_per_copy;
 }
 
-template <class T, int kFirst, int kLast>
+template <class T, int kFirst, int kLast, Repertoire kKnows>
 __device__ __forceinline__ void consume(const Params& params, const Shared& shared,
                                         const Share& share, int warp) {
-  using Rows = chain::Rows<T>;
+  using Rows = chain::Rows<T, kKnows>;
   const sm90::Params& walk = params.head;
   const chain::Layers& p = params.layers;
   const int warpgroup = warp / 4, lane = threadIdx.x % 32;
@@ -239,7 +239,8 @@ __device__ __forceinline__ void produce_weights(const Params& params, const Shar
   });
 }
 
-template <class T, int kFirst, int kLast, int kWarpgroups = most_warpgroups(kFirst, kLast)>
+template <class T, int kFirst, int kLast, Repertoire kKnows,
+          int kWarpgroups = most_warpgroups(kFirst, kLast)>
 __global__ __launch_bounds__(128 * (kWarpgroups + 1),
                              1) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
@@ -259,14 +260,20 @@ __global__ __launch_bounds__(128 * (kWarpgroups + 1),
       produce_weights<T, kFirst, kLast>(p, shared, share);
   } else {
     cutlass::arch::warpgroup_reg_alloc<(kWarpgroups == 4 ? 112 : kWarpgroups == 3 ? 160 : 232)>();
-    consume<T, kFirst, kLast>(p, shared, share, warp);
+    consume<T, kFirst, kLast, kKnows>(p, shared, share, warp);
   }
+}
+
+template <class T, int kFirst, int kLast> auto version_for(Repertoire needed) -> void (*)(Params) {
+  return leanest<std::is_same_v<T, __half>, knows::kResidual | knows::kLeaky,
+                 knows::kResidual | knows::kSilu>(
+      needed, [](auto known) { return conv<T, kFirst, kLast, decltype(known)::value>; });
 }
 
 template <class T> void add_tiles(KernelTable& table) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     (add_variants(table, {kDataTypeOf<T>, kWidths[kIndex].head, kWidths[kIndex].tail,
-                          conv<T, kWidths[kIndex].head, kWidths[kIndex].tail>}),
+                          version_for<T, kWidths[kIndex].head, kWidths[kIndex].tail>}),
      ...);
   }(std::make_index_sequence<std::size(kWidths)>{});
 }

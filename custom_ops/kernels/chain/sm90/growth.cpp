@@ -90,7 +90,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
     p.far = far_of(variant, plan.head, chain::terms_of(tail, 0, offset), variant.tail_columns);
   p.near_weights =
       weight_map(chain::terms_of(tail, offset, tail.layer.channels), variant.tail_columns);
-  launch(variant.kernel,
+  launch(variant.kernel(p.head.needs(false) | p.tail.needs(true)),
          {dim3(plan.head.blocks), dim3(128 * (2 * variant.warpgroups + 1)), plan.shared_bytes, 1,
           backwards},
          queue.device, queue.stream, p);

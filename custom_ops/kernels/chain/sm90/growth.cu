@@ -28,7 +28,7 @@ __device__ __forceinline__ void each_tile(const sm90::Params& p, const Share& sh
   }
 }
 
-template <class T, int kColumns>
+template <class T, int kColumns, Repertoire kKnows>
 __device__ __forceinline__ void run_head(const sm90::Params& p, const Shared& shared,
                                          const Shared& made, int warp) {
   using Sums = Accumulator<T, 1, kColumns>;
@@ -38,7 +38,7 @@ __device__ __forceinline__ void run_head(const sm90::Params& p, const Shared& sh
   each_tile<Sums>(p, share, warp, [&](Sums& tile, int turn) {
     multiply_head(mainloop, tile.sums);
     typename Sums::Words words;
-    tile.finish_common(p.out, nullptr, words);
+    tile.template finish_common<kKnows>(p.out, nullptr, words);
     made.input_empty->wait(~turn & 1);
 #pragma unroll
     for (int i = 0; i < chain::Rows<T>::kRuns; ++i)
@@ -50,7 +50,7 @@ __device__ __forceinline__ void run_head(const sm90::Params& p, const Shared& sh
   });
 }
 
-template <class T, int kColumns>
+template <class T, int kColumns, Repertoire kKnows>
 __device__ __forceinline__ void run_tail(const Params& params, const Shared& shared,
                                          const Shared& made, int warp) {
   using Sums = Accumulator<T, 1, kColumns>;
@@ -69,15 +69,15 @@ __device__ __forceinline__ void run_tail(const Params& params, const Shared& sha
   far.end = near.begin = pieces, near.end = pieces + 1;
   Mainloop mainloop{{p, shared}, p, far, warp / 4 * 64};
   each_tile<Sums>(p, far, warp, [&](Sums& tile, int turn) {
-    if (pieces) mainloop.transform_and_multiply(tile.sums, 0, [] {});
+    if (pieces) mainloop.template transform_and_multiply<false, kKnows>(tile.sums, 0, [] {});
     Mainloop last{{p, made, {0, turn & 1}, mainloop.weight}, p, near, mainloop.row_offset};
-    last.transform_and_multiply(tile.sums, 0, [] {});
+    last.template transform_and_multiply<false, kKnows>(tile.sums, 0, [] {});
     mainloop.weight = last.weight;
-    tile.store_common(p.out, nullptr);
+    tile.template store_common<kKnows>(p.out, nullptr);
   });
 }
 
-template <class T, int kFirst, int kLast, int kPairs = most_pairs(kLast)>
+template <class T, int kFirst, int kLast, Repertoire kKnows, int kPairs = most_pairs(kLast)>
 __global__ __launch_bounds__(128 * (2 * kPairs + 1),
                              1) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
@@ -90,10 +90,10 @@ __global__ __launch_bounds__(128 * (2 * kPairs + 1),
 
   if (warp < warps) {
     cutlass::arch::warpgroup_reg_dealloc<(kPairs == 2 ? 64 : 96)>();
-    run_head<T, kFirst>(p.head, head, handover(head, tail, warp / 4), warp);
+    run_head<T, kFirst, kKnows>(p.head, head, handover(head, tail, warp / 4), warp);
   } else if (warp < 2 * warps) {
     cutlass::arch::warpgroup_reg_alloc<(kPairs == 2 ? 152 : 248)>();
-    run_tail<T, kLast>(p, tail, handover(head, tail, (warp - warps) / 4), warp - warps);
+    run_tail<T, kLast, kKnows>(p, tail, handover(head, tail, (warp - warps) / 4), warp - warps);
   } else {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     if (!cute::elect_one_sync()) return;
@@ -121,8 +121,12 @@ __global__ __launch_bounds__(128 * (2 * kPairs + 1),
 }
 
 template <class T, size_t kIndex> void add_tile(KernelTable& table) {
-  constexpr chain::Widths kOwn = kWidths[kIndex];
-  add_variants(table, {kDataTypeOf<T>, kOwn.head, kOwn.tail, conv<T, kOwn.head, kOwn.tail>});
+  static constexpr chain::Widths kOwn = kWidths[kIndex];
+  const auto versions = [](Repertoire needed) {
+    return leanest<std::is_same_v<T, __half>, knows::kClamps>(
+        needed, [](auto known) { return conv<T, kOwn.head, kOwn.tail, decltype(known)::value>; });
+  };
+  add_variants(table, {kDataTypeOf<T>, kOwn.head, kOwn.tail, versions});
 }
 
 }  // namespace

@@ -20,14 +20,14 @@ constexpr int most_pairs(int tail_columns) { return tail_columns > 128 ? 1 : 2; 
 struct Instance {
   DataType type;
   int head_columns, tail_columns;
-  void (*function)(Params);
+  Versions<Params> versions;
 };
 
 inline constexpr chain::Widths kWidths[] = {{32, 128}, {64, 256}};
 
 // Its `warpgroups` are pairs.
 struct Variant : sm90_chain::Variant {
-  void (*kernel)(Params);
+  Versions<Params> kernel;
 };
 
 struct Schedule {

@@ -24,7 +24,10 @@ void run(const Variant& variant, Schedule& plan, const Block&, const Queue& queu
     for (const Terms& terms : tail->far)
       p.tail_far = far_of(variant, plan, terms, variant.tail_columns);
   }
-  launch(variant.function,
+  Repertoire needed = knows::kClamps;
+  for (const chain::Layer* layer : {&layers.head, &layers.body, &layers.tail})
+    if (layer->pieces) needed |= layer->out.needs();
+  launch(variant.versions(needed),
          {dim3(plan.blocks), dim3(128 * (variant.warpgroups + 1)), plan.shared_bytes, 1, backwards},
          queue.device, queue.stream, p);
 }

@@ -32,7 +32,7 @@ constexpr int most_warpgroups(int head_columns, int tail_columns) {
 struct Instance {
   DataType type;
   int head_columns, tail_columns;
-  void (*function)(Params);
+  Versions<Params> versions;
 };
 
 inline constexpr chain::Widths kWidths[] = {{64, 64}, {64, 128}, {128, 128}, {128, 256}};

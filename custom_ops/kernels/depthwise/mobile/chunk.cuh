@@ -10,7 +10,7 @@
 
 namespace onnxfuse::mobile {
 
-template <class T, int kSize, int kStride, int kRows> class Chunk {
+template <class T, int kSize, int kStride, int kRows, Repertoire kKnows> class Chunk {
   static constexpr int kHeight = reach(kRows, kSize, kStride), kLines = kHeight * kStride;
   static constexpr int kColumns = 2 * kStride, kPlaneBytes = plane_bytes(kRows, kSize, kStride);
   // Word 2h + c of a line has half h of the channels, for the lane's output column c.
@@ -104,7 +104,7 @@ template <class T, int kSize, int kStride, int kRows> class Chunk {
     }
 #pragma unroll 1
     for (; left > 0; --left) add_product();
-    common::with_activation<T>(p_.expand.epilogue, [&](auto activate) {
+    common::with_activation<T, kKnows>(p_.expand.epilogue, [&](auto activate) {
 #pragma unroll
       for (int i = 0; i < 4 * kCount; ++i)
         lines[i / 4][i % 4] = activate(sums[i / 4][i % 4 * 2], sums[i / 4][i % 4 * 2 + 1]);
@@ -169,7 +169,7 @@ template <class T, int kSize, int kStride, int kRows> class Chunk {
 
   template <int kCount>
   __device__ __forceinline__ void store(int row, int half, const float* sums) const {
-    common::with_activation<T>(p_.filter.epilogue, [&](auto activate) {
+    common::with_activation<T, kKnows>(p_.filter.epilogue, [&](auto activate) {
 #pragma unroll
       for (int i = 0; i < 2 * kCount; ++i)
         *result_at(row + i / 2, half, i % 2) = activate(sums[2 * i], sums[2 * i + 1]);

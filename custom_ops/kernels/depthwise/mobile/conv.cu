@@ -5,11 +5,12 @@
 namespace onnxfuse::mobile {
 namespace {
 
-template <class T, int kSize, int kStride, int kRows>
+template <class T, int kSize, int kStride, int kRows, Repertoire kKnows>
 __global__ __launch_bounds__(32 * warps_per_sm(kSize, kStride, kRows, kHasClusters),
                              1) void block(const __grid_constant__ Params p) {
   if constexpr (!kMultiplies<T> || (kTuring && needs_async_copy(kStride, kRows))) return absent();
-  using Chunk = Chunk<T, kSize, kStride, kRows>;
+  if constexpr (kKnows != knows::kAll && !kMayBeHopper) return absent();
+  using Chunk = Chunk<T, kSize, kStride, kRows, kKnows>;
   // A tall tile has no registers to keep the projection's pixels during the chunks.
   constexpr bool kPreparesEarly = kRows == 1;
   constexpr bool kMaySplit = may_split(kSize, kStride, kRows);
@@ -44,7 +45,8 @@ __global__ __launch_bounds__(32 * warps_per_sm(kSize, kStride, kRows, kHasCluste
     const int next = tile + p.tile_step;
     const Origin origin(p.strips, tile, kRows);
     const typename Chunk::Inside inside(p.strips, origin);
-    Projection<T, kRows> projection(p, memory, origin.y, ceil_div(channels, kChunk), warp, rank);
+    Projection<T, kRows, kKnows> projection(p, memory, origin.y, ceil_div(channels, kChunk), warp,
+                                            rank);
     if constexpr (kPreparesEarly) projection.prepare(origin, splits);
     // Past this barrier the last tile's projection has read its operands.
     finish_copies();
@@ -64,7 +66,11 @@ __global__ __launch_bounds__(32 * warps_per_sm(kSize, kStride, kRows, kHasCluste
 }
 
 template <class T, int kSize, int kStride, int kRows> Instance instance() {
-  return {kDataTypeOf<T>, kSize, kStride, kRows, block<T, kSize, kStride, kRows>};
+  return {kDataTypeOf<T>, kSize, kStride, kRows, [](Repertoire needed) {
+            return leanest<std::is_same_v<T, __half>, knows::kResidual>(needed, [](auto known) {
+              return block<T, kSize, kStride, kRows, decltype(known)::value>;
+            });
+          }};
 }
 
 }  // namespace

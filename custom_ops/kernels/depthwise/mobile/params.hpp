@@ -80,7 +80,7 @@ struct Params {
 struct Instance {
   DataType type;
   int size, stride, rows;
-  void (*function)(Params);
+  Versions<Params> versions;  // the lean ones are compiled for Hopper alone, to save space
 };
 
 std::span<const Instance> instances();

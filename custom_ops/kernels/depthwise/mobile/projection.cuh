@@ -11,7 +11,7 @@
 
 namespace onnxfuse::mobile {
 
-template <class T, int kRows> class Projection {
+template <class T, int kRows, Repertoire kKnows> class Projection {
   static constexpr int kAtOnce = rows_at_once(kRows), kJobs = ceil_div(kRows, kAtOnce);
   using Sums = Accumulator<T, kAtOnce, kGroup>;
 
@@ -72,7 +72,7 @@ template <class T, int kRows> class Projection {
 #pragma unroll 1
     for (int run = first_run(); run < all_runs(); run += run_step()) {
       if (run != first_run()) load_run(run);
-      const Runs<T, 1> own{{runs_.pixels[0]}, runs_.filter, {runs_.residuals[0]}};
+      const Runs<T, 1, kKnows> own{{runs_.pixels[0]}, runs_.filter, {runs_.residuals[0]}};
       inbox.await_delivery();
       own.store_total(p_.out, places + (run - rank_) * kRunsBytes, split, kRunsBytes);
     }
@@ -108,7 +108,7 @@ template <class T, int kRows> class Projection {
   }
 
   __device__ __forceinline__ void load_run(unsigned run) {
-    Runs<T, 1> own{{pixel_at(run)}, filter_of(run / (2 * kRows))};
+    Runs<T, 1, kKnows> own{{pixel_at(run)}, filter_of(run / (2 * kRows))};
     own.load_residuals(p_.out);
     runs_.pixels[0] = own.pixels[0], runs_.filter = own.filter;
     runs_.residuals[0] = own.residuals[0];
@@ -160,8 +160,8 @@ template <class T, int kRows> class Projection {
   char* memory_;
   int columns_[2] = {};  // as Origin::output_column()
   int top_, chunks_, warp_, rank_;
-  int expected_ = 0;             // bytes, for this warp's runs
-  Runs<T, Sums::kRows> runs_{};  // in a cluster, only the first
+  int expected_ = 0;                     // bytes, for this warp's runs
+  Runs<T, Sums::kRows, kKnows> runs_{};  // in a cluster, only the first
 };
 
 }  // namespace onnxfuse::mobile

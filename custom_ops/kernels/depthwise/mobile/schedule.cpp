@@ -161,7 +161,9 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   bind(p.project, block.main());
   p.out = OutputStage(block.layer(), block.main().buffers);
   p.strips.backwards = !last_launch_went_backwards;
-  launch(variant.function,
+  const Repertoire needed =
+      p.out.needs() | p.filter.epilogue.needs() | (p.products ? p.expand.epilogue.needs() : 0);
+  launch(variant.versions(family_of(queue.device) == Family::kSm90 ? needed : knows::kAll),
          {dim3(plan.blocks), dim3(32 * plan.warps), plan.shared_bytes, variant.split,
           p.strips.backwards != 0, true},
          queue.device, queue.stream, p);

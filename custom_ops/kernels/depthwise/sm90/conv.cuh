@@ -11,7 +11,7 @@
 
 namespace onnxfuse::sm90_depthwise {
 
-template <class T, Form kForm, int kSize, int kStride, int kRows>
+template <class T, Form kForm, int kSize, int kStride, int kRows, Repertoire kKnows>
 __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
                                       2) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
@@ -66,8 +66,8 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
       weights.apply(p, input_at, pixel_at, sums);
       uint32_t words[2 * kRows];
       float total = 0;
-      choose_epilogue(
-          p.out, [&] { total = finish_common<T, kRows>(p, origin, sums, words); },
+      choose_epilogue<false, kKnows>(
+          p.out, [&] { total = finish_common<T, kRows, kKnows>(p, origin, sums, words); },
           [&] { finish_general<T, kRows>(p, origin, filter, sums, words); });
       stage_results<kRows>(results, p.row_bytes, p.stacked, warp, words);
       if (p.sums) write_total(p, origin, filter, total);
@@ -86,10 +86,17 @@ __global__ __launch_bounds__(256, warpgroups_per_sm(kSize) /
   if (threadIdx.x == 0) cute::tma_store_wait<0>();
 }
 
+template <class T, Form kForm, int kSize, int kStride, int kRows>
+auto plain_version_for(Repertoire needed) -> void (*)(Params) {
+  return leanest<std::is_same_v<T, __half>, knows::kCurves>(needed, [](auto known) {
+    return conv<T, kForm, kSize, kStride, kRows, decltype(known)::value>;
+  });
+}
+
 template <class T, Form kForm, int kSize, int kStride, int... kRows>
 void add_filter(KernelTable& table) {
   (add_variants(table, {kDataTypeOf<T>, kForm, kSize, kStride, kRows, false,
-                        conv<T, kForm, kSize, kStride, kRows>}),
+                        plain_version_for<T, kForm, kSize, kStride, kRows>}),
    ...);
 }
 

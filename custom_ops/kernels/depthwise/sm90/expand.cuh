@@ -14,7 +14,7 @@
 namespace onnxfuse::sm90_depthwise {
 
 // Runs the 1x1 convolution for kCount blocks of 64 pixels. `inputs` and `weights` are descriptors.
-template <class T, int kCount, int kPlaneBytes>
+template <class T, int kCount, int kPlaneBytes, Repertoire kKnows>
 __device__ __forceinline__ void expand_blocks(const Expand& e, uint64_t inputs, uint64_t weights,
                                               const float* bias, char* to) {
   const auto biases = Vector<float, 8>::load(bias);
@@ -34,7 +34,7 @@ __device__ __forceinline__ void expand_blocks(const Expand& e, uint64_t inputs, 
   }
   cute::warpgroup_wait<0>();
   pin_registers(sums);
-  common::with_activation<T>(e.epilogue, [&](auto activate) {
+  common::with_activation<T, kKnows>(e.epilogue, [&](auto activate) {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
       const auto word = [&](int j) {
@@ -48,7 +48,7 @@ __device__ __forceinline__ void expand_blocks(const Expand& e, uint64_t inputs, 
   });
 }
 
-template <class T, int kSize, int kStride, int kRows, bool kStacked>
+template <class T, int kSize, int kStride, int kRows, bool kStacked, Repertoire kKnows>
 __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
                              1) void expand_conv(const __grid_constant__ Params p) {
   constexpr int kWidth = reach(kStacked ? 8 : 16, kSize, kStride),
@@ -128,11 +128,11 @@ __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
     full[ring.stage].wait(ring.phase);
 #pragma unroll 1
     for (int block = 0; block + kAtOnce <= kBlocks; block += kAtOnce)
-      expand_blocks<T, kAtOnce, kPlaneBytes>(e, inputs + block * 4 * e.row_bytes, expand_weights,
-                                             biases, expanded + block * 64 * 16);
+      expand_blocks<T, kAtOnce, kPlaneBytes, kKnows>(
+          e, inputs + block * 4 * e.row_bytes, expand_weights, biases, expanded + block * 64 * 16);
     if constexpr (constexpr int kRest = kBlocks % kAtOnce, kDone = kBlocks - kRest; kRest > 0)
-      expand_blocks<T, kRest, kPlaneBytes>(e, inputs + kDone * 4 * e.row_bytes, expand_weights,
-                                           biases, expanded + kDone * 64 * 16);
+      expand_blocks<T, kRest, kPlaneBytes, kKnows>(
+          e, inputs + kDone * 4 * e.row_bytes, expand_weights, biases, expanded + kDone * 64 * 16);
     // Past the barrier the planes are complete, and the staging buffer is free.
     if (leads()) cute::tma_store_wait<0>();
     sync_group();
@@ -154,7 +154,7 @@ __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
           p, [&](int y, int x) { return corner + (y * kWidth + x) * 16; },
           [&](int pixel) { return plane + pixel * 16; }, sums);
       uint32_t words[2 * kRows];
-      const float total = finish_common<T, kRows>(p, origin, sums, words);
+      const float total = finish_common<T, kRows, kKnows>(p, origin, sums, words);
       stage_results<kRows>(results, 64, kStacked, warp % 4, words);
       if (p.sums) write_total(p, origin, filter, total);
     }
@@ -169,10 +169,17 @@ __global__ __launch_bounds__(128 * warpgroups_per_sm(kSize),
   if (leads()) cute::tma_store_wait<0>();
 }
 
+template <class T, int kSize, int kStride, int kRows, bool kStacked>
+auto expanding_version_for(Repertoire needed) -> void (*)(Params) {
+  return leanest<std::is_same_v<T, __half>, knows::kClamps, knows::kSilu>(needed, [](auto known) {
+    return expand_conv<T, kSize, kStride, kRows, kStacked, decltype(known)::value>;
+  });
+}
+
 template <class T, int kSize, int kStride, bool kStacked, int... kRows>
 void add_expansion(KernelTable& table) {
   (add_variants(table, {kDataTypeOf<T>, Form::kExpanded, kSize, kStride, kRows, kStacked,
-                        expand_conv<T, kSize, kStride, kRows, kStacked>}),
+                        expanding_version_for<T, kSize, kStride, kRows, kStacked>}),
    ...);
 }
 

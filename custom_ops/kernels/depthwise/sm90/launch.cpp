@@ -40,7 +40,8 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   keep_slabs_together(variant, block.layer(), p, plan.blocks);
   describe_tensors(variant, block, plan);
   bind(p, block, queue);
-  launch(variant.function,
+  const bool expands = variant.form == Form::kExpanded;
+  launch(variant.versions(p.out.needs() | (expands ? p.expand.epilogue.needs() : 0)),
          {dim3(plan.blocks), dim3(plan.channels * 4), plan.shared_bytes, 1, p.backwards != 0, true},
          queue.device, queue.stream, p);
   if (plan.gate) sm90_excite::run(*plan.gate, block, queue);

@@ -35,7 +35,7 @@ struct Params : Maps, Tiling {
 };
 
 struct Instance : Shape {
-  void (*function)(Params);
+  Versions<Params> versions;
 };
 
 // What registers allow.

@@ -74,7 +74,7 @@ __device__ __forceinline__ bool exchange_sums(const Params& p, const Shared& sha
   return true;
 }
 
-template <class T, int kTilesM, int kColumns, bool kPrologue>
+template <class T, int kTilesM, int kColumns, bool kPrologue, Repertoire kKnows>
 __device__ __forceinline__ void consume(const Params& p, const Shared& shared, const Share& share,
                                         int warp) {
   constexpr int kSums = kTilesM * kColumns / 2;
@@ -124,7 +124,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
         if (keeps_shortcut) side_factors.fetch(p.side_bytes, tile.first_filter, end_filter);
         commit_copies();
       }
-    } else if (!kPrologue && p.scatters) {
+    } else if (!kPrologue && kKnows & knows::kRare && p.scatters) {
 #pragma unroll
       for (int& pixel : accumulator.pixels) pixel = pixel < 0 ? -1 : scattered(p, pixel, tile.tap);
     }
@@ -144,7 +144,8 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
       }
     }
     if constexpr (kPrologue)
-      mainloop.transform_and_multiply(accumulator.sums, tile.first_row, pass_turn);
+      mainloop.template transform_and_multiply<true, kKnows>(accumulator.sums, tile.first_row,
+                                                             pass_turn);
     else if (kBytes && turn > 0 && p.resident_products == 4)
       mainloop.template multiply_resident<4>(accumulator.sums, pass_turn);
     else if (kBytes && turn > 0 && p.resident_products == 2)
@@ -159,11 +160,12 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
     if constexpr (kBytes)
       quantized::store<(kColumns > 32)>(accumulator, p.out, p.bytes, factors, slots);
     else
-      accumulator.template store_aligned<kBatch, kHalf && !kPrologue>(p.out, slots);
+      accumulator.template store_aligned<kBatch, kHalf && !kPrologue, kKnows>(p.out, slots);
   }
 }
 
-template <class T, int kTilesM, int kColumns, bool kPrologue, int kSums = kTilesM * kColumns / 2,
+template <class T, int kTilesM, int kColumns, bool kPrologue, Repertoire kKnows,
+          int kSums = kTilesM * kColumns / 2,
           bool kLight = is_light(sizeof(T), 64 * kTilesM, kColumns, kPrologue)>
 __global__ __launch_bounds__(kLight ? 320 : 384,
                              kLight ? 2 : 1) void conv(const __grid_constant__ Params p) {
@@ -195,14 +197,20 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
                                       [](RingPosition&) {});
   } else {
     if constexpr (kSums > 64) cutlass::arch::warpgroup_reg_alloc<232>();
-    consume<T, kTilesM, kColumns, kPrologue>(p, shared, share, warp);
+    consume<T, kTilesM, kColumns, kPrologue, kKnows>(p, shared, share, warp);
   }
 }
 
 template <class T, int kRows, int kColumns, bool kPrologue = false>
 void add_tile(KernelTable& table) {
-  add_variants(table, {kDataTypeOf<T>, kRows, kColumns, kPrologue,
-                       conv<T, kRows / 64, kColumns, kPrologue>});
+  const auto versions = [](Repertoire needed) {
+    // A layer with a prologue seldom has a curve.
+    constexpr Repertoire kCurves = knows::kResidual | (kPrologue ? 0 : knows::kCurves);
+    return leanest<std::is_same_v<T, __half>, knows::kResidual, kCurves>(needed, [](auto known) {
+      return conv<T, kRows / 64, kColumns, kPrologue, decltype(known)::value>;
+    });
+  };
+  add_variants(table, {kDataTypeOf<T>, kRows, kColumns, kPrologue, versions});
 }
 
 template <class T> void add_tiles(KernelTable& table) {

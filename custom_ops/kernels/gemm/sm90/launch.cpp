@@ -46,9 +46,10 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   // The largest tiles take registers from the producers, which must then be a whole warpgroup.
   const int threads = variant.warpgroups() * 128 + (variant.sums() > 64 ? 128 : 64);
   const bool backwards = !last_launch_went_backwards;
-  launch(variant.function,
+  const Params p = make_params(variant, plan, block, backwards);
+  launch(variant.versions(p.needs(variant.prologue)),
          {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant.split, backwards},
-         queue.device, queue.stream, make_params(variant, plan, block, backwards));
+         queue.device, queue.stream, p);
 }
 
 Declaration declare(const Variant& variant) {

@@ -131,7 +131,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
   }
 
   // The input passes through registers, where the prologue is applied. `first_row` is the tile's.
-  template <class Issued>
+  template <bool kGates, Repertoire kKnows, class Issued>
   __device__ __forceinline__ void transform_and_multiply(Sums& sums, int first_row, Issued issued) {
     const int lane = threadIdx.x % 32, warp_row = row_offset + threadIdx.x % 128 / 32 * 16;
     int gates[2 * kTilesM];  // where each row's gate lies in a stage
@@ -164,12 +164,12 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
           return round(in.x * affine.x + affine.z, in.y * affine.y + affine.w);
         });
       };
-      if (p.gated)
+      if (kGates && p.gated)
         each([&](uint32_t x, int octet, int row) {
           return multiply_pairs<T>(
               x, *reinterpret_cast<const uint32_t*>(stage + gates[row] + octet * 16));
         });
-      else if (p.input_clamp.is_relu())
+      else if (!(kKnows & knows::kRare) || p.input_clamp.is_relu())
         each_affine([](float x, float y) { return pack_relu_pair<T>(x, y); });
       else
         each_affine([&](float x, float y) { return pack_clamped_pair<T>(p.input_clamp, x, y); });

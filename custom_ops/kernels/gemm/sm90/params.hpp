@@ -60,6 +60,11 @@ struct Params : Rings {
 
   ByteStage bytes, side_bytes;
   int resident_products;
+
+  Repertoire needs(bool has_prologue) const {
+    const bool is_rare = scatters || (has_prologue && !gated && !input_clamp.is_relu());
+    return out.needs() | (is_rare ? knows::kRare : 0);
+  }
 };
 
 // Registers decide how many warpgroups a multiprocessor holds: four of these, or else two.
@@ -73,7 +78,7 @@ struct Instance {
   DataType type;
   int rows, columns;  // of one consumer warpgroup's tile
   bool prologue;      // transforms the input in registers
-  void (*function)(Params);
+  Versions<Params> versions;
   constexpr int sums() const { return rows * columns / 128; }  // per thread
   bool is_light() const { return sm90::is_light(size_of(type), rows, columns, prologue); }
 };

@@ -185,10 +185,11 @@ __device__ __forceinline__ void write_part(const Params& p, const Shared& shared
   cutlass::arch::NamedBarrier::sync(128, 1 + warp / 4);
 }
 
-template <class T, int kTilesM, int kColumns, bool kStacks>
+template <class T, int kTilesM, int kColumns, bool kStacks, Repertoire kKnows>
 __device__ __forceinline__ void consume(const Params& p, const Shared& shared, int walker,
                                         int first_filter, int warp) {
-  using Sums = Accumulator<T, kTilesM, kColumns, true>;
+  constexpr bool kIsWhole = kKnows & knows::kRare;
+  using Sums = Accumulator<T, kTilesM, kColumns, kIsWhole>;
   auto* const slots =
       p.prefetches_residual
           ? reinterpret_cast<typename Sums::Run*>(shared.residuals + warp * p.slot_bytes) +
@@ -209,7 +210,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, i
     accumulator.start(first_filter, p.out.filters, p.out.bias);
     find_pixels(p, item, mainloop.first_block, accumulator.pixels);
     if (turn == 0) wait_for_inputs();
-    if (slots) accumulator.template prefetch_residual<true>(p.out, slots);
+    if (slots) accumulator.template prefetch_residual<kIsWhole>(p.out, slots);
 
     if (alternates) {
       if (index >= p.walkers) mainloop.skip(Item(p, index - p.walkers).phase);
@@ -222,9 +223,9 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, i
     mainloop.drain(accumulator.sums);
 
     typename Sums::Words words;
-    accumulator.finish_common(p.out, slots, words);
+    accumulator.template finish_common<kKnows>(p.out, slots, words);
     accumulator.store_words(p.out, words);
-    if (!p.partials) continue;
+    if (!kIsWhole || !p.partials) continue;
     moments.add(accumulator, words);
     // A consumer's items of one sample are `step` apart, and the first of them numbers its part.
     int earlier_samples = index, place = p.items_per_sample.peel(earlier_samples);
@@ -236,7 +237,8 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, i
 }
 
 // A block is its consumer warpgroups, a warp for inputs, one for weights, and those that transform.
-template <class T, int kTilesM, int kColumns, bool kStacks, int kSums = kTilesM * kColumns / 2>
+template <class T, int kTilesM, int kColumns, bool kStacks, Repertoire kKnows,
+          int kSums = kTilesM * kColumns / 2>
 __global__ __launch_bounds__(most_threads(kSums, kStacks),
                              1) void conv(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
@@ -257,7 +259,7 @@ __global__ __launch_bounds__(most_threads(kSums, kStacks),
   if (warp >= consumer_warps) {
     if constexpr (trades_registers(kSums, kStacks)) cutlass::arch::warpgroup_reg_dealloc<56>();
     if (warp >= consumer_warps + 2) {
-      if (p.transform.warps)
+      if (kKnows & knows::kRare && p.transform.warps)
         transform_inputs<T, !trades_registers(kSums, kStacks)>(
             p, shared, walker, threadIdx.x - (consumer_warps + 2) * 32);
     } else if (cute::elect_one_sync()) {
@@ -268,14 +270,17 @@ __global__ __launch_bounds__(most_threads(kSums, kStacks),
     }
   } else {
     if constexpr (trades_registers(kSums, kStacks)) cutlass::arch::warpgroup_reg_alloc<200>();
-    consume<T, kTilesM, kColumns, kStacks>(p, shared, walker, first_filter, warp);
+    consume<T, kTilesM, kColumns, kStacks, kKnows>(p, shared, walker, first_filter, warp);
   }
 }
 
 template <class T, int kRows, int kColumns, bool kStacks = false>
 void add_tile(KernelTable& table) {
-  add_variants(table, {kDataTypeOf<T>, kRows, kColumns}, kStacks,
-               conv<T, kRows / 64, kColumns, kStacks>);
+  add_variants(table, {kDataTypeOf<T>, kRows, kColumns}, kStacks, [](Repertoire needed) {
+    return leanest<std::is_same_v<T, __half>, knows::kResidual | knows::kLeaky>(
+        needed,
+        [](auto known) { return conv<T, kRows / 64, kColumns, kStacks, decltype(known)::value>; });
+  });
 }
 
 }  // namespace onnxfuse::sm90::patch

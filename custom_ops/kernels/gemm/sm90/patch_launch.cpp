@@ -140,7 +140,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   // still go opposite ways.
   p.backwards = norm ? p.prefetches_residual : !last_launch_went_backwards;
   if (norm) p.partials = static_cast<PartialSums*>(queue.workspace);
-  launch(variant.kernel,
+  launch(variant.kernel(p.needs()),
          {dim3(plan.blocks), dim3(plan.threads), plan.shared_bytes, 1, bool(p.backwards)},
          queue.device, queue.stream, p);
   if (norm)
@@ -169,10 +169,10 @@ Declaration declare(const Variant& variant) {
 }  // namespace
 
 void add_variants(KernelTable& table, const Instance& instance, bool stacks,
-                  void (*function)(Params)) {
+                  Versions<Params> versions) {
   const auto add = [&](Consumers consumers, int blocks_per_sm, bool transforms) {
     const Variant variant{
-        {instance, consumers, blocks_per_sm, false, 1}, function, transforms, stacks};
+        {instance, consumers, blocks_per_sm, false, 1}, versions, transforms, stacks};
     table.add(declare(variant), variant, KernelFunctions{schedule, estimate, run});
   };
   for (const bool transforms : {false, true}) {

@@ -67,6 +67,10 @@ struct Params : Rings {
   int tap_steps[kMaxTaps + 3];
   uint8_t tap_numbers[kMaxTaps];  // in the weights
   uint8_t first_taps[kMaxPhases + 1];
+
+  Repertoire needs() const {
+    return out.needs() | (transform.warps || partials || out.shuffle.applies ? knows::kRare : 0);
+  }
 };
 
 // A multiprocessor's registers hold this many of an instance's threads.
@@ -77,6 +81,6 @@ constexpr bool trades_registers(int sums, bool stacks) { return sums > (stacks ?
 
 // Adds every variant of one compiled kernel to the table.
 void add_variants(KernelTable& table, const Instance& instance, bool stacks,
-                  void (*function)(Params));
+                  Versions<Params> versions);
 
 }  // namespace onnxfuse::sm90::patch

@@ -7,7 +7,7 @@
 namespace onnxfuse::sm90::patch {
 
 struct Variant : sm90::Variant {
-  void (*kernel)(Params);
+  Versions<Params> kernel;
   bool transforms;  // applies a prologue, or padding other than zeros
   bool stacks;      // reads rows once for three taps
 

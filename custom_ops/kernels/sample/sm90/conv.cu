@@ -6,7 +6,7 @@ namespace onnxfuse::sm90_sample {
 namespace {
 
 // The cluster meets twice: when its blocks are done with their inputs, and with their planes.
-template <class T, int kSize, int kStride, int kRows,
+template <class T, int kSize, int kStride, int kRows, Repertoire kKnows,
           int kWarps = 4 * warpgroups_of(kStride, kRows)>
 __global__ __launch_bounds__(32 * kWarps, 1) void block(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) char memory[];
@@ -32,7 +32,7 @@ __global__ __launch_bounds__(32 * kWarps, 1) void block(const __grid_constant__ 
     for (const sm90::Prefetch& range : p.prefetches) sm90::prefetch_share(range);
   }
   __syncwarp();
-  const Planes<T, kSize, kStride, kRows> planes(p, share);
+  const Planes<T, kSize, kStride, kRows, kKnows> planes(p, share);
   wait_for_inputs();
 
   if (share.has_channels()) {
@@ -43,20 +43,24 @@ __global__ __launch_bounds__(32 * kWarps, 1) void block(const __grid_constant__ 
   if (share.warp == kWarps - 1 && cute::elect_one_sync()) fetch_projection(p, share);
   __syncwarp();
   if (share.has_channels()) planes.filter();
-  if (p.gate.hidden)
+  if (has_gate<kKnows>(p))
     Gate<T>(p, share).run(hidden);
   else
     hidden.await_open();
   __syncthreads();
 
-  Projection<T, most_products(kStride, kRows)> projection(p, share);
+  Projection<T, most_products(kStride, kRows), kKnows> projection(p, share);
   projection.multiply();
   sums.open();
   projection.add_up(sums);
 }
 
 template <class T, int kSize, int kStride, int kRows> Instance instance() {
-  return {kDataTypeOf<T>, kSize, kStride, kRows, block<T, kSize, kStride, kRows>};
+  return {kDataTypeOf<T>, kSize, kStride, kRows, [](Repertoire needed) {
+            return leanest<std::is_same_v<T, __half>, knows::kResidual>(needed, [](auto known) {
+              return block<T, kSize, kStride, kRows, decltype(known)::value>;
+            });
+          }};
 }
 
 }  // namespace

@@ -19,6 +19,8 @@ inline constexpr int kFilters = 32;  // of one of the projection's products
 // A lane's eight filters of one pixel are a run. This is a warp's runs, as partial sums.
 inline constexpr int kRunsBytes = 32 * 8 * sizeof(float);
 inline constexpr int kMostHidden = 256;
+// What the expansion and the filter may have, besides a clamp.
+inline constexpr Repertoire kWideCurves = knows::kSilu | knows::kHardSwish;
 // The pixels of a row, as depthwise::repair() counts them. No tile reads so many.
 inline constexpr int kRowPitch = 64;
 
@@ -69,7 +71,7 @@ struct Params {
 struct Instance {
   DataType type;
   int size, stride, rows;
-  void (*function)(Params);
+  Versions<Params> versions;  // a gate counts as rare
 };
 
 std::span<const Instance> instances();

@@ -18,22 +18,8 @@ ONNXFUSE_WGMMA_PAIR_ATOMS(112)
 
 namespace onnxfuse::sm90_sample {
 
-// Activates and rounds. Each kind is a copy of the code, so these are only the mobile networks'.
-template <class T, int N>
-__device__ __forceinline__ void finish(const CommonEpilogue& e, float (&values)[2 * N],
-                                       uint32_t (&words)[N]) {
-  if (e.kind == ActivationKind::kSilu)
-    detail::map(values, [](float x) { return common::silu<T>(x); });
-  else if (e.kind == ActivationKind::kHardSwish)
-    detail::map(values, [](float x) { return detail::hard_swish(x); });
-#pragma unroll
-  for (int i = 0; i < N; ++i) words[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-  if (e.kind != ActivationKind::kIdentity) return;
-#pragma unroll
-  for (uint32_t& word : words) word = clamp_pair<T>(e.last, word);
-}
-
-template <class T, int kSize, int kStride, int kRows> class Planes {
+template <class T, int kSize, int kStride, int kRows, Repertoire kKnows> class Planes {
+  static constexpr Repertoire kCurves = kKnows & kWideCurves;
   static constexpr int kPixels = pixels_at_once(kStride, kRows);
 
  public:
@@ -69,7 +55,7 @@ template <class T, int kSize, int kStride, int kRows> class Planes {
 #pragma unroll 1
         for (int i = share_.lane; i < p_.output_area; i += 32) share_.at<uint4>(plane)[i] = {};
       }
-      if (!p_.gate.hidden) continue;
+      if (!has_gate<kKnows>(p_)) continue;
 #pragma unroll
       for (int bit = 4; bit < 32; bit *= 2)
         total.x += __shfl_xor_sync(~0u, total.x, bit),
@@ -105,7 +91,7 @@ template <class T, int kSize, int kStride, int kRows> class Planes {
     cute::warpgroup_wait<0>();
     pin_registers(sums);
     uint32_t words[kPixels / 4];
-    finish<T>(p_.expand, sums[0], words);
+    common::finish<T, kCurves>(p_.expand, sums[0], words);
     const int lane = share_.lane, pixel = first + lane / 16 * 8 + lane % 8;
     auto* const plane = share_.at<cute::uint128_t>(first_plane_ + lane / 8 % 2 * p_.plane_bytes);
 #pragma unroll
@@ -130,7 +116,6 @@ template <class T, int kSize, int kStride, int kRows> class Planes {
     const int step = kRows << f.stacked;
     // The results of a tile wait until the next one has read their rows.
     uint32_t words[2 * kRows];
-    int rows[2] = {};  // that the lane has in each strip
     float2 total{};
 #pragma unroll 1
     for (int top = 0;; top += step) {
@@ -140,25 +125,45 @@ template <class T, int kSize, int kStride, int kRows> class Planes {
         for (int i = 0; i < 4 * kRows; ++i) sums[i] = i % 2 ? bias.y : bias.x;
         multiply(plane, top, weights, first + lane % 4 * 2, sums);
       }
-#pragma unroll
-      for (int strip = 0; strip < 2; ++strip) {
-        const int x = lane / 4 + (f.stacked ? 0 : strip * 8), y = top + f.stacked * strip * kRows;
-        const int to = plane + ((y - step) * width + x) * 16 + lane % 4 * 4;
-#pragma unroll
-        for (int row = 0; row < kRows; ++row)
-          if (row < rows[strip])
-            *share_.at<uint32_t>(to + row * width * 16) = words[2 * row + strip];
-        rows[strip] = x < width ? height - y : 0;
-      }
+      if (top > 0) store(plane, top - step, words);
       if (top >= height) return total;
-      finish<T>(f.out.common, sums, words);
-      if (p_.gate.hidden) {
+      common::activate<T, kCurves>(f.out.common, sums);
+      if (has_gate<kKnows>(p_)) {
+        common::clamp(f.out.common, sums);
 #pragma unroll
-        for (int i = 0; i < 2 * kRows; ++i)
-          if (const float2 pair = unpack_pair<T>(words[i]); i / 2 < rows[i % 2])
-            total.x += pair.x, total.y += pair.y;
+        for (int i = 0; i < 2 * kRows; ++i) {
+          const int2 corner = corner_of(i % 2 * 8 + lane / 4);
+          if (i / 2 < (corner.x < width ? height - top - corner.y : 0))
+            total.x += sums[2 * i], total.y += sums[2 * i + 1];
+        }
       }
+      common::round<T>(f.out.common, sums, words);
     }
+  }
+
+  // Of one of a tile's sixteen columns.
+  __device__ __forceinline__ int2 corner_of(int column) const {
+    const int stacked = p_.filter.stacked;
+    return {column & 15 >> stacked, column / 8 * stacked * kRows};
+  }
+
+  // Only the last tile has rows past the map, which then land on inputs that are no longer needed.
+  __device__ __forceinline__ void store(int plane, int top,
+                                        const uint32_t (&words)[2 * kRows]) const {
+    const int width = p_.filter.out.extents[2].value(), last = plane + p_.area * 16;
+    const int2 corner = corner_of(share_.lane % 16);
+    const int first = corner.x < width
+                          ? plane + ((top + corner.y + share_.lane / 16) * width + corner.x) * 16
+                          : last;
+    const auto at = [&](int y) -> auto& {
+      return *share_.at<cute::uint128_t>(min(first + y * width * 16, last));
+    };
+#pragma unroll
+    for (int y = 0; y + 1 < kRows; y += 2)
+      cute::SM90_U32x4_STSM_N::copy(words[2 * y], words[2 * y + 1], words[2 * y + 2],
+                                    words[2 * y + 3], at(y));
+    if constexpr (kRows % 2)
+      cute::SM90_U32x2_STSM_N::copy(words[2 * kRows - 2], words[2 * kRows - 1], at(kRows - 1));
   }
 
   // An address outside the map becomes that of the zeros in the same banks.
@@ -168,11 +173,12 @@ template <class T, int kSize, int kStride, int kRows> class Planes {
     const depthwise::Tiling& f = p_.filter;
     const auto mask = [](int at, int size) { return unsigned(at) < size ? ~0 : 0x70; };
     const int lane = share_.lane, top = first_row * kStride - f.pad_top;
-    const int corner_y = top + f.stacked * (lane / 8 % 2) * kRows * kStride;
-    const int corner_x = (lane & 15 >> f.stacked) * kStride - f.pad_left + lane / 16;
-    const int corner = plane + (corner_y * p_.width + corner_x) * 16;
+    const int2 column = corner_of(lane % 16);
+    const int corner_y = top + column.y * kStride;
+    const int corner_x = column.x * kStride - f.pad_left + lane / 16;
+    const int corner = opaque(plane + (corner_y * p_.width + corner_x) * 16), row = p_.width * 16;
     const auto input_at = [&](int y, int x) {
-      return share_.memory + (corner + (y * p_.width + x) * 16 & mask(corner_y + y, p_.height) &
+      return share_.memory + (corner + y * row + x * 16 & mask(corner_y + y, p_.height) &
                               mask(corner_x + x, p_.width));
     };
     const auto pixel_at = [&](int pixel) {

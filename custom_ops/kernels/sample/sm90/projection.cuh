@@ -11,7 +11,7 @@
 
 namespace onnxfuse::sm90_sample {
 
-template <class T, int kProducts> class Projection {
+template <class T, int kProducts, Repertoire kKnows> class Projection {
   using Layout = Accumulator<T, 1, kFilters>;
   static constexpr int kOwnAtOnce = ceil_div(2 * kProducts, 3);
 
@@ -42,7 +42,7 @@ template <class T, int kProducts> class Projection {
       uint32_t a[4][4];
 #pragma unroll
       for (int k = 0; k < 4; ++k, planes += 2 * p_.plane_bytes) load_matrices(planes, a[k]);
-      if (p_.gate.hidden) {
+      if (has_gate<kKnows>(p_)) {
 #pragma unroll
         for (int i = 0; i < 16; ++i)
           a[i / 4][i % 4] = multiply_pairs<T>(a[i / 4][i % 4], gates[i / 2 * 4]);
@@ -81,7 +81,7 @@ template <class T, int kProducts> class Projection {
     const char* parts = places();
 #pragma unroll 1
     for (int run = first_own; run < runs;) {
-      Runs<T, 1> own[kOwnAtOnce];
+      Runs<T, 1, kKnows> own[kOwnAtOnce];
       Vector<float, 8> biases[kOwnAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kOwnAtOnce; ++i) {

@@ -17,12 +17,6 @@ constexpr int kSplits[] = {2, 3, 4, 6, 8};
 constexpr int kMostPixels = 256;  // of one copy
 constexpr int kMostChannels = 4096, kMostBatch = 1 << 20, kGateStep = 32;
 
-bool has_usual_activation(const ConvProblem& layer) {
-  using enum ActivationKind;
-  const ActivationKind kind = CommonEpilogue(layer.epilogue).kind;
-  return kind == kIdentity || kind == kSilu || kind == kHardSwish;
-}
-
 bool accepts(const Variant& variant, const Block& block) {
   const ConvProblem &expansion = block.steps[0].layer, &filter = block.steps[1].layer;
   const ConvProblem& projection = block.layer();
@@ -30,11 +24,13 @@ bool accepts(const Variant& variant, const Block& block) {
     if (axis.kernel != variant.size || axis.stride != variant.stride || axis.pad >= variant.size ||
         axis.output > axis.input)
       return false;
-  return has_usual_activation(expansion) && has_usual_activation(filter) &&
-         expansion.is_pointwise() && projection.is_pointwise() && !block.main().offset &&
-         filter.groups == filter.channels && filter.filters == filter.channels &&
-         projection.channels == filter.filters && filter.input_area() <= kMostPixels &&
-         filter.axes[2].output <= 16 && filter.batch <= kMostBatch &&
+  const Repertoire wide =
+      CommonEpilogue(expansion.epilogue).needs() | CommonEpilogue(filter.epilogue).needs();
+  return !(wide & ~kWideCurves) && expansion.is_pointwise() && projection.is_pointwise() &&
+         !block.main().offset && filter.groups == filter.channels &&
+         filter.filters == filter.channels && projection.channels == filter.filters &&
+         filter.input_area() <= kMostPixels && filter.axes[2].output <= 16 &&
+         filter.batch <= kMostBatch &&
          (expansion.channels | filter.channels | projection.filters) % 8 == 0 &&
          std::max({expansion.channels, filter.channels, projection.filters}) <= kMostChannels;
 }
@@ -126,7 +122,8 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
     for (int i : {1, 2}) p.prefetches[i] = sm90::prefetch_of(block.steps[2 + i], first_blocks);
   }
   p.backwards = !last_launch_went_backwards;
-  launch(variant.function,
+  const Repertoire needed = p.expand.needs() | p.filter.out.needs() | p.out.needs();
+  launch(variant.versions(p.gate.hidden ? knows::kAll : needed),
          {dim3(blocks), dim3(128 * warpgroups_of(variant.stride, variant.rows)), plan.shared_bytes,
           variant.split, p.backwards != 0},
          queue.device, queue.stream, p);

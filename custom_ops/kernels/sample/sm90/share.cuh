@@ -33,6 +33,10 @@ struct Share {
   __device__ __forceinline__ int first_channel() const { return first_group * kGroup + warp * 16; }
 };
 
+template <Repertoire kKnows> __device__ __forceinline__ bool has_gate(const Params& p) {
+  return kKnows & knows::kRare && p.gate.hidden;
+}
+
 __device__ __forceinline__ Barrier& barrier_at(uint64_t& word) {
   return reinterpret_cast<Barrier&>(word);
 }
