@@ -102,16 +102,16 @@ template <class T, Repertoire kKnows = knows::kAll> struct Rows {
       await_copies<0>(layer.loads);
       sums.pixels[0] = pixels[0], sums.pixels[1] = pixels[1];
       sums.first_filter = filter_of(piece, 0), sums.end_filter = layer.out.filters;
-      quantized::finish<true>(sums, layer.out, layer.bytes, factors_of(layer, piece), own_slots(),
-                              [&](const auto& results) {
-                                if (results.has(ByteStage::kHalves))
-                                  results.store_halves(layer.out);
+      quantized::finish<true, kKnows>(sums, layer.out, layer.bytes, factors_of(layer, piece),
+                                      own_slots(), [&](const auto& results) {
+                                        if (results.has(ByteStage::kHalves))
+                                          results.store_halves(layer.out);
 #pragma unroll
-                                for (int row = 0; row < 2; ++row) {
-                                  const auto [w] = results.bytes_of(row);
-                                  runs[row] = {w[0], w[1], w[2], w[3]};
-                                }
-                              });
+                                        for (int row = 0; row < 2; ++row) {
+                                          const auto [w] = results.bytes_of(row);
+                                          runs[row] = {w[0], w[1], w[2], w[3]};
+                                        }
+                                      });
     } else {
       typename Piece<T>::Words words;
       const auto* const residual = own_slots();
@@ -127,7 +127,9 @@ template <class T, Repertoire kKnows = knows::kAll> struct Rows {
   }
 
   __device__ __forceinline__ void store(const Layer& layer, int piece, const Runs& runs) const {
-    if (!layer.stored || (kBytes && layer.bytes.parts & ByteStage::kHalves)) return;
+    if (!layer.stored ||
+        (kBytes && kKnows & knows::kRare && layer.bytes.parts & ByteStage::kHalves))
+      return;
     each_run(layer, piece, layer.out.output, layer.out.output_pitch,
              [&](int i, char* to, bool exists) {
                quantized::store_if(exists, to,

@@ -40,6 +40,12 @@ struct ByteStage {
 
   ByteStage() = default;
   ByteStage(const ConvProblem& problem, const ConvBuffers& buffers);
+
+  // A lean version has a Relu that saturation applies, with or without a residual.
+  Repertoire needs() const {
+    const int rare_parts = parts & kResidual ? ~(kResidual | kInnerClamp) : ~0;
+    return knows::kResidual | (parts & rare_parts || border_bias ? knows::kRare : 0);
+  }
 };
 
 }  // namespace onnxfuse

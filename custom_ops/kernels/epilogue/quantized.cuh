@@ -236,11 +236,11 @@ template <class Sums, int kParts = kAnyParts> class Results {
 // The epilogue of a GEMM's tile, whose copies have landed. `emit` takes each chunk's Results.
 // kStraight adds code without branches for the usual ones, for a kernel with too few warps to hide
 // them.
-template <bool kStraight, class Sums, class FactorsOf, class Emit>
+template <bool kStraight, Repertoire kKnows = knows::kAll, class Sums, class FactorsOf, class Emit>
 __device__ __forceinline__ void finish(Sums& tile, const OutputStage& out, const ByteStage& stage,
                                        const FactorsOf& factors, const void* slots, Emit emit) {
   using enum ByteStage::Part;
-  if (stage.border_bias)
+  if (kKnows & knows::kRare && stage.border_bias)
     add_borders(tile, stage, out.filters,
                 [&](int row) { return border_row(out, stage, max(tile.pixels[row], 0)); });
   const auto with = [&]<int kParts>(std::integral_constant<int, kParts>) {
@@ -256,17 +256,19 @@ __device__ __forceinline__ void finish(Sums& tile, const OutputStage& out, const
   const auto first_of = [&]<int... kParts>(std::integer_sequence<int, kParts...>) {
     (with(std::integral_constant<int, kParts>{}) || ...);
   };
-  if constexpr (kStraight)
+  if constexpr (!(kKnows & knows::kRare))
+    first_of(std::integer_sequence<int, 0, kResidual, kResidual | kInnerClamp>{});
+  else if constexpr (kStraight)
     first_of(std::integer_sequence<int, 0, kResidual, kResidual | kInnerClamp, kLowClamp,
                                    kResidual | kLowClamp, kAnyParts>{});
   else
     with(std::integral_constant<int, kAnyParts>{});
 }
 
-template <bool kStraight, class Sums, class FactorsOf>
+template <bool kStraight, Repertoire kKnows = knows::kAll, class Sums, class FactorsOf>
 __device__ __forceinline__ void store(Sums& tile, const OutputStage& out, const ByteStage& stage,
                                       const FactorsOf& factors, const void* slots) {
-  finish<kStraight>(tile, out, stage, factors, slots, [&](const auto& results) {
+  finish<kStraight, kKnows>(tile, out, stage, factors, slots, [&](const auto& results) {
     results.has(ByteStage::kHalves) ? results.store_halves(out) : results.store_bytes(out);
   });
 }

@@ -265,9 +265,13 @@ __global__ __launch_bounds__(128 * (kWarpgroups + 1),
 }
 
 template <class T, int kFirst, int kLast> auto version_for(Repertoire needed) -> void (*)(Params) {
-  return leanest<std::is_same_v<T, __half>, knows::kResidual | knows::kLeaky,
-                 knows::kResidual | knows::kSilu>(
-      needed, [](auto known) { return conv<T, kFirst, kLast, decltype(known)::value>; });
+  using namespace knows;
+  const auto version = [](auto known) { return conv<T, kFirst, kLast, decltype(known)::value>; };
+  if constexpr (sizeof(T) == 1)
+    return leanest<true, kResidual>(needed, version);
+  else
+    return leanest<std::is_same_v<T, __half>, kResidual | kLeaky, kResidual | kSilu>(needed,
+                                                                                     version);
 }
 
 template <class T> void add_tiles(KernelTable& table) {

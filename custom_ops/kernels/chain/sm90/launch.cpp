@@ -26,7 +26,8 @@ void run(const Variant& variant, Schedule& plan, const Block&, const Queue& queu
   }
   Repertoire needed = knows::kClamps;
   for (const chain::Layer* layer : {&layers.head, &layers.body, &layers.tail})
-    if (layer->pieces) needed |= layer->out.needs();
+    if (layer->pieces)
+      needed |= variant.type == DataType::kInt8 ? layer->bytes.needs() : layer->out.needs();
   launch(variant.versions(needed),
          {dim3(plan.blocks), dim3(128 * (variant.warpgroups + 1)), plan.shared_bytes, 1, backwards},
          queue.device, queue.stream, p);

@@ -158,7 +158,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
     if constexpr (kSums <= 64)
       if (p.split_shift && !exchange_sums(p, shared, share.rank, warp, accumulator.sums)) return;
     if constexpr (kBytes)
-      quantized::store<(kColumns > 32)>(accumulator, p.out, p.bytes, factors, slots);
+      quantized::store<(kColumns > 32), kKnows>(accumulator, p.out, p.bytes, factors, slots);
     else
       accumulator.template store_aligned<kBatch, kHalf && !kPrologue, kKnows>(p.out, slots);
   }
@@ -204,11 +204,13 @@ __global__ __launch_bounds__(kLight ? 320 : 384,
 template <class T, int kRows, int kColumns, bool kPrologue = false>
 void add_tile(KernelTable& table) {
   const auto versions = [](Repertoire needed) {
-    // A layer with a prologue seldom has a curve.
-    constexpr Repertoire kCurves = knows::kResidual | (kPrologue ? 0 : knows::kCurves);
-    return leanest<std::is_same_v<T, __half>, knows::kResidual, kCurves>(needed, [](auto known) {
-      return conv<T, kRows / 64, kColumns, kPrologue, decltype(known)::value>;
-    });
+    // A layer with a prologue seldom has a curve, and in bytes any curve is rare.
+    constexpr Repertoire kCurves =
+        knows::kResidual | (kPrologue || sizeof(T) == 1 ? 0 : knows::kCurves);
+    return leanest < std::is_same_v<T, __half> || sizeof(T) == 1, knows::kResidual,
+           kCurves > (needed, [](auto known) {
+             return conv<T, kRows / 64, kColumns, kPrologue, decltype(known)::value>;
+           });
   };
   add_variants(table, {kDataTypeOf<T>, kRows, kColumns, kPrologue, versions});
 }

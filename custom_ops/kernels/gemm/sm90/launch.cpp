@@ -47,7 +47,8 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   const int threads = variant.warpgroups() * 128 + (variant.sums() > 64 ? 128 : 64);
   const bool backwards = !last_launch_went_backwards;
   const Params p = make_params(variant, plan, block, backwards);
-  launch(variant.versions(p.needs(variant.prologue)),
+  launch(variant.versions(variant.type == DataType::kInt8 ? p.bytes.needs()
+                                                          : p.needs(variant.prologue)),
          {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant.split, backwards},
          queue.device, queue.stream, p);
 }
