@@ -20,7 +20,7 @@ TABLES = Path(__file__).parents[2] / "custom_ops/plan/tables"
 
 
 # The terms of blocks are fitted against the others as built, and have files of times of their own.
-_BLOCK_TERMS = {"chains": r".*_chain\.", "mobile": r"(mobile|sm90_sample)\."}
+_BLOCK_TERMS = {"chains": r".*_chain\.", "mobile": r"(mobile|sm90_sample|sm90_gate)\."}
 
 
 def workloads_of(int8: bool, blocks: str) -> list[layers.Workload]:

@@ -149,7 +149,7 @@ def added_in_network(candidate: str, alone: float) -> float:
     if "_chain_" in candidate:
         is_lean = candidate.startswith("sm90_f16")
         return _LEAN_CHAIN_MICROSECONDS if is_lean else _CHAIN_MICROSECONDS
-    if candidate.startswith(("mobile", "sm90_sample")):
+    if candidate.startswith(("mobile", "sm90_sample", "sm90_gate")):
         return _MOBILE_MICROSECONDS
     # Running apart takes two launches or more.
     return _NETWORK_MICROSECONDS * (1 + (candidate == native.APART))

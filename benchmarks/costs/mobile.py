@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks.costs.builder import (
     HARD_SIGMOID,
@@ -100,11 +101,25 @@ def _blocks(net: Network, stem: int, stages: list[_Stage]) -> Iterator[str]:
             yield f"{layer_of(fields).problem} then {layer_of(projection).problem}"
 
 
+def _wide_gates(net: Network) -> Iterator[str]:
+    """RegNetY's groups of 24."""
+    for stage, width in enumerate((48, 120, 336, 888)):
+        x = Tensor(net.size, width).scaled(1 / (4 << stage))
+        fields, _ = net.describe(x, width, 3, 1, RELU, groups=width // 24)
+        gate = {"squeeze": width // 4, "squeeze_activation": RELU, "excite_activation": SIGMOID}
+        yield layer_of(fields | gate).problem
+
+
 def workloads() -> list[Workload]:
+    sources = {
+        name: (partial(_blocks, stem=stem, stages=stages), settings)
+        for name, (stem, stages, settings) in _ARCHITECTURES.items()
+    }
+    sources["regnet_y"] = _wide_gates, "224:32 224:1 384:8 160:128"
     found = []
-    for name, (stem, stages, settings) in _ARCHITECTURES.items():
+    for name, (problems, settings) in sources.items():
         for setting in settings.split():
             size, batch = map(int, setting.split(":"))
-            counts = Counter(map(Layer, _blocks(Network((size, size), batch, "f16"), stem, stages)))
+            counts = Counter(map(Layer, problems(Network((size, size), batch, "f16"))))
             found.append(Workload(f"{name} {size}x{size} batch {batch} f16", dict(counts)))
     return found

@@ -258,4 +258,9 @@ ConvPlan ConvPlanner::plan(const Block& block, const Device& device) {
   return plans_.front().plan;
 }
 
+ConvPlan plan_of_part(const Block& part, const Device& device) {
+  static ConvPlanner planner({});
+  return planner.plan(part, device);
+}
+
 }  // namespace onnxfuse

@@ -77,4 +77,8 @@ class ConvPlanner {
   std::list<Entry> plans_;  // most recently used first
 };
 
+// For a kernel that leaves a part of its work to the best other one. Ranking them all takes longer
+// than a launch may, so the choices are kept.
+ConvPlan plan_of_part(const Block& part, const Device& device);
+
 }  // namespace onnxfuse

@@ -14,6 +14,7 @@ namespace sm90_stem { void add_kernels(KernelTable&); }
 namespace sm90_depthwise { void add_f16(KernelTable&), add_bf16(KernelTable&); }
 namespace sm90_depthwise { void add_expand_f16(KernelTable&), add_expand_bf16(KernelTable&); }
 namespace sm90_sample { void add_kernels(KernelTable&); }
+namespace sm90_excite { void add_kernels(KernelTable&); }
 namespace sm90_band { void add_kernels(KernelTable&); }
 namespace sm80 { void add_half(KernelTable&), add_float(KernelTable&); }
 namespace sm80_gemm { void add_kernels(KernelTable&); }
@@ -39,7 +40,8 @@ const KernelTable& conv_kernels() {
           sm90_image::add_kernels, sm90_stem::add_kernels, sm90_depthwise::add_f16,
           sm90_depthwise::add_bf16, sm90_band::add_kernels, sm90_depthwise::add_expand_f16,
           sm90_depthwise::add_expand_bf16, sm90_chain::add_f16, sm90_chain::add_bf16,
-          sm90_chain::add_int8, sm90_chain::growth::add_kernels, sm90_sample::add_kernels})
+          sm90_chain::add_int8, sm90_chain::growth::add_kernels, sm90_sample::add_kernels,
+          sm90_excite::add_kernels})
       add(table);
 #endif
     for (auto add :

@@ -142,7 +142,8 @@ def check(case, operands=None, error=FLOAT32_ERROR):
         if case.squeeze:
             # Apart, the mean is of the stored result. It and the hidden layer may each round the
             # other way.
-            right = reference_gate(case, operands, actual.astype(np.float64) if apart else whole)
+            reads_stored = apart or name.startswith("sm90_gate")
+            right = reference_gate(case, operands, actual.astype(float) if reads_stored else whole)
             if len(wrong_elements(gate, right, max(2 * epsilon(case), FLOAT32_ERROR))):
                 faults.append(f"{name}: the gate is wrong")
         if not apart and actual.tobytes() == accepted:  # sums are exact, so most agree to the bit

@@ -208,6 +208,10 @@ BLOCKS = [
     Case(37, (7, 7), 968, 968, 3, pad=1, groups=968, squeeze=242, **GATE),
     Case(70, (6, 9), 520, 520, 3, pad=1, groups=520, squeeze=40, bias=False, constant=False),
     Case(2, (110, 113), 32, 32, 3, pad=1, groups=32, activation="Relu", squeeze=7, **GATE),
+    # Wider groups, whose gate reads their pixels.
+    Case(37, (14, 13), 336, 336, 3, pad=1, groups=14, activation="Relu", squeeze=88, **GATE),
+    Case(3, (57, 55), 48, 48, 3, 2, 1, groups=2, input_gap=8, squeeze=12, **GATE),
+    Case(2, (3, 2), 96, 72, 3, pad=2, dilation=2, groups=3, squeeze=7, constant=False),
     *conv_shapes_depthwise.BLOCKS,
 ]
 

@@ -10,12 +10,6 @@ namespace {
 constexpr int kMaxChannels = 7, kMinWindow = 32, kMinFilters = 32;
 constexpr int64_t kMaxMatrixBytes = 1 << 28;
 
-// Ranking every kernel takes longer than a launch may, so the choices are kept.
-ConvPlan plan_of(const Block& product, const Device& device) {
-  static ConvPlanner planner({});
-  return planner.plan(product, device);
-}
-
 std::optional<Schedule> schedule(const Variant&, const Block& block, const Device& device) {
   const ConvProblem& problem = block.layer();
   const int64_t length = problem.taps() * problem.channels, size = size_of(problem.types.weights);
@@ -32,8 +26,8 @@ std::optional<Schedule> schedule(const Variant&, const Block& block, const Devic
   if (matrix_bytes > kMaxMatrixBytes) return {};
   Schedule plan{product, round_up<size_t>(matrix_bytes, 256),
                 round_up<size_t>(pads * extent_of(product, Operand::kW).bytes(), 256)};
-  plan.workspace_bytes =
-      plan.matrix_bytes + plan.weight_bytes + plan_of(Block(product), device).workspace_bytes();
+  plan.workspace_bytes = plan.matrix_bytes + plan.weight_bytes +
+                         plan_of_part(Block(product), device).workspace_bytes();
   return plan;
 }
 
@@ -61,7 +55,7 @@ void run(const Variant&, Schedule& plan, const Block& block, const Queue& queue)
   operands[Operand::kX] = p.matrix;
   if (plan.weight_bytes) operands[Operand::kW] = weights;
   const Block product(plan.product, operands);
-  plan_of(product, queue.device)
+  plan_of_part(product, queue.device)
       .run(product, {queue.device, queue.stream, weights + plan.weight_bytes});
 }
 

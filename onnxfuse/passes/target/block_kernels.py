@@ -57,6 +57,18 @@ def takes_depthwise(conv: Node) -> bool:
     )
 
 
+def takes_gate_alone(conv: Node) -> bool:
+    """sm90_gate, after a 2-D convolution with wider groups."""
+    filters, *kernel, group_channels = weight_shape(conv)
+    return (
+        conv.outputs[0].dtype == FLOAT16
+        and len(kernel) == 2
+        and conv.attrs["group"] > 1
+        and group_channels > _VECTOR
+        and filters % _VECTOR == 0
+    )
+
+
 def takes_expansion(layer: Node) -> bool:
     """sm90_expand."""
     filters, *_, channels = weight_shape(layer)

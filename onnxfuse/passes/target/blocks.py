@@ -129,11 +129,16 @@ def _replace_residual(graph: Graph, conv: Node, side: Node) -> None:
 
 
 def _make_mobile(graph: Graph, conv: Node) -> None:
-    """A depthwise conv takes the 1x1 that feeds it, and the squeeze-excite gate that it feeds."""
+    """A depthwise conv takes the 1x1 that feeds it, and the squeeze-excite gate that it feeds.
+
+    One with wider groups takes only the gate.
+    """
     y = conv.outputs[0]
-    if not _is_simple(conv, y.dtype) or not block_kernels.takes_depthwise(conv):
+    if not _is_simple(conv, y.dtype):
         return
-    expand, gate = _expansion(conv), _gate_layers(y)
+    is_depthwise = block_kernels.takes_depthwise(conv)
+    expand = _expansion(conv) if is_depthwise else None
+    gate = _gate_layers(y) if is_depthwise or block_kernels.takes_gate_alone(conv) else []
     if expand is None and not gate:
         return
     inputs: list[Tensor | None] = [

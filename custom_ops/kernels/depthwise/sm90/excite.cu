@@ -84,7 +84,9 @@ template <class T> struct Product {
 };
 
 // A thread adds up four channels of one phase of the tiles. Channels past the last get zeros.
-template <class T> class Means {
+template <class T, class Source> class Means {
+  static constexpr int kTilesAtOnce = tiles_at_once(sizeof(Source) == 2), kPhasesAtOnce = 8;
+
  public:
   __device__ __forceinline__ Means(const Params& p, const Share<T>& share) {
     int phase = threadIdx.x, sample = p.means.peel(phase);
@@ -92,7 +94,7 @@ template <class T> class Means {
     const bool reads = phase < p.phases && sample < share.samples && channel < p.channels;
     const int64_t tile = int64_t{share.first_sample + sample} * p.tiles + phase;
     tiles_ = settled(reads ? ceil_div(p.tiles - phase, p.phases) : 0), phase_ = settled(phase);
-    from_ = opaque_address(p.sums + tile * p.channels + channel);
+    from_ = opaque_address(reinterpret_cast<const Source*>(p.sums) + tile * p.channels + channel);
     step_ = settled(p.phases * p.channels);
     to_ = settled(share.at(p.means_offset) + sample * (p.slice + kSkew) + column);
     part_ = settled(share.template at<float>(p.phases_offset) + 4 * threadIdx.x);
@@ -100,17 +102,18 @@ template <class T> class Means {
 
   __device__ __forceinline__ void run(const Params& p) const {
     float sums[4] = {};
-    const float* from = from_;
+    const Source* from = from_;
 #pragma unroll 1
     for (int left = tiles_; left > 0; left -= kTilesAtOnce, from += kTilesAtOnce * step_)
-      add(sums, left, [&](int i) { return from + i * step_; });
+      add<Source, kTilesAtOnce>(sums, left, [&](int i) { return from + i * step_; });
     if (p.phases > 1) {
       if (phase_ < p.phases)
         *reinterpret_cast<float4*>(part_) = {sums[0], sums[1], sums[2], sums[3]};
       __syncthreads();
 #pragma unroll 1
-      for (int done = 1; phase_ == 0 && done < p.phases; done += kTilesAtOnce)
-        add(sums, p.phases - done, [&](int i) { return part_ + (done + i) * 4 * p.means.value(); });
+      for (int done = 1; phase_ == 0 && done < p.phases; done += kPhasesAtOnce)
+        add<float, kPhasesAtOnce>(sums, p.phases - done,
+                                  [&](int i) { return part_ + (done + i) * 4 * p.means.value(); });
     }
 #pragma unroll
     for (float& sum : sums) sum *= p.inverse_area;
@@ -118,17 +121,18 @@ template <class T> class Means {
   }
 
  private:
-  template <class AddressOf>
+  template <class Element, int kCount, class AddressOf>
   static __device__ __forceinline__ void add(float (&sums)[4], int count, AddressOf address_of) {
-    Vector<float, 4> parts[kTilesAtOnce];
+    using Quad = Vector<Element, 4>;
+    Quad parts[kCount];
 #pragma unroll
-    for (int i = 0; i < kTilesAtOnce; ++i)
-      parts[i] = i == 0 || i < count ? Vector<float, 4>::load(address_of(i)) : Vector<float, 4>{};
+    for (int i = 0; i < kCount; ++i)
+      parts[i] = i == 0 || i < count ? Quad::load(address_of(i)) : Quad{};
 #pragma unroll
-    for (int i = 0; i < 4 * kTilesAtOnce; ++i) sums[i % 4] += parts[i / 4][i % 4];
+    for (int i = 0; i < 4 * kCount; ++i) sums[i % 4] += parts[i / 4][i % 4];
   }
 
-  const float* from_;
+  const Source* from_;
   T* to_;
   float* part_;
   int tiles_, phase_;
@@ -245,7 +249,7 @@ template <class T> class Excite {
 };
 
 // kRun elements of the second layer's weights move at once.
-template <class T, int kRun>
+template <class T, int kRun, class Source = float>
 __global__ __launch_bounds__(kThreads, 2) void excite(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) char memory[];
   const Share<T> share(p, memory);
@@ -273,7 +277,7 @@ __global__ __launch_bounds__(kThreads, 2) void excite(const __grid_constant__ Pa
   Squeeze<T> squeeze(p, share, part, row);
   Hidden<T> hidden(p, share);
   Excite<T> excite(p, share);
-  const Means<T> means(p, share);
+  const Means<T, Source> means(p, share);
   if (p.cluster_shift) inbox.await_open();
   wait_for_inputs();
 
@@ -289,7 +293,11 @@ __global__ __launch_bounds__(kThreads, 2) void excite(const __grid_constant__ Pa
 
 }  // namespace
 
-Function function_for(DataType type, int run) {
+Function function_for(DataType type, int run, bool reads_pixels) {
+  if (reads_pixels)
+    return run == 8   ? excite<__half, 8, __half>
+           : run == 2 ? excite<__half, 2, __half>
+                      : excite<__half, 1, __half>;
   return with_type(type, [&]<class T>(T) -> Function {
     if constexpr (sizeof(T) == 2)
       return run == 8 ? excite<T, 8> : run == 2 ? excite<T, 2> : excite<T, 1>;

@@ -15,11 +15,11 @@ using namespace excitation;
 inline constexpr int kThreads = 512, kWarps = kThreads / 32, kMaxCluster = kMostParts;
 // The columns of a matrix that a warp multiplies at once. `slice` and `depth` are multiples of it.
 inline constexpr int kStep = 32;
-// The tiles that a thread loads at once.
-inline constexpr int kTilesAtOnce = 8;
+// The tiles that a thread loads at once. A pixel has half the bytes of a tile's sums.
+constexpr int tiles_at_once(bool reads_pixels) { return reads_pixels ? 16 : 8; }
 
 struct Params : Gate {
-  int cluster_shift;
+  int reads_pixels, cluster_shift;
   int pair_shift;                     // of the pairs of samples
   Divisor means;                      // the threads that have one phase of the tiles between them
   int phases;                         // a thread takes tiles that are this far apart
@@ -30,7 +30,8 @@ struct Params : Gate {
 };
 
 using Function = void (*)(Params);
-// `run` elements of the second layer's weights move at once: 1, 2 or 8. The type has 16 bits.
-Function function_for(DataType type, int run);
+// `run` elements of the second layer's weights move at once: 1, 2 or 8. The type has 16 bits, and
+// is float16 with `reads_pixels`.
+Function function_for(DataType type, int run, bool reads_pixels);
 
 }  // namespace onnxfuse::sm90_excite

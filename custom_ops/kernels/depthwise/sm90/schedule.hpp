@@ -11,10 +11,22 @@
 namespace onnxfuse::sm90_excite {
 
 // For a block that ends in a gate, with `tiles` sums to a sample. Nothing if the weights do not fit
-// in a cluster's shared memory.
-std::optional<Params> schedule(const Block& block, int tiles, const Device& device);
+// in a cluster's shared memory. With `reads_pixels`, the sums are the convolution's own results.
+std::optional<Params> schedule(const Block& block, int tiles, const Device& device,
+                               bool reads_pixels = false);
 // The workspace holds the sums.
 void run(Params params, const Block& block, const Queue& queue);
+
+// The variant and the schedule of gated.cpp.
+struct AfterAny {};
+struct Gated {
+  Params gate;
+  size_t workspace_bytes;
+};
+
+// Microseconds.
+double estimate(const AfterAny& variant, const Gated& plan, const Block& block,
+                const Pricing& pricing);
 
 }  // namespace onnxfuse::sm90_excite
 
