@@ -173,8 +173,8 @@ class _Part:
     def _charge_conversions(self, cut: Cut, clock: Clock, x: Tensor, readers: list[Node]) -> None:
         converting, maker = clock.moving(3 * _elements(x)), self._makers.get(x)
         if maker is None:
-            if not _is_from_stem(x):
-                cut.charge(converting, readers, [FLOATS])
+            # A stem writes bytes by itself, unless some reader needs floats.
+            cut.charge(converting, readers, readers if _is_from_stem(x) else [FLOATS])
             if len(readers) == 1 and self._is_prologue(x):
                 cut.charge(clock.moving(4 * _elements(x)), readers, [FLOATS])
             return
@@ -213,7 +213,6 @@ class _Part:
 
 
 def _is_from_stem(x: Tensor) -> bool:
-    """A stem writes bytes by itself."""
     while (node := x.producer) is not None and node.kind in _ACTIVATIONS:
         x = node.inputs[0]
     return node is not None and node.kind == schema.FUSED_CONV and is_stem(node)

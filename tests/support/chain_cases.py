@@ -114,6 +114,9 @@ GROWTHS = [
     growth(2, (150,), 0, 24, input_affine=True),
     growth(35, (31, 29), 160),
     growth(19, (31, 29), 336, 16),
+    # The tail goes round its ring while the head's products crowd out its loads.
+    growth(32, (7, 7), 832),
+    growth(32, (14, 14), 768),
 ]
 
 # Blocks take several tiles of these.

@@ -47,9 +47,12 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   const int threads = variant.warpgroups() * 128 + (variant.sums() > 64 ? 128 : 64);
   const bool backwards = !last_launch_went_backwards;
   const Params p = make_params(variant, plan, block, backwards);
+  // Smaller blocks are worth more where several kernels can wait on one multiprocessor.
+  const bool even = variant.split == 1 && variant.blocks_per_sm > 1 &&
+                    3 * plan.shared_bytes > queue.device.shared_bytes_per_block;
   launch(variant.versions(variant.type == DataType::kInt8 ? p.bytes.needs()
                                                           : p.needs(variant.prologue)),
-         {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant.split, backwards},
+         {dim3(plan.blocks), dim3(threads), plan.shared_bytes, variant.split, backwards, even},
          queue.device, queue.stream, p);
 }
 

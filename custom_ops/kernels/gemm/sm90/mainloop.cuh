@@ -140,7 +140,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
       const int row = min(first_row + warp_row + i / 2 * 64 + i % 2 * 8 + lane / 4, p.pixels - 1);
       gates[i] = (p.tile_rows + p.area.divide(row) - p.area.divide(first_row)) * 128 + lane % 4 * 4;
     }
-    // Reads one stage, which is then free.
+    Barrier* read;  // of the stage that was transformed last
     const auto transform = [&](int copy, uint32_t (&a)[4 * kTilesM][4]) {
       const char* stage = shared.inputs + input.stage * p.input_stage_bytes;
       shared.input_full[input.stage].wait(input.phase);
@@ -174,8 +174,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
       else
         each_affine([&](float x, float y) { return pack_clamped_pair<T>(p.input_clamp, x, y); });
       pin_registers(a);
-      __syncwarp();
-      release(shared.input_empty + input.stage);
+      read = shared.input_empty + input.stage;
       input.advance(p.input_stages);
     };
     // Starts the products of one copy, and transforms the next one while they run.
@@ -188,6 +187,9 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
       for (int i = 0; i < 4 * kTilesM; ++i)
         Mma::from_registers(sums[i % kTilesM], a[i], tile_descriptor(128) | (b + i / kTilesM * 2));
       cute::warpgroup_commit_batch();
+      // No sooner: an arrival can overtake loads that still queue for shared memory, and so can the
+      // copy that it allows. These products have waited for them.
+      release(read);
       const bool more = copy + 1 < share.end;
       if (more)
         transform(copy + 1, next);
