@@ -39,6 +39,8 @@ _KINDS = {
     "::image::": "stem",
     "stem::conv": "stem",
     "_chain::": "chain",
+    "mobile::": "chain",
+    "_sample::": "chain",
     "expand_conv": "expansion with depthwise",
     "depthwise": "depthwise and grouped",
     "excite": "gate",

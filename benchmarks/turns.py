@@ -1,5 +1,6 @@
 """Times several contenders in turns, so that a drift in clocks or load falls on all alike."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 
@@ -10,7 +11,9 @@ def medians_ms(
     runs: Mapping[str, Callable[[], object]], rounds: int = 3, seconds: float = 0.04
 ) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in runs}
+    shuffled = random.Random(0)
     for _ in range(rounds):
-        for name, run in runs.items():
-            samples[name] += sample_ms(run, seconds)
+        # A card's clock depends on what it ran just before, so each round has another order.
+        for name in shuffled.sample(list(runs), len(runs)):
+            samples[name] += sample_ms(runs[name], seconds)
     return {name: round(statistics.median(values), 4) for name, values in samples.items()}

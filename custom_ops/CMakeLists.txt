@@ -148,7 +148,8 @@ endforeach()
 find_package(Threads REQUIRED)
 set(exports "${PROJECT_SOURCE_DIR}/exports.map")
 target_link_libraries(onnxfuse PRIVATE "${cudart}" Threads::Threads ${CMAKE_DL_LIBS} rt)
-target_link_options(onnxfuse PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,nodelete)
+target_link_options(onnxfuse PRIVATE "LINKER:--version-script=${exports}" LINKER:-z,nodelete
+                    LINKER:--gc-sections)
 set_target_properties(onnxfuse PROPERTIES LINKER_LANGUAGE CXX LINK_DEPENDS "${exports}")
 
 if(ONNXFUSE_SANITIZE)

@@ -31,6 +31,9 @@ _NETWORK_MICROSECONDS = 0.35
 _CHAIN_MICROSECONDS, _LEAN_CHAIN_MICROSECONDS = 4, 1
 # A mobile block's parts leave more room for the next kernel to start in.
 _MOBILE_MICROSECONDS = 0.8
+_MOBILE_KERNELS = ("mobile", "sm90_sample", "sm90_gate")
+# Fusing must not slow a network down, so a loss to the parts counts this many times more.
+_REGRET = 10
 # An 8-bit chain is bound by its instructions, so only its parts gain from what the layer before
 # leaves in L2. That is this share of its time, up to this many microseconds.
 _BYTE_CHAIN_SHARE, _BYTE_CHAIN_MICROSECONDS = 0.3, 14
@@ -149,7 +152,7 @@ def added_in_network(candidate: str, alone: float) -> float:
     if "_chain_" in candidate:
         is_lean = candidate.startswith("sm90_f16")
         return _LEAN_CHAIN_MICROSECONDS if is_lean else _CHAIN_MICROSECONDS
-    if candidate.startswith(("mobile", "sm90_sample", "sm90_gate")):
+    if candidate.startswith(_MOBILE_KERNELS):
         return _MOBILE_MICROSECONDS
     # Running apart takes two launches or more.
     return _NETWORK_MICROSECONDS * (1 + (candidate == native.APART))
@@ -172,6 +175,9 @@ def _round(data: Sequence[Sample], estimator: Estimator, values: np.ndarray) -> 
         best = estimates.argsort(kind="stable")[:_BEST_ESTIMATES]
         near = np.union1d(best, [0, *credited.argsort(kind="stable")[:_BEST_TIMES]])
         names, estimates = sample.names[near], estimates[near]
+        apart = in_network[sample.names == native.APART].min(initial=np.inf)
+        regret = np.log(np.maximum(in_network[near] / apart, 1))
+        regret *= [name.startswith(_MOBILE_KERNELS) for name in names]
         slopes = np.zeros((len(values), len(near)))
         # Most models play no part in most estimates.
         for index, used in enumerate(estimator(sample.problem, names, by_model) != estimates):
@@ -184,7 +190,7 @@ def _round(data: Sequence[Sample], estimator: Estimator, values: np.ndarray) -> 
                 np.log(estimates),
                 slopes.T / _SLOPE_STEP,
                 np.log(in_network[near]),
-                np.log(credited[near] / credited.min()),
+                np.log(credited[near] / credited.min()) + _REGRET * regret,
             )
         )
     layers, estimates, slopes, *rest = map(np.concatenate, zip(*rows, strict=True))

@@ -223,12 +223,14 @@ def test_chains_are_chosen_well_and_only_where_they_gain(family, int8):
         assert chosen <= 1.1 * sample.microseconds[sample.names == native.APART], sample.problem
 
 
-@pytest.mark.parametrize("model", ["mobile", "slim"])
-@pytest.mark.parametrize("name", ["h200_mobile.xz", "h200_sm86_mobile.xz"])
-def test_the_mobile_kernels_are_chosen_only_where_they_were_no_slower(name, model):
-    data = list(mobile.samples(times.read(MEASURED.with_name(name)), model))
-    as_built = np.ones(len(library.terms().names))
-    ratios = [sample.chosen_microseconds(as_built) / sample.rival_microseconds for sample in data]
+def test_mobile_blocks_are_chosen_well(family):
+    saved = times.read(layers.PATH.with_name(f"h200{'_sm86' * (family == 'sm80')}_mobile.xz"))
+    estimator = library.Estimator(saved.device, family)
+    values = estimator.terms.fitted[family]
+    data = fit.samples(saved, estimator, [p for w in mobile.workloads() for p in w.problems()])
+    data = [sample for sample in data if native.APART in sample.names]
+    chosen = [s.microseconds[estimator(s.problem, s.names, values).argmin()] for s in data]
+    ratios = np.divide(chosen, [s.microseconds[s.names == native.APART][0] for s in data])
     assert len(ratios) > 50
     assert max(ratios) < 1.05
     assert np.mean(ratios) < 0.96

@@ -44,6 +44,21 @@ def test_a_quantized_model_runs_on_bytes_where_that_gains(heavy, mobile):
     assert forced.report.quantized_convs == heavy + 3 * mobile
 
 
+@pytest.mark.parametrize(("converting", "on_bytes"), [(1, 1), (1000, 2)])
+def test_a_stem_with_readers_of_both_types_pays_for_a_conversion(converting, on_bytes, monkeypatch):
+    def on_floats(_, layer):
+        return 50 if layer.conv.attrs["strides"][0] == 1 else 1e6
+
+    monkeypatch.setattr(clock.Clock, "on_floats", on_floats)
+    monkeypatch.setattr(clock.Clock, "on_bytes", lambda *_, **__: 100)
+    monkeypatch.setattr(clock.Clock, "moving", lambda *_: converting)
+    body = "t = Conv (x, stem) r = Relu (t) y = Conv (r, w) z = Conv <strides = [2, 2]> (r, w)"
+    outputs = "float[?,?,?,?] y, float[?,?,?,?] z"
+    model = build(body, "float[1,3,8,8] x", outputs, stem=(32, 3, 3, 3), w=(32, 32, 3, 3))
+    report = onnxfuse.optimize(model, precision="int8", calibration=feeds(model)["x"]).report
+    assert report.quantized_convs == on_bytes, str(report)
+
+
 @pytest.mark.usefixtures("estimated")
 def test_the_layers_on_floats_still_saturate_and_are_followed():
     model = through_quantizer(mixed(1, 1), "default", SMALL)

@@ -321,6 +321,15 @@ def resamplings() -> onnx.ModelProto:
     return _sized(net.model(x, net.conv(net.preactivate(x), 16)), 2, 3, 8, 6)
 
 
+def gates() -> onnx.ModelProto:
+    """A chain with a gate, and the gate of a convolution with wide groups."""
+    net = Net()
+    x = net.stem(16)
+    x = net.add(net.conv(net.excite(net.depthwise(net.conv(x, 128))), 16, then=""), x)
+    x = net.excite(net.conv(net.conv(x, 48), 48, 3, group=2))
+    return _sized(net.model(net.conv(x, 16)), 2, 3, 9, 7)
+
+
 def _sized(model: onnx.ModelProto, *shape: int) -> onnx.ModelProto:
     for dim, size in zip(model.graph.input[0].type.tensor_type.shape.dim, shape, strict=True):
         dim.dim_value = size
@@ -333,7 +342,7 @@ def main() -> None:
     on_bytes = (quantized, exact_shortcut, exact_bottlenecks)
     models = {
         build.__name__: build
-        for build in (original, overhang, norms, chains, resamplings, *on_bytes)
+        for build in (original, overhang, norms, chains, resamplings, gates, *on_bytes)
     }
     build = models[(sys.argv[2:] or ["original"])[0]]
     model = build()
@@ -341,7 +350,7 @@ def main() -> None:
     names = [output.name for output in model.graph.output]
     np.savez(folder / "inputs.npz", **feeds)
     np.savez(folder / "outputs.npz", **dict(zip(names, graphs.run(model, feeds), strict=True)))
-    floats = ["fp16"] if build is chains else PRECISIONS
+    floats = ["fp16"] if build in (chains, gates) else PRECISIONS
     for precision in ["keep"] if build in on_bytes else floats:
         result = pipeline.optimize(model, precision=precision)
         node = next(n for n in result.model.graph.node if n.op_type in schema.PLANNED_OPS)

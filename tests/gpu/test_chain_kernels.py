@@ -166,12 +166,14 @@ def check(chain):
 @pytest.mark.parametrize("chain", typed(CHAINS))
 def test_chains(chain, family, monkeypatch):
     hold_to(family, monkeypatch)
+    if chain.type == "bf16":
+        skip_without_hopper()
     names = check(chain)
     if native.call("OnnxfuseDeviceFacts")["family"] == "sm90":
         assert any(name.startswith("sm90") for name in names), names
     # Turing's shared memory cannot hold so wide a shortcut.
     fits = family != "sm75" or chain.type == "i8" or chain.links[1].layer.shortcut < 256
-    assert any(name.startswith("sm80") for name in names) == fits, names
+    assert any(name.startswith("sm80") for name in names) == (fits and chain.type != "bf16"), names
 
 
 @pytest.mark.parametrize("chain", typed(LONG_CHAINS, ("f16", "i8")))

@@ -20,6 +20,7 @@ EXPECTED = {
     "short_cross_stage": ["32 64* 16", "32 32 32"],
     "yolo_stage": ["32 64", "32 32"],
     "inverted_residuals": ["32 16", "96 32", "64 32"],
+    "gated_blocks": ["128 32", "192 48"],
     "perceptron": ["320 32"],
     "dense_block": ["32* 128"] * 3,
 }
@@ -111,6 +112,25 @@ def test_only_a_plain_1x1_follows(second):
     net = Net()
     model = net.model(net.conv(net.conv(net.stem(16), 16, 3), 16, **second))
     assert chains(check(model, SIZES, precision="fp16")) == []
+
+
+@pytest.mark.parametrize("shared", ["gate", "result", "product"])
+def test_a_gated_block_is_no_chain_if_another_node_reads_inside_it(shared):
+    net = Net()
+    result = net.depthwise(net.conv(net.stem(16), 128))
+    product = net.op("Mul", result, gate := net.gate(result))
+    other = {"gate": gate, "result": result, "product": product}[shared]
+    model = net.model(net.conv(product, 16, then=""), other)
+    assert chains(check(model, SIZES, precision="fp16")) == []
+
+
+@pytest.mark.parametrize(("precision", "count"), [("fp16", 1), ("bf16", 0)])
+def test_wide_groups_take_their_gate_but_start_no_chain(precision, count):
+    net = Net()
+    model = net.model(net.conv(net.excite(net.conv(net.stem(48), 48, 3, group=2)), 16))
+    result = check(model, SIZES, precision=precision, modes=ALL_MODES)
+    assert result.report.blocks["grouped with its squeeze-excite gate"] == count
+    assert chains(result) == []
 
 
 def test_the_cut_falls_where_a_result_is_stored_anyway():

@@ -43,6 +43,13 @@ class Net:
     def add(self, x, z, then=""):
         return self.activate(self.op("Add", x, z), then)
 
+    def gate(self, x, hidden=12):
+        squeezed = self.conv(self.op("GlobalAveragePool", x), hidden)
+        return self.conv(squeezed, self.widths[x], then="Sigmoid")
+
+    def excite(self, x):
+        return self.op("Mul", x, self.gate(x))
+
     def preactivate(self, x):
         vectors = [*((self.widths[x],),) * 3, np.linspace(0.5, 2, self.widths[x]).tolist()]
         return self.op("Relu", self.op("BatchNormalization", x, *map(self.constant, vectors)))
@@ -104,6 +111,15 @@ def inverted_residuals(filters=32):
     return net.model(x)
 
 
+def gated_blocks():
+    """On a map so small that a cluster holds a sample."""
+    net = Net()
+    x = net.conv(net.stem(16), 32, 3, stride=3)
+    x = net.add(net.conv(net.excite(net.depthwise(net.conv(x, 128), 5)), 32, then=""), x)
+    wide = net.depthwise(net.conv(x, 192, then="Silu"), then="Silu", stride=2)
+    return net.model(net.conv(net.excite(wide), 48, then=""))
+
+
 def perceptron(width=32):
     net = Net()
     x = net.op("Transpose <perm = [0, 2, 3, 1]>", net.stem(width))
@@ -128,6 +144,7 @@ MODELS = {
     "short_cross_stage": lambda: cross_stage(1),
     "yolo_stage": yolo_stage,
     "inverted_residuals": inverted_residuals,
+    "gated_blocks": gated_blocks,
     "perceptron": perceptron,
     "dense_block": dense_block,
 }

@@ -16,15 +16,22 @@ def link_nodes(node):
     """The node itself, unless it is a chain."""
     if node.op_type != schema.CONV_CHAIN:
         return [node]
-    found, x, outputs = [], node.input[0], dict(enumerate(node.output))
+    found, x, gate, outputs = [], node.input[0], "", dict(enumerate(node.output))
     for link in links.links_of(node.input, attributes(node), ""):
         inputs = [x, *link.inputs[1:]]
+        if gate:
+            inputs[schema.Input.INPUT_GATE] = gate
         while not inputs[-1]:
             inputs.pop()
         name = f"{node.name}/{len(found) + 1}" if found else node.name
         x = outputs.get(link.slot) or f"{name}/result"
         attrs = {**link.attrs, "revision": schema.revision_needed(link.op, link.attrs, len(inputs))}
-        found.append(helper.make_node(link.op, inputs, [x], name, domain=schema.DOMAIN, **attrs))
+        named = dict(zip(schema.SPECS[link.op].inputs, inputs, strict=False))
+        gate = f"{name}/gate" if named.get("squeeze_W") else ""
+        results = [x, gate] if gate else [x]
+        found.append(
+            helper.make_node(link.op, inputs, results, name, domain=schema.DOMAIN, **attrs)
+        )
     return found
 
 

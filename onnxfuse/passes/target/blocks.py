@@ -163,7 +163,7 @@ def _make_mobile(graph: Graph, conv: Node) -> None:
         name
         for name, present in (
             ("depthwise with its expansion", expand),
-            ("depthwise with its squeeze-excite gate", gate),
+            (f"{'depthwise' if is_depthwise else 'grouped'} with its squeeze-excite gate", gate),
         )
         if present
     )

@@ -241,8 +241,7 @@ template <class T> void add_tiles(KernelTable& table) {
 
 }  // namespace
 
-void add_kernels(KernelTable& table) {
-  add_tiles<__half>(table), add_tiles<__nv_bfloat16>(table), add_tiles<int8_t>(table);
-}
+// There is no bfloat16 version, whose gain would not pay for its share of the wheel.
+void add_kernels(KernelTable& table) { add_tiles<__half>(table), add_tiles<int8_t>(table); }
 
 }  // namespace onnxfuse::sm80_chain

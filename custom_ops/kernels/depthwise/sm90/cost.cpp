@@ -1,6 +1,7 @@
 // The cost models of Hopper's depthwise kernels. See plan/cost.hpp.
 #include "plan/cost.hpp"
 #include "kernels/depthwise/sm90/schedule.hpp"
+#include "plan/clusters.hpp"
 #include "plan/planner.hpp"
 
 namespace onnxfuse::sm90_depthwise {
@@ -132,7 +133,8 @@ namespace {
 
 const cost::Model model{"sm90_gate"};
 
-// Microseconds: once, for each batch of a thread's loads, and for each weight of a block.
+// Microseconds of a round: once, for each batch of a thread's loads, and for each weight of a
+// block.
 const cost::Term kStart = model("start", 2.2);
 const cost::Term kLoads = model("loads", 0.4);
 const cost::Term kWeight = model("weight", 3e-5);
@@ -143,13 +145,14 @@ const cost::Term kPixels = model("pixels", 1);
 
 double estimate(const AfterAny&, const Gated& plan, const Block& block, const Pricing& price) {
   const Params& p = plan.gate;
-  const int blocks = ceil_div(p.batch, p.samples) << p.cluster_shift;
-  const double loads = ceil_div(blocks, 2 * price.device.multiprocessors) *
-                       ceil_div(p.tiles, p.phases * tiles_at_once(true));
+  const int rounds = ceil_div(ceil_div(p.batch, p.samples),
+                              cost::clusters_at_once(1 << p.cluster_shift, price.device));
+  const double loads = ceil_div(p.tiles, p.phases * tiles_at_once(true));
   const double bytes = extent_of(block.layer(), Operand::kY).bytes();
-  return rank_candidates(Block(block.layer()), price).front().microseconds + price[kStart] +
-         price[kWeight] * p.slice * p.depth +
-         cost::overlapped(price[kLoads] * loads, price[kPixels] * cost::l2_traffic(bytes, price));
+  const double reading =
+      cost::overlapped(price[kLoads] * loads, price[kPixels] * cost::l2_traffic(bytes, price));
+  return rank_candidates(Block(block.layer()), price).front().microseconds +
+         rounds * (price[kStart] + price[kWeight] * p.slice * p.depth + reading);
 }
 
 }  // namespace onnxfuse::sm90_excite

@@ -2,14 +2,12 @@
 #include "plan/cost.hpp"
 
 #include "kernels/sample/sm90/schedule.hpp"
+#include "plan/clusters.hpp"
 
 namespace onnxfuse::sm90_sample {
 namespace {
 
 using namespace cost;
-
-// The share of the multiprocessors that clusters of more than two blocks can fill.
-constexpr double kClusterReach = 10.0 / 11;
 
 const Model model{"sm90_sample"};
 
@@ -57,8 +55,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
       price[kSentRun] * p.filter_groups * p.output_area / 8 +
       price[kLoadByte] * p.chunks * kRowBytes * (p.area + groups * kGroup) +
       (p.gate.hidden ? price[kGate] + price[kGateWeight] * 2 * groups * kGroup * p.gate.hidden : 0);
-  const double reach = variant.split > 2 ? kClusterReach : 1;
-  const int at_once = std::max(int(price.device.multiprocessors * reach + 0.5) / variant.split, 1);
+  const int at_once = clusters_at_once(variant.split, price.device);
   return price[kStart] + price[kMember] * variant.split +
          ceil_div(p.filter.batch, at_once) * (price[kRound] + from_clocks(clocks, price));
 }
