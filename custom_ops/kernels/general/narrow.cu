@@ -1,7 +1,7 @@
 #include "kernels/device/copies.cuh"
 #include "kernels/device/launch.cuh"
 #include "kernels/device/mma.cuh"
-#include "kernels/epilogue/general.cuh"
+#include "kernels/epilogue/runs.cuh"
 #include "kernels/general/narrow.hpp"
 
 namespace onnxfuse::narrow {
@@ -40,6 +40,8 @@ struct Position {
 
 template <class T, int kTilesM> struct ThreadBlock {
   static constexpr int kUnit = 16 / sizeof(T), kWarpRows = 16 * kTilesM, kRows = kWarps * kWarpRows;
+  // Whether its common epilogue does.
+  static constexpr bool kAddsResidual = sizeof(T) == 2;
 
   const Params& p;
   char* memory;
@@ -204,11 +206,20 @@ template <class T, int kTilesM> struct ThreadBlock {
 #pragma unroll
         for (int j = 0; j < kRun; ++j) values[i * kRun + j] = sums[j];
       }
-      store_runs<T, kRun, kCommon, kKnows>(p.out, values, filter, [&](auto visit) {
+      if constexpr (kCommon && kAddsResidual) {
+        Runs<T, kAtOnce, kKnows> runs{.filter = filter};
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          if (pixels[i] >= 0) visit(i, pixels[i] + tap_pixel);
-      });
+          runs.pixels[i] = pixels[i] < 0 ? -1 : pixels[i] + tap_pixel;
+        runs.load_residuals(p.out);
+        runs.store(p.out, [&](int run, int i) { return values[run * kRun + i]; });
+      } else {
+        store_runs<T, kRun, kCommon, kKnows>(p.out, values, filter, [&](auto visit) {
+#pragma unroll
+          for (int i = 0; i < kAtOnce; ++i)
+            if (pixels[i] >= 0) visit(i, pixels[i] + tap_pixel);
+        });
+      }
     }
   }
 };
@@ -246,7 +257,7 @@ __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kR
     else if (!p.aligned_output)
       block.template store<1, 4, false>();
     else
-      choose_epilogue(
+      choose_epilogue<ThreadBlock<T, kTilesM>::kAddsResidual>(
           p.out, [&] { block.template store<kUnit, 2, true>(); },
           [&] { block.template store<kUnit, 1, false>(); });
     __syncwarp();
@@ -254,7 +265,7 @@ __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kR
 }
 
 template <class T, int kTilesM> auto version_for(Repertoire needed) -> void (*)(Params) {
-  return leanest<std::is_same_v<T, __half>, knows::kClamps>(
+  return leanest<std::is_same_v<T, __half>, knows::kResidual>(
       needed, [](auto known) { return conv<T, kTilesM, decltype(known)::value>; });
 }
 
