@@ -147,11 +147,10 @@ class _Round:
 
 def added_in_network(candidate: str, alone: float) -> float:
     """The microseconds that a candidate takes in a network beyond its time alone."""
-    if "_i8_chain_" in candidate:
-        return _CHAIN_MICROSECONDS + min(_BYTE_CHAIN_SHARE * alone, _BYTE_CHAIN_MICROSECONDS)
     if "_chain_" in candidate:
-        is_lean = candidate.startswith("sm90_f16")
-        return _LEAN_CHAIN_MICROSECONDS if is_lean else _CHAIN_MICROSECONDS
+        is_lean = candidate.startswith(("sm90_f16", "sm90_i8"))
+        from_l2 = min(_BYTE_CHAIN_SHARE * alone, _BYTE_CHAIN_MICROSECONDS) * ("_i8_" in candidate)
+        return from_l2 + (_LEAN_CHAIN_MICROSECONDS if is_lean else _CHAIN_MICROSECONDS)
     if candidate.startswith(_MOBILE_KERNELS):
         return _MOBILE_MICROSECONDS
     # Running apart takes two launches or more.

@@ -168,7 +168,7 @@ def test_a_part_that_a_kernel_lacks_costs_a_pass_and_not_the_kernel(family, monk
 @pytest.mark.parametrize("change", [{}, *CHANGES[3:6], *CHANGES[8:10], *CHANGES[16:19]], ids=str)
 def test_a_block_goes_only_to_kernels_that_declare_its_list(change, declared):
     for case in BLOCKS:
-        if case.expand and change.keys() & {"float_input", "channels_first"}:
+        if (case.expand or case.input_gap) and change.keys() & {"float_input", "channels_first"}:
             continue  # not a valid problem
         case = case.but(**change)
         ahead = bool(case.expand) + bool(case.shortcut)

@@ -89,7 +89,7 @@ template <class T> class Gate {
 
   // A warp takes its warpgroup's channels in every fourth run of sixteen rows.
   __device__ __forceinline__ void squeeze(const Inbox& inbox) {
-    if (!share_.has_channels()) return inbox.await_open();
+    const int2 size{g_.channels, share_.has_channels() ? g_.hidden : 0};
     const int first = (share_.first_group + share_.group) * kGroup;
     float* const to = share_.at<float>(p_.group_sums_offset) + share_.group * g_.depth;
 #pragma unroll 1
@@ -97,9 +97,10 @@ template <class T> class Gate {
       const int row = top + share_.warp % 4 * 16;
 #pragma unroll
       for (int i = 0; i < kPieces; ++i)
-        pieces_[i].template load<true>(g_.squeeze.weights, {g_.channels, g_.hidden},
+        pieces_[i].template load<true>(g_.squeeze.weights, size,
                                        {first + i % 2 * kPieceColumns, row + i / 2 * 64});
-      if (top == 0) cutlass::arch::NamedBarrier::sync(128, 1 + share_.group), inbox.await_open();
+      if (top == 0) inbox.await_open(), __syncthreads();
+      if (!share_.has_channels()) continue;
       float sums[2][4] = {};
 #pragma unroll
       for (int i = 0; i < kPieces; ++i)
