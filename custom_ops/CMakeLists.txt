@@ -41,6 +41,11 @@ get_filename_component(cuda_programs "${nvcc}" DIRECTORY)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS core/*.cpp ops/*.cpp cpu/*.cpp ort/*.cpp)
 include_directories("${PROJECT_SOURCE_DIR}")
+# -O3 makes the wheel larger, so only the CPU kernels have it.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+file(GLOB cpu_kernels cpu/*.cpp)
+set_source_files_properties(${cpu_kernels} PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O3> SKIP_PRECOMPILE_HEADERS ON)
 # The standard is a plain flag because CMake 3.25.1 does not know that nvcc has C++20.
 add_compile_options(-std=c++20)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -138,7 +143,8 @@ foreach(header algorithm cmath functional map memory mutex optional span sstream
                cuda_runtime_api.h cuda_bf16.h cuda_fp16.h)
   target_precompile_headers(host PRIVATE "<${header}>")
 endforeach()
-target_compile_options(host PRIVATE -Wall -Wextra -Werror=switch -Wno-missing-field-initializers)
+target_compile_options(host PRIVATE -Wall -Wextra -Werror=switch -Wno-missing-field-initializers
+                       -ffunction-sections -fdata-sections)
 foreach(folder IN LISTS cuda_headers)
   target_compile_options(host PRIVATE "SHELL:-isystem \"${folder}\"")
 endforeach()

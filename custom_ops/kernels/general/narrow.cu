@@ -227,7 +227,7 @@ template <class T, int kTilesM> struct ThreadBlock {
 template <class T, int kTilesM, Repertoire kKnows>
 __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kRows)) void conv(
     const __grid_constant__ Params p) {
-  if constexpr (!kMultiplies<T>) return absent();
+  if constexpr (!kMultiplies<T> || (kKnows != knows::kAll && !kMayBeHopper)) return absent();
   extern __shared__ __align__(1024) char memory[];
   constexpr int kUnit = ThreadBlock<T, kTilesM>::kUnit;
   release_next_kernel();
