@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.costs.builder import GELU, RELU, SILU, Network, Tensor, layer_of
 from benchmarks.costs.layers import Layer, Workload
-from benchmarks.costs.quantized import in_int8
+from benchmarks.costs.quantized import in_int8, with_summed
 
 # A chain's links are the fields of their problems.
 Chain = list[dict[str, object]]
@@ -121,7 +121,8 @@ def workloads(int8: bool = False) -> list[Workload]:
         for setting in settings.split()[: _INT8_SETTINGS.get(name, 0) if int8 else None]:
             size, batch = map(int, setting.split(":"))
             chains = stages(Network((size, size), batch, "f16"))
-            counts = Counter(Layer(_text(links, int8)) for links in chains if len(links) > 1)
+            layers = [Layer(_text(links, int8)) for links in chains if len(links) > 1]
+            counts = Counter(y for x in layers for y in (with_summed(x) if int8 else [x]))
             precision = "i8" if int8 else "f16"
             found.append(Workload(f"{name} {size}x{size} batch {batch} {precision}", dict(counts)))
     return found

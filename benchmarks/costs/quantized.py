@@ -11,7 +11,7 @@ from onnxfuse.passes.quantized.weights import padded
 # Each setting is SIZE:BATCH.
 SETTINGS = {
     "resnet18": "224x224:1 224x224:32 256x256:128",
-    "resnet50": "224x224:1 224x224:32 224x224:256 288x288:8",
+    "resnet50": "224x224:1 224x224:32 224x224:256 288x288:8 224x224:512",
     "resnext50": "224x224:1 224x224:32",
     "cspdarknet53": "224x224:32 416x416:2",
     "densenet121": "224x224:32",
@@ -55,6 +55,12 @@ def in_int8(layer: Layer, ranges: bool = False) -> Iterator[Layer]:
     yield Layer(f"type=i8 input_type=u8 output_type=u8 {text}", tuple(parts))
 
 
+def with_summed(layer: Layer) -> list[Layer]:
+    """A shortcut also comes as calibration makes it, which has no quick parts."""
+    summed = layer.problem.replace(" shortcut=", " summed=1 shortcut=")
+    return [layer, Layer(summed)] if summed != layer.problem else [layer]
+
+
 def workloads() -> list[Workload]:
     found = []
     for name, settings in SETTINGS.items():
@@ -64,6 +70,6 @@ def workloads() -> list[Workload]:
             counts: Counter[Layer] = Counter()
             for layer, count in network.layers.items():
                 for each in in_int8(layer):
-                    counts[each] += count
+                    counts.update(dict.fromkeys(with_summed(each), count))
             found.append(Workload(f"{name} {size} batch {batch} i8", dict(counts)))
     return found

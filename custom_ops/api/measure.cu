@@ -4,6 +4,7 @@
 #include "api/measure.hpp"
 #include "api/runner.hpp"
 #include "ops/bytes/reference.hpp"
+#include "ops/chain.hpp"
 
 namespace onnxfuse {
 namespace {
@@ -95,7 +96,7 @@ class Trial {
     if (block_.size() > 1) {
       runner_.run_separately(block_);
       for (const Result& result : results_)
-        with_type_or<uint8_t>(result.type, [&](auto value) {
+        with_any_type(result.type, [&](auto value) {
           adopt<decltype(value)><<<kSamples / kThreads, kThreads, 0, stream>>>(result);
         });
     } else {
@@ -109,7 +110,7 @@ class Trial {
   bool check(const ConvPlan& plan, const std::string& name) {
     const cudaStream_t stream = stream_.get();
     for (const Result& result : results_)
-      with_type_or<uint8_t>(result.type, [&](auto value) {
+      with_any_type(result.type, [&](auto value) {
         poison<decltype(value)><<<kBlocks, kThreads, 0, stream>>>(result);
       });
     check_cuda(cudaMemsetAsync(wrong_, 0, sizeof(int), stream), "clearing a flag");
@@ -120,7 +121,7 @@ class Trial {
         (block_.layer().types.weights == DataType::kBFloat16 ? 0x1p-6f : 0x1p-9f) *
         (block_.size() > 1 || block_.layer().epilogue.has_snake() ? 4 : 1);
     for (const Result& result : results_)
-      with_type_or<uint8_t>(result.type, [&](auto value) {
+      with_any_type(result.type, [&](auto value) {
         compare<decltype(value)><<<kBlocks, kThreads, 0, stream>>>(result, tolerance, wrong_);
       });
     int wrong = 0;
@@ -240,7 +241,9 @@ std::vector<Measurement> measure(const Block& block, const Device& device) {
   std::vector<Measurement> results;
   double best = INFINITY;
   for (const Candidate& candidate : candidates) {
-    if (candidate.name() == "direct" && !results.empty()) continue;
+    const bool is_direct = candidate.kernel ? candidate.name() == "direct"
+                                            : block.layer().quantization.summed && !is_chain(block);
+    if (is_direct && !results.empty()) continue;
     const ConvPlan plan(block, device, candidate.kernel);
     Measurement& result =
         results.emplace_back(candidate, trial.check(plan, candidate.name()), INFINITY);

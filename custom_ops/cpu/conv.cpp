@@ -71,7 +71,7 @@ template <class T> void convolve(const ConvProblem& problem, const ConvBuffers& 
 
 template <> void convolve<int8_t>(const ConvProblem& problem, const ConvBuffers& buffers) {
   for (int64_t index = 0; index < problem.output_pixels() * problem.filters; ++index)
-    store<int8_t>(problem, buffers, index, output_element<int8_t>(problem, buffers, index));
+    write_element<int8_t>(problem, buffers, index);
 }
 
 }  // namespace

@@ -124,9 +124,10 @@ ConvProblem dense_like(const ConvProblem& other, int64_t channels, int64_t filte
 
 ConvProblem shortcut_like(const ConvProblem& main, int64_t channels) {
   ConvProblem layer = dense_like(main, channels, main.filters);
-  layer.biased = main.types.is_quantized();
-  if (layer.biased) {
-    layer.types.input = layer.types.output = DataType::kUInt8;
+  layer.biased = main.types.is_quantized() && !main.quantization.summed;
+  if (main.types.is_quantized()) {
+    layer.types.input = DataType::kUInt8;
+    layer.types.output = main.quantization.summed ? DataType::kInt32 : DataType::kUInt8;
     layer.quantization.output = main.quantization.residual;
   }
   return layer;

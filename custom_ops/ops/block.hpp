@@ -76,7 +76,8 @@ struct Block {
 // "expand": the input is a 1x1 convolution of a tensor of `channels`.
 void add_expansion(Block& block, int64_t channels, const Activation& activation);
 // "shortcut": the added residual is a strided 1x1 convolution, without bias, of a tensor of
-// `channels`. An 8-bit one has a bias and scales, and its result is bytes on the residual's grid.
+// `channels`. Unless it is summed, an 8-bit one has a bias and scales, and its result is bytes on
+// the residual's grid.
 void add_shortcut(Block& block, int64_t channels, const Axis (&axes)[3]);
 // "pool": only a max pool of the result is stored.
 void add_max_pool(Block& block, const Axis (&axes)[3]);

@@ -80,6 +80,7 @@ template <class Problem, class Visit> void for_each_field(Problem& problem, Visi
   visit("activation_bounds", problem.quantization.after);
   visit("residual_grid", problem.quantization.residual);
   visit("output_grid", problem.quantization.output);
+  visit("summed", problem.quantization.summed);
   visit("stored", problem.stored);
   visit("offset", problem.offset);
 }
@@ -184,7 +185,7 @@ void check_sizes(const ConvProblem& problem) {
           "the batch, channels and filters must be positive, the last two multiples of the groups");
   require(problem.types.is_valid(),
           "the input and the output must have the weights' type or float32, but u8 may go with "
-          "f16, and i8 takes u8 and gives u8 or f16");
+          "f16, and i8 takes u8 and gives u8, f16 or i32");
   double inputs = double(problem.batch) * problem.channels;
   double outputs = double(problem.batch) * problem.filters;
   double weights = double(problem.filters) * problem.group_channels();
@@ -261,7 +262,7 @@ void check_output(const Fields& problem) {
 }
 
 void check_quantization(const Fields& problem) {
-  const auto& [residual, output, before, after, borders] = problem.quantization;
+  const auto& [residual, output, before, after, borders, summed] = problem.quantization;
   require(residual.is_valid() && output.is_valid() && before.low <= before.high &&
               after.low <= after.high,
           "a grid or a pair of bounds is out of range");
@@ -270,9 +271,15 @@ void check_quantization(const Fields& problem) {
       !has_bytes || (problem.store == Store{} && !problem.squeeze && !problem.norm_group_channels),
       "an output of bytes takes no store, gate or norm");
   if (!problem.types.is_quantized())
-    return require(problem.quantization == Quantization{.output = has_bytes ? output : Grid{}},
-                   "only i8 has borders, bounds and a residual_grid, and only u8 an output_grid");
+    return require(
+        problem.quantization == Quantization{.output = has_bytes ? output : Grid{}},
+        "only i8 has borders, bounds, a residual_grid and summed, and only u8 an output_grid");
   require(!borders || has_border_rows(problem), "with borders, no pad may exceed half the window");
+  require(!summed || problem.shortcut || problem.epilogue.residual == Residual::kAdd,
+          "only a shortcut or an added residual can be summed");
+  require(problem.types.output != DataType::kInt32 ||
+              (problem.epilogue == Epilogue{} && before == Clamp{} && after == Clamp{}),
+          "an output of i32 takes no epilogue");
   require(!problem.expand && !problem.squeeze && !problem.norm_group_channels &&
               std::ranges::count(problem.pool, Axis{}) == 3,
           "i8 takes no other step than a shortcut");

@@ -44,8 +44,8 @@ struct Prologue {
 };
 
 // Products are added up in SumOf the weights' type. int8 weights have an input and a residual of
-// uint8, and an output of that or float16. Any other weights' ends are of their own type or
-// float32, and those of float16 weights may be uint8.
+// uint8, and an output of that, float16 or the raw int32 sums. Any other weights' ends are of their
+// own type or float32, and those of float16 weights may be uint8.
 struct ConvTypes {
   DataType input = DataType::kFloat32;
   DataType weights =
@@ -56,7 +56,8 @@ struct ConvTypes {
   bool is_quantized() const { return weights == DataType::kInt8; }
   bool is_valid() const {
     using enum DataType;
-    if (is_quantized()) return input == kUInt8 && (output == kUInt8 || output == kFloat16);
+    if (is_quantized())
+      return input == kUInt8 && (output == kUInt8 || output == kFloat16 || output == kInt32);
     const auto fits = [&](DataType end) {
       return end == weights || end == kFloat32 || (end == kUInt8 && weights == kFloat16);
     };
@@ -69,6 +70,7 @@ struct Quantization {
   Grid residual, output;  // the latter serves any output of bytes
   Clamp before, after;
   bool borders = false;  // it has a border_B; see bytes/borders.hpp
+  bool summed = false;   // z is raw sums instead, and joins `sum`
   bool operator==(const Quantization&) const = default;
 };
 

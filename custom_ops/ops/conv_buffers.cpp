@@ -9,20 +9,21 @@ Extent extent_of(const ConvProblem& p, Operand operand) {
   const auto floats = [](bool used, int64_t count) {
     return Extent{DataType::kFloat32, used * count};
   };
+  const bool scales = p.types.is_quantized() && p.types.output != DataType::kInt32;
   switch (operand) {
     case kX:
       return {p.types.input, p.input_pixels() * p.input_pitch()};
     case kW:
       return {p.types.weights, p.filters * p.taps() * p.group_channels()};
     case kB:
-      if (p.types.is_quantized()) return {DataType::kInt32, p.filters};
+      if (p.types.is_quantized()) return {DataType::kInt32, scales * p.filters};
       return floats(p.biased, p.filters);
     case kBorderB:
       return {DataType::kInt32, p.quantization.borders * border_rows(p) * p.filters};
     case kWScale:
-      return floats(p.types.is_quantized(), p.filters);
+      return floats(scales, p.filters);
     case kZ:
-      return {p.types.weights,
+      return {p.quantization.summed ? DataType::kInt32 : p.types.weights,
               (p.epilogue.residual != Residual::kNone) * p.output_pixels() * p.residual_pitch()};
     case kScale:
     case kShift:

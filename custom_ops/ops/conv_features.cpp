@@ -52,6 +52,7 @@ Features features_of(const ConvProblem& problem) {
       used.add(type == DataType::kUInt8 ? bytes : wide);
   };
   note_end(input_type, kFloatInput, kByteInput), note_end(output_type, kFloatOutput, kByteOutput);
+  used.add(kRawSums, output_type == DataType::kInt32 || quantization.summed);
 
   const auto& [input_affine, input_gate, input_activation, input_norm] = prologue;
   used.add(kChannelsFirst, channels_first);

@@ -15,7 +15,8 @@ enum class Feature {
   kBFloat16,
   kTf32,
   kFloat32,     // with every bit of the products
-  kInt8,        // with all of Quantization
+  kInt8,        // with all of Quantization, but for
+  kRawSums,     // an output or a residual of int32
   kFloatInput,  // float32, beside narrower weights
   kFloatOutput,
   kByteInput,  // uint8, beside float16 weights
@@ -60,6 +61,7 @@ inline constexpr std::string_view kFeatureNames[] = {"f16",
                                                      "tf32",
                                                      "f32",
                                                      "i8",
+                                                     "raw_sums",
                                                      "float_input",
                                                      "float_output",
                                                      "byte_input",

@@ -1,5 +1,6 @@
 """Read a Conv or ConvTranspose node as the attributes and weight of its fused form."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from onnxfuse.report import Refusal
 FUSED_OP = {"Conv": schema.FUSED_CONV, "ConvTranspose": schema.FUSED_CONV_TRANSPOSE}
 QUANTIZED_CONVS = ("ConvInteger", "QLinearConv")
 STEM_CHANNELS = 4
+_FEWEST_WITH_SHORTCUT = 33
 
 
 @dataclass(frozen=True)
@@ -171,3 +173,9 @@ def _transposed_padding(
         rows = zip(known, strides, surplus, wanted, strict=True)
         return [size * stride + more - out for size, stride, more, out in rows]
     return surplus if node.attrs.get("auto_pad", "").startswith("SAME") else None
+
+
+def takes_byte_shortcut(shape: Sequence[int]) -> bool:
+    """For a dense conv's weights. Either family's GEMM needs 2-D tiles of 64 filters or more."""
+    filters, *kernel, channels = shape
+    return len(kernel) == 2 and min(filters, channels) >= _FEWEST_WITH_SHORTCUT

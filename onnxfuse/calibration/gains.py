@@ -110,7 +110,7 @@ class _Part:
         #: The convs that read each tensor, if only after it has been moved or clamped.
         self._readers: dict[Tensor, list[Node]] = {}
         for layer in self.layers:
-            for source in self._sources([layer.conv.inputs[0], layer.residual]):
+            for source in self._sources(layer.operands):
                 self._readers.setdefault(source, []).append(layer.conv)
 
     def idle(self, clock: Clock) -> list[Layer]:
@@ -194,8 +194,8 @@ class _Part:
         kind = x.producer.kind if x.producer else ""
         return kind == schema.POINTWISE or (kind == "Mul" and self._is_draft)
 
-    def _sources(self, tensors: Sequence[Tensor | None]) -> Iterator[Tensor]:
-        found = list(dict.fromkeys(filter(None, tensors)))
+    def _sources(self, tensors: Sequence[Tensor]) -> Iterator[Tensor]:
+        found = list(dict.fromkeys(tensors))
         for tensor in found:  # The list grows as it is read.
             node = tensor.producer
             if tensor in self._makers or node is None or not _passes_on(node):

@@ -61,7 +61,9 @@ def optimize(
     from onnxfuse.calibration.quantize import quantize  # Only this needs ONNX Runtime.
 
     original, gains = borrow_model(model), Gains(sizes, may_measure=True)
-    made = quantize(original, uint8_input, fp16_outputs, patterns, calibration, gains, progress)
+    made = quantize(
+        original, uint8_input, fp16_outputs, patterns, calibration, gains, progress, block_fusion
+    )
     precision = "int8" if made.accuracy else "fp16"
     result = fuse(made.model, precision=precision, keep_fp32=made.patterns)
     made.add_to(result.report, original)

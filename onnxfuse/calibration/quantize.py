@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from onnxfuse.calibration.accuracy import Accuracy, Judge
 from onnxfuse.calibration.gains import Gains
 from onnxfuse.calibration.placement import Placement
 from onnxfuse.calibration.ranges import ranges_of
-from onnxfuse.calibration.scheme import with_scheme
+from onnxfuse.calibration.scheme import Scheme, with_scheme
 from onnxfuse.errors import InputError
 from onnxfuse.files.protos import all_nodes
 from onnxfuse.harness.arrays import Feeds
@@ -26,6 +27,8 @@ Progress = Callable[[str, int, int], None]
 
 # A layer stays in fp16 if it alone moves an output by more than this share of its norm.
 _MOST_ERROR = 0.1
+# Shortcuts that share their convs' sums get coarser weights. That may raise the error this much.
+_MOST_ERROR_GROWTH = 1.1
 # The first samples are kept, to measure the error on: all of them, and fewer for each layer.
 _JUDGED, _JUDGED_BYTES, _JUDGED_BY_LAYER = 64, 64 << 20, 4
 
@@ -58,6 +61,7 @@ def quantize(
     data: InputSource,
     gains: Gains,
     progress: Progress,
+    block_fusion: bool = True,
 ) -> Quantized:
     if is_optimized(original):
         raise InputError("the model is already optimized; calibrate the original model")
@@ -100,6 +104,11 @@ def quantize(
                 reasons[conv] = f"int8 in it alone gives an error of {error:.0%}"
         chosen = choose()[0]
         accuracy = judge(model := quantized(chosen)) if chosen else None
+    if accuracy and block_fusion:
+        most = _MOST_ERROR_GROWTH * accuracy.error
+        model, accuracy = _with_sums(
+            plain, partial(placement.scheme, chosen, ranges), judge, most
+        ) or (model, accuracy)
 
     labels = {node.output[0]: node.name or node.output[0] for node in plain.graph.node}
     spared = [Leftover(labels[conv], reason) for conv in labels if (reason := reasons.get(conv))]
@@ -108,6 +117,24 @@ def quantize(
         return Quantized(adapted, patterns, spared, None, [*first.notes, *notes, note])
     note = f"the error is over the first {len(first.feeds)} samples, with the pairs run on the CPU"
     return Quantized(model, patterns, spared, accuracy, [*first.notes, *notes, note])
+
+
+def _with_sums(
+    plain: onnx.ModelProto, scheme_for: Callable[[Sequence[str]], Scheme], judge: Judge, most: float
+) -> tuple[onnx.ModelProto, Accuracy] | None:
+    """With all the shortcuts in their convs' sums, or else with those that keep to that error."""
+
+    def trial(convs: Sequence[str]) -> tuple[onnx.ModelProto, Accuracy] | None:
+        accuracy = judge(model := with_scheme(plain, scheme_for(convs)))
+        return (model, accuracy) if accuracy.error <= most else None
+
+    convs = [conv for conv, _ in scheme_for(scheme_for([]).convs).sums]
+    best = trial(convs) if convs else None
+    kept: list[str] = []
+    for conv in convs if best is None and len(convs) > 1 else ():
+        if found := trial([*kept, conv]):
+            best, kept = found, [*kept, conv]
+    return best
 
 
 def _draft(plain: onnx.ModelProto, placement: Placement, convs: Sequence[str]) -> onnx.ModelProto:

@@ -12,12 +12,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxfuse.calibration.steps import Steps
 from onnxfuse.errors import InputError
 from onnxfuse.files.protos import copy_of
 from onnxfuse.pipeline import in_plain_float32
 
 KEY = "onnxfuse.quantization"
-_WEIGHT_STEPS = 127
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,16 @@ class Scheme:
     convs: Sequence[str]
     #: The scale and the zero point of each tensor that becomes uint8.
     grids: Mapping[str, tuple[float, int]]
+    #: Each conv and projection shortcut that share one integer sum, with their inputs' scales.
+    sums: Sequence[Mapping[str, float]] = ()
 
 
 def with_scheme(plain: onnx.ModelProto, scheme: Scheme) -> onnx.ModelProto:
     """A quantized copy of a model from `in_plain_float32`."""
     model = copy_of(plain)
     graph, convs = model.graph, set(scheme.convs)
-    weights = {tensor.name: tensor for tensor in plain.graph.initializer}
+    steps = Steps(plain)
+    shared = {conv: own for scales in scheme.sums for conv, own in steps.shared(scales).items()}
 
     def constant(name: str, values: Any) -> str:
         graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
@@ -48,12 +51,11 @@ def with_scheme(plain: onnx.ModelProto, scheme: Scheme) -> onnx.ModelProto:
         yield helper.make_node("DequantizeLinear", [f"{name}/bytes", *grid], [f"{name}/quantized"])
 
     def quantized_weights(conv: onnx.NodeProto) -> onnx.NodeProto:
-        values, name = numpy_helper.to_array(weights[conv.input[1]]), f"{conv.output[0]}/weights"
-        peaks = np.abs(values).max(tuple(range(1, values.ndim)), keepdims=True)
-        scales = np.maximum(peaks / _WEIGHT_STEPS, np.finfo(np.float32).tiny)
-        steps = constant(f"{name}/bytes", np.rint(values / scales).astype(np.int8))
-        conv.input[1] = name
-        inputs = [steps, constant(f"{name}/scale", scales.ravel())]
+        y = conv.output[0]
+        values, scales = steps.weights(y), shared[y] if y in shared else steps.own(y)
+        whole = np.rint(values / scales.reshape(-1, *[1] * (values.ndim - 1))).astype(np.int8)
+        name = conv.input[1] = f"{y}/weights"
+        inputs = [constant(f"{name}/bytes", whole), constant(f"{name}/scale", scales)]
         return helper.make_node("DequantizeLinear", inputs, [name], axis=0)
 
     nodes = [node for v in graph.input if v.name in scheme.grids for node in pair(v.name)]
@@ -69,7 +71,10 @@ def with_scheme(plain: onnx.ModelProto, scheme: Scheme) -> onnx.ModelProto:
         for index in reversed(range(len(graph.initializer))):
             if graph.initializer[index].name in replaced:
                 del graph.initializer[index]
-    model.metadata_props.add(key=KEY, value=json.dumps(asdict(scheme)))
+    record = asdict(scheme)
+    if not scheme.sums:  # Versions that do not know it can then read the rest.
+        del record["sums"]
+    model.metadata_props.add(key=KEY, value=json.dumps(record))
     return model
 
 
@@ -91,7 +96,7 @@ def with_scheme_of(original: onnx.ModelProto, optimized: onnx.ModelProto) -> onn
                 f"convolution that makes {min(unknown)!r}"
             )
         return with_scheme(plain, scheme)
-    except (ValueError, TypeError, KeyError, OverflowError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
         if isinstance(error, InputError):
             raise
         raise InputError(f"the model's metadata {KEY} is damaged: {error}") from None

@@ -10,9 +10,12 @@ def _bounded(body: Body, x: str, attribute: str) -> str:
     return clip(body, x, min=bounds[0], max=bounds[1]) if bounds else x
 
 
+def _shortcut_product(body: Body) -> str:
+    return shortcut_product(body, QuantizedInput.SHORTCUT, QuantizedInput.SHORTCUT_W)
+
+
 def _shortcut(body: Body) -> str:
-    z = shortcut_product(body, QuantizedInput.SHORTCUT, QuantizedInput.SHORTCUT_W)
-    z = body.apply("Add", z, QuantizedInput.SHORTCUT_B)
+    z = body.apply("Add", _shortcut_product(body), QuantizedInput.SHORTCUT_B)
     return body.quantize(body.apply("Mul", z, QuantizedInput.SHORTCUT_W_SCALE), "residual_grid")
 
 
@@ -27,6 +30,8 @@ def quantized_conv(body: Body) -> list[str]:
     else:
         y = body.windowed("Conv", x, weight)
     y = body.apply("Add", body.channels_last(y), QuantizedInput.B)
+    if body.attrs.get("shortcut_summed"):
+        y = body.op("Add", y, _shortcut_product(body))
     y = _bounded(body, body.apply("Mul", y, QuantizedInput.W_SCALE), "sum_bounds")
     y = _bounded(body, body.activate(y, "activation"), "activation_bounds")
     if "residual_grid" in body.attrs:

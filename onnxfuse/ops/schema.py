@@ -219,7 +219,14 @@ LINK_INPUTS = (
     *("W_scale", "border_B", "shortcut_B", "shortcut_W_scale"),
 )
 _LAYER = (*_WINDOW, "group", "input_start", "residual_start", *_OUTPUT_RANGE, "shortcut_strides")
-_QUANTIZATION = ("pad_value", "sum_bounds", "activation_bounds", "residual_grid", "output_grid")
+_QUANTIZATION = (
+    "pad_value",
+    "sum_bounds",
+    "activation_bounds",
+    "residual_grid",
+    "output_grid",
+    "shortcut_summed",
+)
 LINK_ATTRIBUTES = (
     *(*_LAYER, "auto_pad", *_EPILOGUE, *_QUANTIZATION),
     *("expand_activation", "expand_activation_params"),
@@ -260,7 +267,7 @@ SPECS = {
             *("input_start", "residual_start", *_OUTPUT_RANGE, "shortcut_strides", "tuning"),
         ),
         since=5,
-        added=dict.fromkeys((*_BYTE_SHORTCUT, "shortcut_strides"), 6),
+        added=dict.fromkeys((*_BYTE_SHORTCUT, "shortcut_strides"), 6) | {"shortcut_summed": 10},
     ),
     CONV_CHAIN: OpSpec(
         (
@@ -276,7 +283,9 @@ SPECS = {
         ),
         tuple(f"{prefix}Y" for prefix in LINK_PREFIXES),
         since=7,
-        added=dict.fromkeys(PROLOGUE, 8) | dict.fromkeys(_CHAIN_GATE, 9),
+        added=dict.fromkeys(PROLOGUE, 8)
+        | dict.fromkeys(_CHAIN_GATE, 9)
+        | {f"{prefix}shortcut_summed": 10 for prefix in LINK_PREFIXES},
     ),
     REQUANTIZE: OpSpec(
         ("X", "destination", "output_like"),

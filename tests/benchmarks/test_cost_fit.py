@@ -15,7 +15,7 @@ from onnxfuse.errors import OnnxfuseError
 from onnxfuse.runtime import native
 
 MEASURED = layers.PATH.with_name("h200.xz")
-INT8 = {"sm80": MEASURED.with_name("h100_sm86_int8.xz"), "sm90": MEASURED.with_name("h100_int8.xz")}
+INT8 = {"sm80": MEASURED.with_name("h100_sm86_int8.xz"), "sm90": MEASURED.with_name("h200_int8.xz")}
 HALF = "type=f16 input_type=f16 constant=1"
 STREAMING = f"{HALF} batch=64 channels=64 filters=64 h=256:256:1:1:1:0 w=256:256:1:1:1:0"
 DEEP = f"{HALF} batch=32 channels=512 filters=512 h=20:20:3:1:1:1 w=20:20:3:1:1:1"
@@ -231,6 +231,21 @@ def test_mobile_blocks_are_chosen_well(family):
     data = [sample for sample in data if native.APART in sample.names]
     chosen = [s.microseconds[estimator(s.problem, s.names, values).argmin()] for s in data]
     ratios = np.divide(chosen, [s.microseconds[s.names == native.APART][0] for s in data])
+    assert len(ratios) > 50
+    assert max(ratios) < 1.05
+    assert np.mean(ratios) < 0.96
+
+
+@pytest.mark.parametrize(("name", "family"), [("h200.xz", "sm90"), ("h200_sm86_mobile.xz", "sm80")])
+def test_slim_is_chosen_only_where_it_was_no_slower(name, family):
+    saved = times.read(layers.PATH.with_name(name))
+    estimator = library.Estimator(saved.device, family)
+    ratios = []
+    for sample in fit.samples(saved, estimator, saved.microseconds):
+        order = estimator(sample.problem, sample.names, estimator.terms.fitted[family]).argsort()
+        is_slim = np.char.startswith(sample.names[order], "slim")
+        if is_slim[0] and not is_slim.all():
+            ratios.append(sample.microseconds[order[0]] / sample.microseconds[order[~is_slim][0]])
     assert len(ratios) > 50
     assert max(ratios) < 1.05
     assert np.mean(ratios) < 0.96

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import onnxfuse
-from onnxfuse.calibration import quantize
+from onnxfuse.calibration import quantize, scheme
 from onnxfuse.files import model_io
 from onnxfuse.pipeline import convert_precision
 from tests.support.clocks import favour_bytes
@@ -48,6 +48,72 @@ def test_the_model_runs_on_bytes_and_stays_close(network, convs, half):
     assert 0 < error < 0.05
     parity = onnxfuse.verify(model, result.model, device="cpu")
     assert (parity.status, parity.precision) == ("passed", "int8")
+
+
+def projection_unit(norms=None, width=48, kernel=1):
+    """`norms` holds the scales of a BatchNorm after each of the two convs that are added."""
+    body = f"""
+        s = Conv (x, stem) t = MaxPool <kernel_shape = [2, 2]> (s)
+        a = Conv <strides = [2, 2]> (t, narrow) c = Conv <pads = {[kernel // 2] * 4}> (a, w, b)
+        side = Conv <strides = [2, 2]> (t, project, b)"""
+    weights = {"stem": (24, 3, 3, 3), "narrow": (width, 24, 1, 1), "head": (16, 40, 1, 1)}
+    weights |= {"w": (40, width, kernel, kernel), "project": (40, 24, 1, 1), "b": (40,)}
+    if norms is None:
+        body += " sum = Add (side, c)"
+    else:
+        body += """ n = BatchNormalization (c, first, b, b, variance)
+            m = BatchNormalization <epsilon = 0.1> (side, second, b, b, variance)
+            sum = Add (m, n)"""
+        first, second = np.asarray(norms, np.float32)
+        weights |= {"first": first, "second": second, "variance": np.abs(first) + 0.5}
+    return build(body + " u = Relu (sum) y = Conv (u, head)", "float[2,3,11,9] x", **weights)
+
+
+_SCALES = np.random.default_rng(0).standard_normal((2, 40))
+
+
+@pytest.mark.parametrize(
+    ("model", "is_summed"),
+    [
+        (projection_unit(), True),
+        (convert_precision(projection_unit(), "fp16"), True),
+        (projection_unit(_SCALES), True),
+        (projection_unit(_SCALES * np.logspace(-20, 0, 40)), True),
+        (projection_unit(_SCALES * [[1e-4], [1]]), True),
+        (projection_unit(_SCALES * [[1], [1e-4]]), True),
+        (projection_unit(width=32), False),
+        (projection_unit(kernel=7), False),  # Its many weights would be too coarse.
+    ],
+    ids=["plain", "fp16", "norms", "dead filters", "weak branch", "weak shortcut", "thin", "long"],
+)
+def test_a_projection_shortcut_shares_the_sum_where_the_error_stays_close(model, is_summed):
+    result, apart = calibrated(model), calibrated(model, block_fusion=False)
+    names = {entry.name for node in result.model.graph.node for entry in node.attribute}
+    assert any(name.endswith("shortcut_summed") for name in names) == is_summed
+    assert result.report.quantized_convs == 4
+    assert result.report.ops["Requantize"] == apart.report.ops["Requantize"]
+    assert 0 < result.report.quantization_error < 1.1 * apart.report.quantization_error
+    assert onnxfuse.verify(model, result.model, device="cpu").status == "passed"
+
+
+def test_only_the_shortcut_that_would_lose_accuracy_keeps_its_pair():
+    body = """
+        s = Conv (x, stem) c = Conv <pads = [3, 3, 3, 3]> (s, long) side = Conv (s, w)
+        t = Add (c, side) d = Conv (t, w) other = Conv (t, v) y = Add (d, other)"""
+    weights = {"stem": (48, 3, 1, 1), "long": (48, 48, 7, 7), **dict.fromkeys("wv", (48, 48, 1, 1))}
+    model = build(body, "float[2,3,11,9] x", **weights)
+    result = calibrated(model)
+    [record] = (e.value for e in result.model.metadata_props if e.key == scheme.KEY)
+    assert [sorted(convs) for convs in json.loads(record)["sums"]] == [["d", "other"]]
+    assert result.report.blocks["convolution with its projection shortcut"] == 2
+    assert onnxfuse.verify(model, result.model, device="cpu").status == "passed"
+
+
+def test_a_norm_with_a_scale_of_zero_leaves_the_shortcut_its_pair():
+    model = projection_unit(_SCALES * [np.ones(40), np.arange(40) > 0])
+    result = calibrated(model)
+    assert all("sums" not in entry.value for entry in result.model.metadata_props)
+    assert onnxfuse.verify(model, result.model, device="cpu").status == "passed"
 
 
 def test_a_model_whose_weights_need_a_file_of_their_own(monkeypatch):

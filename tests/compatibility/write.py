@@ -296,6 +296,10 @@ def quantized() -> onnx.ModelProto:
     )
 
 
+def summed_shortcut() -> onnx.ModelProto:
+    return exact_bottlenecks(summed=True)
+
+
 def chains() -> onnx.ModelProto:
     """Chains of each kind of link, with stored, transient and wide results."""
     net = Net()
@@ -339,7 +343,7 @@ def _sized(model: onnx.ModelProto, *shape: int) -> onnx.ModelProto:
 def main() -> None:
     folder = Path(__file__).with_name(sys.argv[1])
     folder.mkdir()  # Fails on a name that is taken: saved files are never replaced.
-    on_bytes = (quantized, exact_shortcut, exact_bottlenecks)
+    on_bytes = (quantized, exact_shortcut, exact_bottlenecks, summed_shortcut)
     models = {
         build.__name__: build
         for build in (original, overhang, norms, chains, resamplings, gates, *on_bytes)

@@ -64,7 +64,7 @@ def test_sums_and_rounding_are_exact(index, family, monkeypatch):
             accepted = actual.tobytes()
     assert not faults, "\n".join([case.text, *faults])
     is_tuned = case.layer.aligned and case.layer.channels % 16 == 0
-    ran = [name for name in ran if name != native.APART]
+    ran = [name for name in ran if name != native.APART] or ran
     assert ("_i8_" in ran[0]) == is_tuned, ran
     if case.layer.groups >= 5:
         assert any("depthwise_i8" in name for name in ran), ran

@@ -28,9 +28,10 @@ def on_the_gpu(model, inputs):
     return list(results.values())
 
 
-@pytest.mark.parametrize("name", [*networks.EXACT_LAYERS, "shortcut"])
+@pytest.mark.parametrize("name", [*networks.EXACT_LAYERS, "rounded", "summed"])
 def test_integers_are_exact(name):
-    model = networks.exact_shortcut() if name == "shortcut" else networks.exact(name)
+    is_layer = name in networks.EXACT_LAYERS
+    model = networks.exact(name) if is_layer else networks.exact_shortcut(name == "summed")
     inputs = feeds(model)
     [found] = on_the_gpu(pipeline.optimize(model).model, inputs)
     np.testing.assert_array_equal(found, run(model, inputs)[0])

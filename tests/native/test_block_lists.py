@@ -146,9 +146,10 @@ def test_the_optimizer_forms_only_dense_chains_that_some_kernel_runs(family, mon
 
 
 @pytest.mark.parametrize("family", ["", "sm86", "sm75"])
-def test_some_kernel_runs_an_8_bit_shortcut(family, monkeypatch):
+@pytest.mark.parametrize("summed", [False, True])
+def test_some_kernel_runs_an_8_bit_shortcut(summed, family, monkeypatch):
     hold_to(family, monkeypatch)
-    model = quantized_graphs.exact_shortcut()
+    model = quantized_graphs.exact_shortcut(summed)
     [block] = {block for launch in traced(model, "int8") for block in launch.blocks}
     assert native.kernels(block)
 

@@ -51,6 +51,67 @@ def test_a_shortcut_joins_the_conv_that_adds_it_and_is_still_rounded(library, bl
     np.testing.assert_array_equal(run(result.model, inputs, library=library)[0], wanted)
 
 
+def summed_nodes(model):
+    return [n for n in model.graph.node if any("shortcut_summed" in a.name for a in n.attribute)]
+
+
+@pytest.mark.parametrize("library", [False, True])
+def test_a_shortcut_with_no_pair_and_the_same_steps_is_part_of_the_sum(library):
+    model = networks.exact_shortcut(summed=True)
+    result = optimize(model)
+    assert (result.report.quantized_convs, len(summed_nodes(result.model))) == (4, 1)
+    inputs = feeds(model)
+    np.testing.assert_array_equal(*(run(m, inputs, library=library) for m in (result.model, model)))
+    assert not summed_nodes(optimize(model, block_fusion=False).model)
+
+
+@pytest.mark.parametrize(
+    ("side", "lowest", "is_summed"),
+    [
+        ("s = Conv (xd, w)", -128, True),
+        ("p = Conv (xd, w) s = BatchNormalization (p, minus, b, b, one)", -127, True),
+        ("p = Conv (xd, w) s = BatchNormalization (p, minus, b, b, one)", -128, False),
+        ("finer = DequantizeLinear (wq, near) s = Conv (xd, finer)", -127, False),
+        ("p = Conv (xd, w) s = Relu (p)", -127, False),
+        ("s = Conv (xd, w) z = Neg (s)", -127, False),
+    ],
+)
+def test_which_shortcuts_are_summed(side, lowest, is_summed):
+    body = f"""
+        xq = QuantizeLinear (x, step, zero) xd = DequantizeLinear (xq, step, zero)
+        v = DequantizeLinear (vq, unit) w = DequantizeLinear (wq, unit)
+        c = Conv <pads = [1, 1, 1, 1]> (xd, v) {side} y = Add (c, s)"""
+    rng = np.random.default_rng(0)
+    vq, wq = (rng.integers(-9, 9, (40, 40, size, size), np.int8) for size in (3, 1))
+    wq[:, 0] = lowest
+    model = build(
+        body.replace("Normalization", "Normalization <epsilon = 0.0>"),
+        "float[2,40,5,7] x",
+        ", ".join(f"float[?,?,?,?] {name}" for name in "yz" if f"{name} =" in body),
+        vq=vq,
+        wq=wq,
+        unit=2.0**-6,
+        near=2.0**-6 * 0.999,
+        step=2.0**-5,
+        zero=np.array(90, np.uint8),
+        b=(40,),
+        one=np.ones(40, np.float32),
+        minus=-np.ones(40, np.float32),
+    )
+    result, inputs = optimize(model), feeds(model)
+    assert bool(summed_nodes(result.model)) == is_summed
+    found, wanted = run(result.model, inputs, library=True)[0], run(model, inputs)[0]
+    np.testing.assert_allclose(found, wanted, atol=2.0**-9 * np.abs(wanted).max())
+
+
+def test_the_library_refuses_a_grid_for_a_summed_shortcut():
+    model = networks.exact_shortcut(summed=True)
+    fused = optimize(model).model
+    summed_nodes(fused)[0].attribute.append(onnx.helper.make_attribute("residual_grid", [1.0, 0.0]))
+    with pytest.raises(Exception, match="with shortcut_summed there is no"):
+        run(fused, feeds(model), library=True)
+
+
 @pytest.mark.parametrize(
     ("position", "source", "message"),
     [

@@ -22,6 +22,7 @@ class ByteCase:
     residual_zero: int = 0
     output_zero: int = 0
     halves: bool = False  # the output is float16
+    summed: bool = False  # the shortcut is part of the integer sum
     sum_bounds: tuple = (-math.inf, math.inf)
     activation_bounds: tuple = (-math.inf, math.inf)
 
@@ -36,6 +37,7 @@ class ByteCase:
             "input_type": "u8",
             "output_type": "f16" if self.halves else "u8",
             "borders": int(self.input_zero != 0),
+            "summed": int(self.summed),
             "sum_bounds": "{}:{}".format(*self.sum_bounds),
             "activation_bounds": "{}:{}".format(*self.activation_bounds),
             "residual_grid": f"{STEP / 2}:{self.residual_zero}",
@@ -84,14 +86,19 @@ def _shortcut_operands(case, rng):
     if not case.layer.shortcut:
         return {}
     operands, _ = make_operands(_shortcut_case(case), rng.integers(99))
-    return {f"shortcut.{name}": operands[name] for name in ("X", "W", "B", "W_scale")}
+    names = ("X", "W") if case.summed else ("X", "W", "B", "W_scale")
+    return {f"shortcut.{name}": operands[name] for name in names}
+
+
+def _shortcut_sums(case, operands):
+    x, w = (operands[f"shortcut.{name}"].astype(np.float64) for name in "XW")
+    return convolve(_shortcut_case(case).layer, x, w)
 
 
 def _residual(case, operands):
-    if not case.layer.shortcut:
+    if case.summed or not case.layer.shortcut:
         return operands["Z"]
-    x, w = (operands[f"shortcut.{name}"].astype(np.float64) for name in "XW")
-    z = convolve(_shortcut_case(case).layer, x, w) + operands["shortcut.B"]
+    z = _shortcut_sums(case, operands) + operands["shortcut.B"]
     return np.clip(
         np.rint(z * operands["shortcut.W_scale"] * 2 / STEP) + case.residual_zero, 0, 255
     )
@@ -101,7 +108,8 @@ def values(case, operands, bias):
     """Before the output's rounding."""
     layer = case.layer
     x = operands["X"].astype(np.float64) - case.input_zero
-    y = (convolve(layer, x, operands["W"].astype(np.float64)) + bias) * operands["W_scale"]
+    y = convolve(layer, x, operands["W"].astype(np.float64)) + bias
+    y = (y + (_shortcut_sums(case, operands) if case.summed else 0)) * operands["W_scale"]
     y = ACTIVATIONS[layer.activation](np.clip(y, *case.sum_bounds))
     y = np.clip(y, *case.activation_bounds)
     if (z := _residual(case, operands)) is not None:
@@ -130,6 +138,19 @@ _ADDS = {"residual": "Add", "residual_zero": 77}
 _DEPTHWISE = ByteCase(
     Case(3, (13, 19), 80, 80, 3, pad=1, groups=80), input_zero=120, output_zero=99
 )
+_LONG = _MATRIX.but(batch=75, size=(28, 28))
+# With each count of products in a last chunk, and with weights that stay or that stream.
+_SUMMED = [
+    *(_MATRIX.but(shortcut=144, channels=count) for count in (48, 96, 144, 176, 256)),
+    _MATRIX.but(shortcut=16, filters=48, activation="Silu", output_gap=16, input_gap=32),
+    _MATRIX.but(shortcut=272, shortcut_stride=2, halves=True, activation2="Relu"),
+    _MATRIX.but(shortcut=64, aligned=False),
+    _LONG.but(shortcut=80, channels=64, filters=144),
+    _LONG.but(shortcut=256, shortcut_stride=2, channels=128, filters=128),
+    _LONG.but(shortcut=1040, channels=144, filters=256, size=(19, 21)),
+    _WINDOW.but(shortcut=48, shortcut_stride=2, input_zero=7, channels=144),
+    _WINDOW.but(shortcut=32, batch=45, size=(40, 40), filters=64, input_zero=128),
+]
 
 CASES = [
     _MATRIX,
@@ -193,6 +214,7 @@ CASES = [
         )
         for name in ("LeakyRelu:0.5", "Clip:-0.5:1.5", *CURVED)
     ),
+    *(case.but(summed=True, output_zero=128) for case in _SUMMED),
 ]
 
 # Float layers that also run with bytes at either end.

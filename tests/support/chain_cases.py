@@ -18,6 +18,7 @@ class Link:
 class Chain:
     links: tuple
     type: str = "f16"
+    summed: bool = False  # in int8, its shortcut is
 
     def then(self, filters, *, stores=False, before=0, after=0, skip=0, leave=0, **fields):
         """With a further 1x1 layer. It reads `before` and `after` other channels, and neither the
@@ -42,6 +43,7 @@ class Chain:
                 residual_zero=77,
                 output_zero=110 + 20 * i,
                 halves=link is self.links[-1] and link.layer.filters % 32 > 0,
+                summed=self.summed and link.layer.shortcut > 0,
             )
             for i, link in enumerate(self.links)
         ]
@@ -129,4 +131,6 @@ LONG_CHAINS = [
 
 
 def typed(chains, types=("f16", "bf16", "i8")):
-    return [replace(each, type=kind) for each in chains for kind in types]
+    found = [replace(each, type=kind) for each in chains for kind in types]
+    joins = (c for c in found if c.type == "i8" and any(link.layer.shortcut for link in c.links))
+    return [*found, *(replace(each, summed=True) for each in joins)]

@@ -150,7 +150,7 @@ MODELS = {
 }
 
 
-def exact_bottlenecks():
+def exact_bottlenecks(summed=False):
     """Two quantized units, the first with a projection, whose float32 arithmetic is exact."""
     rng, net = np.random.default_rng(0), Net()
     step, unit = net.constant(1 / 8), net.constant(1 / 16)
@@ -168,7 +168,8 @@ def exact_bottlenecks():
     x = pair("x", odd)
     for projects in (True, False):
         inner = pair(net.op("Relu", conv(pair(conv(x, 48), odd), 48, 3)), lowest)
-        side = pair(conv(x, 80), odd) if projects else x
+        side = conv(x, 80) if projects else x
+        side = pair(side, odd) if projects and not summed else side
         x = pair(net.add(conv(inner, 80), side, "Relu"), lowest)
     y = conv(x, 16)
     return build("\n".join(net.lines), "float[2,32,9,7] x", f"float[?,?,?,?] {y}", **net.weights)

@@ -178,8 +178,8 @@ def exact_layer(size, channels, filters, kernel, zero, dtype=np.int8, **attribut
     )
 
 
-def exact_shortcut():
-    """A residual unit with a projection, whose arithmetic is exact too."""
+def exact_shortcut(summed=False):
+    """A residual unit with a projection, also exact. One that can be summed has no pair."""
     rng = np.random.default_rng(0)
     pair = "{0}q = QuantizeLinear ({0}, {1}, {2}) {0}d = DequantizeLinear ({0}q, {1}, {2})\n"
     body = "".join(
@@ -188,8 +188,10 @@ def exact_shortcut():
     body += pair.format("x", "step", "even")
     body += "a = Conv <strides = [2, 2]> (xd, u)" + pair.format("a", "step", "even")
     body += "c = Conv <pads = [1, 1, 1, 1]> (ad, v)"
-    body += "s = Conv <strides = [2, 2]> (xd, w, b)" + pair.format("s", "step", "odd")
-    body += "sum = Add (c, sd)" + pair.format("sum", "step", "odd") + "y = Conv (sumd, copy)"
+    body += "s = Conv <strides = [2, 2]> (xd, w, b)"
+    body += "" if summed else pair.format("s", "step", "odd")
+    body += f"sum = Add (c, {'s' if summed else 'sd'})"
+    body += pair.format("sum", "step", "odd") + "y = Conv (sumd, copy)"
     shapes = {"uq": (48, 32, 1, 1), "vq": (48, 48, 3, 3), "wq": (48, 32, 1, 1)}
     return build(
         body,

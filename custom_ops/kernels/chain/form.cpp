@@ -77,11 +77,12 @@ std::vector<Pattern> patterns_of(DataType type) {
   const Features plain =
       bytes ? kQuantizedEpilogue | kDepth
             : operands | kCommonEpilogue | Features{kInputRange, kResidual, kResidualRange, kDepth};
-  const StepPattern shortcut = {operands | Features{kStride, kBias}, {.stored = false}};
+  const StepPattern shortcut = {operands | Features{kStride, kBias, kRawSums}, {.stored = false}};
   // With an activation before the addition, the two float sums would no longer be one.
   const Features joined =
-      bytes ? plain : operands | Features{kInputRange,       kBias,       kResidual, kActivation2,
-                                          kUncommonEpilogue, kOutputRange};
+      bytes ? plain | kRawSums
+            : operands | Features{kInputRange,       kBias,       kResidual, kActivation2,
+                                  kUncommonEpilogue, kOutputRange};
   std::vector<Pattern> starts = {{}}, patterns;
   for (const bool stored : {false, true})
     starts.push_back({{plain | kPlanarWindow, {.stored = stored}}});
@@ -120,8 +121,8 @@ std::optional<Form> form_of(const Block& block, std::span<const Widths> compiled
   p.tail.first_factors = p.body.first_factors + p.body.pieces;
   if (form.tail) p.tail = layer_of(form.tail->step, true, p.body);
   p.shortcut.first_factors = p.tail.first_factors + p.tail.pieces;
-  if (const Step* side = shortcut_of(links[body].block); side && side->layer.types.is_quantized()) {
-    p.shortcut = layer_of(*side, false, p.tail);
+  if (rounds_shortcut(links[body].block)) {
+    p.shortcut = layer_of(*shortcut_of(links[body].block), false, p.tail);
     p.shortcut_pieces = form.body.far.front().pieces();
   }
 
@@ -155,8 +156,8 @@ std::string name_of(const char* family, DataType type, int rows, Widths widths, 
 
 double epilogue_work(const Form& form, const SumTerms& terms, const Pricing& price) {
   const Layers& p = form.layers;
-  double work = 0;
-  for (const Layer* layer : {&p.head, &p.body, &p.tail, &p.shortcut})
+  double work = p.shortcut.pieces * kPiece * price[terms.shortcut];
+  for (const Layer* layer : {&p.head, &p.body, &p.tail})
     work += layer->pieces * kPiece *
             (1 + price[terms.curved] * !layer->out.activations[0].is_clamp() +
              price[terms.residual] * layer->loads + price[terms.stored] * layer->stored);

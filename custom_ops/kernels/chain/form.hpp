@@ -26,7 +26,7 @@ struct Terms {
 Terms terms_of(const Step& step, int64_t begin, int64_t end);
 
 struct Role {
-  Step step;  // a float shortcut is no residual here, but further terms
+  Step step;  // from whole_sum()
   bool stored;
   std::optional<Terms> near;
   std::vector<Terms> far;
@@ -66,7 +66,7 @@ std::string name_of(const char* family, DataType type, int rows, Widths widths, 
 
 // What the epilogues do for each pixel, in units of one plain sum's work.
 struct SumTerms {
-  cost::Term curved, residual, stored;
+  cost::Term curved, residual, stored, shortcut;  // the last where that is a sum of its own
 };
 double epilogue_work(const Form& form, const SumTerms& terms, const Pricing& price);
 

@@ -41,7 +41,7 @@ struct Layer {
 // shared memory for all its filters.
 struct Layers {
   Layer head, body, tail;
-  Layer shortcut;                    // the body's, in int8, where it is a sum of its own
+  Layer shortcut;                    // the body's, where it is a sum of its own
   int held_pieces, shortcut_pieces;  // the latter are the first of the former
   int far_tail_pieces;
   int constant_weights;

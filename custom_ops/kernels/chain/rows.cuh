@@ -96,22 +96,23 @@ template <class T, Repertoire kKnows = knows::kAll> struct Rows {
     sums.start(0, kColumns, kBytes ? nullptr : biases);
   }
 
+  template <bool kStraight = false>
   __device__ __forceinline__ void finish(Piece<T>& sums, const Layer& layer, int piece,
                                          Runs& runs) const {
     if constexpr (kBytes) {
       await_copies<0>(layer.loads);
       sums.pixels[0] = pixels[0], sums.pixels[1] = pixels[1];
       sums.first_filter = filter_of(piece, 0), sums.end_filter = layer.out.filters;
-      quantized::finish<true, kKnows>(sums, layer.out, layer.bytes, factors_of(layer, piece),
-                                      own_slots(), [&](const auto& results) {
-                                        if (results.has(ByteStage::kHalves))
-                                          results.store_halves(layer.out);
+      quantized::finish<kStraight, kKnows>(sums, layer.out, layer.bytes, factors_of(layer, piece),
+                                           own_slots(), [&](const auto& results) {
+                                             if (results.has(ByteStage::kHalves))
+                                               results.store_halves(layer.out);
 #pragma unroll
-                                        for (int row = 0; row < 2; ++row) {
-                                          const auto [w] = results.bytes_of(row);
-                                          runs[row] = {w[0], w[1], w[2], w[3]};
-                                        }
-                                      });
+                                             for (int row = 0; row < 2; ++row) {
+                                               const auto [w] = results.bytes_of(row);
+                                               runs[row] = {w[0], w[1], w[2], w[3]};
+                                             }
+                                           });
     } else {
       typename Piece<T>::Words words;
       const auto* const residual = own_slots();
@@ -229,7 +230,7 @@ template <class T, Repertoire kKnows = knows::kAll> struct Rows {
       engine.finish(sums.sums, tail.sums, operands);
       if (!exists) break;
       Runs runs;
-      finish(sums, p.body, piece, runs);
+      finish<true>(sums, p.body, piece, runs);  // most of the sums are the body's
       if (p.body.passes_on(piece))
         turn(piece, runs, operands);
       else

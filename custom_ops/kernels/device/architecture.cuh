@@ -14,12 +14,6 @@ inline constexpr bool kTuring = true;
 inline constexpr bool kTuring = false;
 #endif
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 900
-inline constexpr bool kMayBeHopper = false;
-#else
-inline constexpr bool kMayBeHopper = true;
-#endif
-
 // Whether tensors may have the type, and whether tensor cores multiply it, float as TF32.
 template <class T> constexpr bool kHasType = !kTuring || !std::is_same_v<T, __nv_bfloat16>;
 template <class T>

@@ -250,12 +250,9 @@ template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Acc
   // The same for an aligned output, through the common epilogue where that serves.
   template <int kBatch, bool kSnakes, Repertoire kKnows>
   __device__ __forceinline__ void store_aligned(const OutputStage& stage, const Run* prefetched) {
-    if constexpr (kKnows & knows::kRare)
-      choose_epilogue<true>(
-          stage, [&] { store_common(stage, prefetched); },
-          [&] { store<kBatch, kSnakes>(stage, prefetched); });
-    else
-      store_common<kKnows>(stage, prefetched);
+    choose_epilogue<true, kKnows>(
+        stage, [&] { store_common<kKnows>(stage, prefetched); },
+        [&] { store<kBatch, kSnakes>(stage, prefetched); });
   }
 
  private:

@@ -146,14 +146,13 @@ __device__ __forceinline__ void finish_runs(const OutputStage& out, float (&valu
 }
 
 // Applies the general epilogue, or with kCommon the common one, and stores the results.
-template <class T, int kRun, bool kCommon = false, Repertoire kKnows = knows::kAll, int N,
-          class EachPixel>
+template <class T, int kRun, bool kCommon = false, int N, class EachPixel>
 __device__ __forceinline__ void store_runs(const OutputStage& out, float (&values)[N], int filter,
                                            EachPixel each_pixel) {
   Vector<T, kRun> results[N / kRun];
   if constexpr (kCommon) {
     uint32_t words[N * sizeof(T) / 4];
-    common::finish<T, kKnows>(out.common, values, words);
+    common::finish<T>(out.common, values, words);
     memcpy(results, words, sizeof(words));
   } else {
     finish_runs<T, kRun>(out, values, filter, each_pixel);

@@ -7,6 +7,8 @@
 
 #include <type_traits>
 
+#include "core/family.hpp"
+
 namespace onnxfuse {
 
 // Bits. Every version has the clamps that end an epilogue.
@@ -19,6 +21,18 @@ inline constexpr Repertoire kRare = 16;
 inline constexpr Repertoire kCurves = kLeaky | kSilu | kHardSwish;
 inline constexpr Repertoire kAll = kResidual | kCurves | kRare;
 }  // namespace knows
+
+// A portable kernel has its lean versions on Hopper alone. Elsewhere they are compiled empty, and
+// its launch must ask for the whole.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != 900
+template <Repertoire kKnows> constexpr bool kHasVersion = kKnows == knows::kAll;
+#else
+template <Repertoire kKnows> constexpr bool kHasVersion = true;
+#endif
+
+inline Repertoire portable_needs(Repertoire needed, const Device& device) {
+  return family_of(device) == Family::kSm90 ? needed : knows::kAll;
+}
 
 // Finds a kernel's leanest version that has what a launch needs.
 template <class Params> using Versions = void (*(*)(Repertoire needed))(Params);

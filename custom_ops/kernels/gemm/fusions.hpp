@@ -16,19 +16,22 @@ inline const Step* norm_of(const Block& block) {
   return block.makes_norm() ? &block.steps.back() : nullptr;
 }
 
-// The main step as the kernel sees it: a shortcut is further terms of the sum, and no residual.
-// An 8-bit one is rounded to bytes first, and so remains a residual.
+// An 8-bit shortcut with scales of its own is rounded to bytes first, and so remains a residual.
+inline bool rounds_shortcut(const Block& block) {
+  return shortcut_of(block) && shortcut_of(block)->layer.types.output == DataType::kUInt8;
+}
+
+// The main step as the kernel sees it: any other shortcut is further terms of the sum.
 inline ConvProblem whole_sum(const Block& block) {
   ConvProblem problem = block.layer();
-  if (shortcut_of(block) && !problem.types.is_quantized())
-    problem.epilogue.residual = Residual::kNone;
+  if (shortcut_of(block) && !rounds_shortcut(block)) problem.epilogue.residual = Residual::kNone;
   return problem;
 }
 
 inline Pattern with_quantized_shortcut() {
   using enum Feature;
-  return {{{kInt8, kVariableWeights, kBias, kStride}, {.stored = false}},
-          {kQuantizedEpilogue | kPlanarWindow, {.residual = 1}}};
+  return {{{kInt8, kRawSums, kVariableWeights, kBias, kStride}, {.stored = false}},
+          {kQuantizedEpilogue | kRawSums | kPlanarWindow, {.residual = 1}}};
 }
 
 // A prologue in registers takes either a gate, or a scale and shift with a clamp.

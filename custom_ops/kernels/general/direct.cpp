@@ -28,7 +28,7 @@ void add_kernels(KernelTable& table) {
       kGeneralEpilogue | kEveryStore |
       Features{kInputRange, kInputNorm, kInputSnake,      kSnake,     kTransposed,
                kGroups,     kDepth,     kVariableWeights, kUnaligned, kHuge};
-  const Features quantized = kQuantizedLayer | Features{kUnaligned, kHuge};
+  const Features quantized = kQuantizedLayer | Features{kRawSums, kUnaligned, kHuge};
   table.add({"direct", {}, {{{features}}, {{quantized}}}}, Variant{},
             KernelFunctions{schedule, estimate, run});
 }

@@ -15,8 +15,7 @@ __global__ void conv(const __grid_constant__ ConvProblem problem,
   const int64_t count = problem.output_pixels() * problem.filters;
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < count;
        i += int64_t{gridDim.x} * kThreads)
-    if (const int64_t at = stored_position(problem, i); at >= 0)
-      store_element<T>(problem, buffers, at, output_element<T>(problem, buffers, i));
+    write_element<T>(problem, buffers, i);
 }
 
 }  // namespace

@@ -88,8 +88,8 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   p.out = OutputStage(problem, buffers), p.input = buffers.get(Operand::kX),
   p.weights = buffers.get(Operand::kW);
   p.backwards = !last_launch_went_backwards;
-  const bool has_lean = p.aligned_output && family_of(queue.device) == Family::kSm90;
-  launch(variant.versions(has_lean ? p.out.needs() : knows::kAll),
+  launch(variant.versions(p.aligned_output ? portable_needs(p.out.needs(), queue.device)
+                                           : knows::kAll),
          {dim3(plan.blocks), dim3(kThreads), plan.shared_bytes, 1, p.backwards != 0, true},
          queue.device, queue.stream, p);
 }

@@ -214,7 +214,7 @@ template <class T, int kTilesM> struct ThreadBlock {
         runs.load_residuals(p.out);
         runs.store(p.out, [&](int run, int i) { return values[run * kRun + i]; });
       } else {
-        store_runs<T, kRun, kCommon, kKnows>(p.out, values, filter, [&](auto visit) {
+        store_runs<T, kRun, kCommon>(p.out, values, filter, [&](auto visit) {
 #pragma unroll
           for (int i = 0; i < kAtOnce; ++i)
             if (pixels[i] >= 0) visit(i, pixels[i] + tap_pixel);
@@ -227,7 +227,7 @@ template <class T, int kTilesM> struct ThreadBlock {
 template <class T, int kTilesM, Repertoire kKnows>
 __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kRows)) void conv(
     const __grid_constant__ Params p) {
-  if constexpr (!kMultiplies<T> || (kKnows != knows::kAll && !kMayBeHopper)) return absent();
+  if constexpr (!kMultiplies<T> || !kHasVersion<kKnows>) return absent();
   extern __shared__ __align__(1024) char memory[];
   constexpr int kUnit = ThreadBlock<T, kTilesM>::kUnit;
   release_next_kernel();
@@ -252,13 +252,11 @@ __global__ __launch_bounds__(kThreads, blocks_per_sm(ThreadBlock<T, kTilesM>::kR
       block.template multiply<4>(rows);
     __syncthreads();
     if (tile + p.tile_step < p.tiles) block.copy_input(tile + p.tile_step);
-    if constexpr (!(kKnows & knows::kRare))
-      block.template store<kUnit, 2, true, kKnows>();
-    else if (!p.aligned_output)
+    if (kKnows & knows::kRare && !p.aligned_output)
       block.template store<1, 4, false>();
     else
-      choose_epilogue<ThreadBlock<T, kTilesM>::kAddsResidual>(
-          p.out, [&] { block.template store<kUnit, 2, true>(); },
+      choose_epilogue<ThreadBlock<T, kTilesM>::kAddsResidual, kKnows>(
+          p.out, [&] { block.template store<kUnit, 2, true, kKnows>(); },
           [&] { block.template store<kUnit, 1, false>(); });
     __syncwarp();
   }

@@ -274,7 +274,9 @@ void launch_vectors(const ResultStore& step, const Device& device, cudaStream_t 
 template <class T>
 void launch_tiles(const ResultStore& step, const Device& device, cudaStream_t stream) {
   const ConvProblem& p = step.problem;
-  const int64_t area = p.output_area() * p.store.phases();
+  // Where a pixel keeps its place, all count as one sample, so that small ones fill their tiles.
+  const int64_t batch = p.store.channels_first || p.store.phases() > 1 ? p.batch : 1;
+  const int64_t area = p.output_pixels() / batch * p.store.phases();
   const int64_t across = ceil_div<int64_t>(p.stored_channels(), kMostChannels);
   const int64_t channels = ceil_div(p.stored_channels(), across);
   const int64_t pixels = std::min<int64_t>(kMaxThreads / channels * kEach / 32 * 32, kMostPixels);
@@ -290,10 +292,9 @@ void launch_tiles(const ResultStore& step, const Device& device, cudaStream_t st
                 int(p.stored_pitch()),
                 p.store.channels_first,
                 !last_launch_went_backwards};
-  launch(
-      p.types.output == DataType::kFloat32 ? store_tiles<T, float> : store_tiles<T, T>,
-      {.grid = unsigned(p.batch * down * across), .block = kMaxThreads, .backwards = a.backwards},
-      device, stream, a);
+  launch(p.types.output == DataType::kFloat32 ? store_tiles<T, float> : store_tiles<T, T>,
+         {.grid = unsigned(batch * down * across), .block = kMaxThreads, .backwards = a.backwards},
+         device, stream, a);
 }
 
 }  // namespace storing

@@ -126,8 +126,8 @@ Names prefixed(const std::string& prefix, Names names) {
                                    {"shortcut_W", Holds::kInt8, Arity::kOptional},
                                    {"shortcut_B", Holds::kInt32, Arity::kOptional},
                                    floats("shortcut_W_scale")};
-  const Names quantized = {"pad_value", "sum_bounds", "activation_bounds", "residual_grid",
-                           "output_grid"};
+  const Names quantized = {"pad_value",     "sum_bounds",  "activation_bounds",
+                           "residual_grid", "output_grid", "shortcut_summed"};
   const Names layer =
       window + output_range + Names{"group", "input_start", "residual_start", "shortcut_strides"};
   return {

@@ -13,7 +13,7 @@
 namespace onnxfuse {
 
 // The latest revision that the library runs.
-inline constexpr int64_t kRevision = 9;
+inline constexpr int64_t kRevision = 10;
 
 // One choice of types for a node.
 struct Signature {

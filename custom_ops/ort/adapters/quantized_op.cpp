@@ -39,6 +39,7 @@ class QuantizedConv final : public Convolution {
         residual_grid_(read_grid(node, "residual_grid")),
         output_grid_(read_grid(node, "output_grid")),
         pad_value_(node.integer("pad_value").value_or(0)),
+        summed_(node.flag("shortcut_summed")),
         constants_(node, {"W", "B", "W_scale", "border_B", "shortcut_W", "shortcut_B",
                           "shortcut_W_scale"}),
         shortcut_(node),
@@ -63,7 +64,7 @@ class QuantizedConv final : public Convolution {
         .constant_weights = constants_.hold(call),
         .epilogue = epilogue_,
         .quantization = {residual_grid_.value_or(Grid{}), output_grid_.value_or(Grid{}), before_,
-                         after_, pad_value_ != 0}};
+                         after_, pad_value_ != 0, summed_}};
     problem.input_gap =
         narrow(x, input_start_, std::min(w.shape.channels(), kMaxAxisLength) * geometry_.groups());
     const Shape shape = geometry_.fit(x.shape, w, problem);
@@ -72,11 +73,17 @@ class QuantizedConv final : public Convolution {
     const Shape table(sizes), row({sizes + 1, 1});
     std::optional<Step> side;
     const auto is_given = [&](const char* name) { return call.has_input(name); };
-    if (std::ranges::any_of(kShortcutInputs, is_given)) {
+    if (summed_ || std::ranges::any_of(kShortcutInputs, is_given)) {
       require(!z, "a shortcut takes the place of Z");
       std::tie(side, z) = shortcut_.bind(call, problem, shape.rank());
       require(z.shape == shape, "the shortcut's result has shape ", z.shape, ", but must be ",
               shape);
+    }
+    if (summed_) {
+      require(!is_given("shortcut_B") && !is_given("shortcut_W_scale") && !residual_grid_,
+              "with shortcut_summed there is no shortcut_B, shortcut_W_scale or residual_grid");
+      z = {};
+    } else if (side) {
       side->buffers[kB] = vector_input(call, "shortcut_B", DataType::kInt32, row);
       side->buffers[kWScale] = vector_input(call, "shortcut_W_scale", DataType::kFloat32, row);
     }
@@ -116,6 +123,7 @@ class QuantizedConv final : public Convolution {
   Clamp before_, after_;
   std::optional<Grid> residual_grid_, output_grid_;
   int64_t pad_value_;
+  bool summed_;
   ConstantInputs constants_;
   Shortcut shortcut_;
   std::optional<int64_t> input_start_, residual_start_;

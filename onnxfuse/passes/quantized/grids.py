@@ -62,7 +62,7 @@ def stored_grids(
     graph: Graph, own: Mapping[Tensor, Grid], layers: Iterable[Layer]
 ) -> dict[Tensor, Grid]:
     """For each tensor whose bytes some layer reads, if only after it has been moved or clamped."""
-    operands = {t for layer in layers for t in (layer.conv.inputs[0], layer.residual) if t}
+    operands = {tensor for layer in layers for tensor in layer.operands}
     stored: dict[Tensor, Grid] = {}
     for tensor in reversed([*graph.inputs, *(y for node in graph.nodes for y in node.outputs)]):
         wishes: list[Grid | None] = [None] * tensor.is_output

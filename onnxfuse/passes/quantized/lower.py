@@ -80,8 +80,14 @@ class _Writer:
         graph, conv, y = self._graph, layer.conv, layer.output
         assert isinstance(y, Variable)
         x, grid = self._bytes(conv.inputs[0])
-        constants = constants_of(conv, layer.affine, grid)
-        attrs = conv.attrs | {"group": constants.group}
+        attrs, side_x, side = dict(conv.attrs), None, None
+        if layer.shortcut:
+            side_x, side_grid = self._bytes(layer.shortcut.conv.inputs[0])
+            side = layer.shortcut.product(side_grid)
+            attrs |= {"shortcut_strides": side.conv.attrs["strides"], "shortcut_summed": 1}
+            graph.context.report.blocks["convolution with its projection shortcut"] += 1
+        constants = constants_of(layer.product(grid), side)
+        attrs["group"] = constants.group
         if constants.border_bias is not None:
             attrs["pad_value"] = grid.zero
         z = None
@@ -96,16 +102,16 @@ class _Writer:
 
         inputs = [x, constant("weight", constants.weight), constant("bias", constants.bias), z]
         inputs += [constant("scale", constants.scale), constant("borders", constants.border_bias)]
-        result = y
+        inputs += [None, None if stored else self._float16()]
+        inputs += [side_x, constant("shortcut_weight", constants.shortcut_weight)]
         if stored is not None:
             result = self._variable(y, onnx.TensorProto.UINT8)
         else:
-            inputs += [None, self._float16()]
             result = y if padded(_channels(y)) == _channels(y) else self._variable(y, y.dtype)
         node = graph.add(schema.QUANTIZED_CONV, inputs, [result], attrs, [conv, *layer.nodes])
         node.pattern = ("QuantizedConv", *layer.pattern)
         y.in_region = True
-        graph.context.report.quantized_convs += 1
+        graph.context.report.quantized_convs += 1 + bool(side)
         if stored is not None:
             self._store(y, result, stored)
         elif result is not y:

@@ -32,6 +32,35 @@ class Constants:
     group: int
     #: Only where padding stands for a zero point other than 0.
     border_bias: Array | None
+    shortcut_weight: Array | None
+
+
+@dataclass(frozen=True)
+class Product:
+    """A conv of bytes on `grid`, and the scale and shift that follow it."""
+
+    conv: Node
+    affine: Affine
+    grid: Grid
+
+    @property
+    def unit(self) -> Array:
+        """What 1 in each filter's integer sum is worth."""
+        assert self.conv.weight_steps is not None
+        return self.conv.weight_steps * self.grid.scale * self.affine.scale
+
+    @property
+    def bias(self) -> Array:
+        given = self.conv.constant(Input.B)
+        own = 0 if given is None else given.astype(np.float64)
+        return np.asarray(own * self.affine.scale + self.affine.shift)
+
+    def weights(self, unit: Array) -> Array:
+        """Whole numbers, for a sum in which 1 is worth that."""
+        values = self.conv.constant(Input.W)
+        assert values is not None
+        steps = unit / (self.grid.scale * self.affine.scale)
+        return np.asarray(np.rint(values / steps.reshape(-1, *[1] * (values.ndim - 1))))
 
 
 def padded(channels: int) -> int:
@@ -69,26 +98,22 @@ def groups_to_merge(conv: Node) -> int | None:
     return count if count == 1 or count * channels <= _WIDEST_MERGED_GROUP else None
 
 
-def constants_of(conv: Node, affine: Affine, grid: Grid) -> Constants:
-    """For an input on `grid`, and with the scale and shift that follow the conv."""
-    values, given, steps = conv.constant(Input.W), conv.constant(Input.B), conv.weight_steps
-    assert values is not None
-    assert steps is not None
-    scale = steps * grid.scale * affine.scale
-    bias = (
-        (0 if given is None else given.astype(np.float64)) * affine.scale + affine.shift
-    ) / scale
+def constants_of(main: Product, shortcut: Product | None = None) -> Constants:
+    conv, bias = main.conv, main.bias + (shortcut.bias if shortcut else 0)
     # A dead filter's steps are so small that its bias would not fit. Its weights lose nothing.
-    coarser = np.maximum(np.abs(bias) / _LARGEST_BIAS, 1)
-    by_filter = (steps * coarser).reshape(-1, *[1] * (values.ndim - 1))
-    weight = np.rint(values / by_filter).astype(np.int8)
-    taps = weight.sum(-1, dtype=np.int64) * grid.zero
-    starts = np.rint(bias / coarser).astype(np.int64) - taps.reshape(len(taps), -1).sum(1)
-    has_borders = grid.zero and any(conv.attrs["pads"])
+    unit = main.unit * np.maximum(np.abs(bias / main.unit) / _LARGEST_BIAS, 1)
+    weight = main.weights(unit).astype(np.int8)
+    taps = weight.sum(-1, dtype=np.int64) * main.grid.zero
+    starts = np.rint(bias / unit).astype(np.int64) - taps.reshape(len(taps), -1).sum(1)
+    has_borders = main.grid.zero and any(conv.attrs["pads"])
     border_bias = _widened(_in_padding(taps), np.int32) if has_borders else None
+    side = None
+    if shortcut:
+        side = _regrouped(shortcut.conv, shortcut.weights(unit).astype(np.int8))[0]
+        starts -= side[: len(starts)].sum((1, 2, 3), dtype=np.int64) * shortcut.grid.zero
     weight, group = _regrouped(conv, weight)
-    scales = _widened(scale * coarser, np.float32)
-    return Constants(weight, _widened(starts, np.int32), scales, group, border_bias)
+    starts, scales = _widened(starts, np.int32), _widened(unit, np.float32)
+    return Constants(weight, starts, scales, group, border_bias, side)
 
 
 def _widened(vectors: Array, dtype: type) -> Array:

@@ -5,6 +5,7 @@ must. A block that no kernel takes would gain nothing, and would keep its layers
 fusions. tests/native/test_block_lists.py holds these rules to what the kernels declare.
 """
 
+from onnxfuse.analysis.convs import takes_byte_shortcut
 from onnxfuse.analysis.features import weight_shape
 from onnxfuse.ir.graph import BFLOAT16, FLOAT16, Node
 
@@ -38,10 +39,7 @@ def takes_shortcut(conv: Node, projection: Node) -> bool:
 
 
 def takes_quantized_shortcut(conv: Node) -> bool:
-    """Either family's 8-bit GEMM, on dense 2-D convolutions, with tiles of 64 filters or more."""
-    filters, *kernel, channels = weight_shape(conv)
-    is_dense = (len(kernel), conv.attrs["group"]) == (2, 1)
-    return is_dense and min(filters, channels) >= _MIN_SHORTCUT_CHANNELS
+    return conv.attrs["group"] == 1 and takes_byte_shortcut(weight_shape(conv))
 
 
 def takes_depthwise(conv: Node) -> bool:

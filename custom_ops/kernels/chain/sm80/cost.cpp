@@ -19,7 +19,7 @@ const Term kStep = model("step", 20);
 const Term kSum = model("sum", 0.05);
 // What an epilogue's parts add, in plain sums.
 const chain::SumTerms kSumTerms{model("curved_sum", 0.4), model("residual_sum", 0.4),
-                                model("stored_sum", 0.4)};
+                                model("stored_sum", 0.4), model("shortcut_sum", 1)};
 // The clocks of one warp by itself.
 const Term kWarpByte = model("warp_byte", 0.02);
 const Term kWarpHeadStep = model("warp_head_step", 150);

@@ -24,9 +24,7 @@ const Term kSum = model("sum", 5);
 const Term kBusySum = model("busy_sum", 2.5);
 // What an epilogue's parts add, in plain sums.
 const chain::SumTerms kSumTerms{model("curved_sum", 0.4), model("residual_sum", 0.4),
-                                model("stored_sum", 0.4)};
-// A factor on a shortcut's sums, whose epilogue is shorter than a link's.
-const Term kShortcutSum = model("shortcut_sum", 0.6);
+                                model("stored_sum", 0.4), model("shortcut_sum", 0.6)};
 // The way through one warpgroup, in clocks.
 const Term kStepIssue = model("step_issue", 100);
 const Term kWeightLatency = model("weight_latency", 900);
@@ -122,8 +120,7 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double waits =
       overlapped(!plan.resident_weights * price[kWeightLatency] * steps / (plan.weight_stages - 1),
                  price[kInputLatency] * (plan.copies + far_pieces) / plan.input_stages);
-  const double sums = epilogue_work(form, kSumTerms, price) +
-                      (price[kShortcutSum] - 1) * layers.shortcut.pieces * kPiece;
+  const double sums = epilogue_work(form, kSumTerms, price);
   const double way =
       overlapped(issue, waits) + price[kSum] * sums + price[kTileLatency] +
       form.head.has_value() * price[kHeadLatency] +

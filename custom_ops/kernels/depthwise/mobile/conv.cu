@@ -9,7 +9,7 @@ template <class T, int kSize, int kStride, int kRows, Repertoire kKnows>
 __global__ __launch_bounds__(32 * warps_per_sm(kSize, kStride, kRows, kHasClusters),
                              1) void block(const __grid_constant__ Params p) {
   if constexpr (!kMultiplies<T> || (kTuring && needs_async_copy(kStride, kRows))) return absent();
-  if constexpr (kKnows != knows::kAll && !kMayBeHopper) return absent();
+  if constexpr (!kHasVersion<kKnows>) return absent();
   using Chunk = Chunk<T, kSize, kStride, kRows, kKnows>;
   // A tall tile has no registers to keep the projection's pixels during the chunks.
   constexpr bool kPreparesEarly = kRows == 1;

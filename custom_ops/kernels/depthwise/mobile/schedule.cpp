@@ -163,7 +163,7 @@ void run(const Variant& variant, Schedule& plan, const Block& block, const Queue
   p.strips.backwards = !last_launch_went_backwards;
   const Repertoire needed =
       p.out.needs() | p.filter.epilogue.needs() | (p.products ? p.expand.epilogue.needs() : 0);
-  launch(variant.versions(family_of(queue.device) == Family::kSm90 ? needed : knows::kAll),
+  launch(variant.versions(portable_needs(needed, queue.device)),
          {dim3(plan.blocks), dim3(32 * plan.warps), plan.shared_bytes, variant.split,
           p.strips.backwards != 0, true},
          queue.device, queue.stream, p);

@@ -18,7 +18,7 @@ template <class S> __device__ __forceinline__ auto* residual_slots(const Params&
          S::warp() * (S::kSums / Sums::kRun * 32) + S::lane();
 }
 
-// An 8-bit shortcut has its own scales, so it is a sum of its own, which becomes the residual.
+// An 8-bit shortcut with its own scales is a sum of its own, which becomes the residual.
 template <class S> __device__ __forceinline__ void run_shortcut(const Params& p) {
   const Place place(p, opaque(int(blockIdx.x)), S::kRows, S::kColumns, false);
   ShortcutFeed<S> feed(p, place, 0);
@@ -47,7 +47,7 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
       int(kFeed), std::tuple<GatherFeed<S>, HaloFeed<S>, PointwiseFeed<S>, PrologueFeed<S>>>;
   release_next_kernel();
   constexpr bool kKeeps = keeps_shortcuts(kFeed, S::kWarpColumns, sizeof(T));
-  const bool keeps = kKeeps && p.sources[1].steps;
+  const bool keeps = kKeeps && p.sources[1].steps && p.residual_read == ResidualRead::kEarly;
   if constexpr (kKeeps)
     if (keeps) run_shortcut<S>(p);
   const bool transposed = kFeed == Feed::kGather && p.transposed, leads = threadIdx.y == 0;
@@ -55,9 +55,10 @@ __global__ __launch_bounds__(most_threads(kFeed, S::kSums, kTuring),
   const Place place(p, blockIdx.x, S::kRows, S::kColumns, transposed);
   const uint32_t memory = threadIdx.y * p.team_bytes;
   Feeder feed(p, place, memory);
-  const int steps = kKeeps                       ? p.sources[0].steps
-                    : transposed && p.skips_taps ? ceil_div(place.length(p.sources[0]), S::kUnits)
-                                                 : p.steps;
+  const int steps = keeps ? p.sources[0].steps
+                    : !kKeeps && transposed && p.skips_taps
+                        ? ceil_div(place.length(p.sources[0]), S::kUnits)
+                        : p.steps;
   const Mainloop<S, Feeder> mainloop{p, feed, memory + p.input_ring_bytes, steps};
   wait_for_inputs();
   mainloop.fill();

@@ -72,10 +72,10 @@ double estimate(const Variant& variant, const Schedule& plan, const Block& block
   const double step =
       overlapped(issued, (read + copied) * price[kReadByte] + staged * copied * price[kStagedByte],
                  copied * price[kCopiedByte]);
-  const Epilogue& epilogue = block.layer().epilogue;
+  const Epilogue epilogue = whole_sum(block).epilogue;
   const double byte_sum = price[kResidualSum] * (epilogue.residual != Residual::kNone) +
                           price[kCurvedSum] * !epilogue.first.is_clamp() +
-                          price[kStoredSum] * (shortcut_of(block) != nullptr);
+                          price[kStoredSum] * rounds_shortcut(block);
   const double work = variant.teams * (steps * step + warps * window * price[kWindowStart]) +
                       area * (price[kStoredSum] + block.makes_norm() * price[kMomentSum] +
                               block.layer().types.is_quantized() * byte_sum);

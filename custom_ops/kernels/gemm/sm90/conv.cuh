@@ -100,7 +100,8 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
                 share.begin * 64, p.group_channels, threadIdx.x, p.warpgroups * 128);
     cutlass::arch::NamedBarrier::sync(p.warpgroups * 128, 0);
   }
-  const bool keeps_shortcut = kBytes && Sums::kRun == 16 && p.main_copies < p.copies;
+  const bool has_leading = kBytes && Sums::kRun == 16 && p.leading_copies;
+  const bool keeps_shortcut = has_leading && p.prefetches_residual;
   using Factors = quantized::SharedFactors<Sums>;
   const Factors factors{reinterpret_cast<uint4*>(shared.affine) + warp * 2 * Factors::kQuads};
   const Factors side_factors{factors.table + p.warpgroups * 8 * Factors::kQuads};
@@ -136,9 +137,9 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
     const auto pass_turn = [&] {
       if (alternates) mainloop.pass_turn(consumer);
     };
-    if (keeps_shortcut) {
-      if constexpr (kBytes) {
-        mainloop.multiply_shortcut(accumulator.sums);
+    if constexpr (kBytes) {
+      if (has_leading) mainloop.multiply_leading(accumulator.sums);
+      if (keeps_shortcut) {
         await_copies<0>(), __syncwarp();
         quantized::keep_shortcut(accumulator, p.side_bytes, side_factors, slots);
       }
@@ -207,10 +208,10 @@ void add_tile(KernelTable& table) {
     // A layer with a prologue seldom has a curve, and in bytes any curve is rare.
     constexpr Repertoire kCurves =
         knows::kResidual | (kPrologue || sizeof(T) == 1 ? 0 : knows::kCurves);
-    return leanest < std::is_same_v<T, __half> || sizeof(T) == 1, knows::kResidual,
-           kCurves > (needed, [](auto known) {
-             return conv<T, kRows / 64, kColumns, kPrologue, decltype(known)::value>;
-           });
+    constexpr bool kHasLean = std::is_same_v<T, __half> || sizeof(T) == 1;
+    return leanest<kHasLean, knows::kResidual, kCurves>(needed, [](auto known) {
+      return conv<T, kRows / 64, kColumns, kPrologue, decltype(known)::value>;
+    });
   };
   add_variants(table, {kDataTypeOf<T>, kRows, kColumns, kPrologue, versions});
 }
@@ -223,6 +224,11 @@ template <class T> void add_tiles(KernelTable& table) {
   add_tile<T, 128, 32>(table);
   add_tile<T, 128, 64>(table);
   add_tile<T, 128, 128>(table);
+  if constexpr (std::is_same_v<T, __half>) {
+    add_tile<T, 64, 96>(table);
+    add_tile<T, 64, 192>(table);
+    add_tile<T, 128, 96>(table);
+  }
   if constexpr (sizeof(T) == 2) {
     add_tile<T, 64, 32, true>(table);
     add_tile<T, 64, 64, true>(table);

@@ -37,7 +37,7 @@ const Term kCurvedSum = model("curved_sum", 3.2);
 const Term kGeluSum = model("gelu_sum", 6);
 const Term kResidualSum = model("residual_sum", 5.3);
 const Term kGeneralSum = model("general_sum", 25.4);
-const Term kShortcutSum = model("shortcut_sum", 10);  // in int8
+const Term kShortcutSum = model("shortcut_sum", 10);  // where it is rounded to bytes
 // The chain through one warpgroup, in clocks.
 const Term kInputLatency = model("input_latency", 830);
 const Term kHaloLatency = model("halo_latency", 830);
@@ -150,11 +150,12 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
       variant.prologue * work.copies * price[problem.prologue.gate ? kGateCopy : kAffineCopy];
   const Epilogue& epilogue = problem.epilogue;
   work.epilogue =
-      variant.sums() * (price[kSum] + price[kCurvedSum] * !epilogue.first.is_clamp() +
-                        price[kGeluSum] * (epilogue.first.kind == ActivationKind::kGelu) +
-                        price[kResidualSum] * (epilogue.residual != Residual::kNone) +
-                        price[kGeneralSum] * !epilogue.is_common() +
-                        price[kShortcutSum] * (shortcut && problem.types.is_quantized()));
+      variant.sums() *
+      (price[kSum] + price[kCurvedSum] * !epilogue.first.is_clamp() +
+       price[kGeluSum] * (epilogue.first.kind == ActivationKind::kGelu) +
+       price[kResidualSum] * (epilogue.residual != Residual::kNone) +
+       price[kGeneralSum] * !epilogue.is_common() +
+       price[kShortcutSum] * (shortcut && shortcut->layer.types.output == DataType::kUInt8));
   return work;
 }
 

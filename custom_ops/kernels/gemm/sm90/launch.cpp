@@ -138,6 +138,10 @@ Params make_params(const Variant& variant, const Schedule& plan, const Block& bl
   if (const Step* shortcut = shortcut_of(block)) {
     p.prefetches[1] = prefetch_of(plan, *shortcut);
     p.side_bytes = ByteStage(shortcut->layer, shortcut->buffers);
+    if (rounds_shortcut(block) || (size == 1 && variant.halo))
+      p.leading_copies = plan.shortcut_copies;
+    else if (size == 1 && plan.row_bytes == 128)
+      p.last_chunk += plan.shortcut_copies;
   }
 
   set_prologue(block.main(), p);

@@ -35,11 +35,15 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
     input.skip(p.input_skip, p.input_stages), weight.skip(p.weight_skip, p.weight_stages);
   }
 
+  __device__ __forceinline__ int main_copies() const {
+    return sizeof(T) == 1 ? p.copies - p.leading_copies : p.main_copies;
+  }
+
   // Both operands come from shared memory. Calls `issued` once the last product is under way.
   template <class Issued> __device__ __forceinline__ void multiply(Sums& sums, Issued issued) {
     pin_registers(sums);
-    const int whole_end = min(share.end, p.last_products < 4 ? p.last_chunk : p.main_copies);
-    const int main_end = min(share.end, p.main_copies);
+    const int whole_end = min(share.end, p.last_products < 4 ? p.last_chunk : main_copies());
+    const int main_end = min(share.end, main_copies());
     int copy = share.begin;
     const auto last_chunk = [&]<bool kHalo>() {
       if (p.last_products == 1) multiply_copies<1, kHalo>(sums, copy, main_end);
@@ -58,8 +62,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
     drain(sums);
   }
 
-  // An 8-bit shortcut has its own scales, so it is a sum of its own, and comes first.
-  __device__ __forceinline__ void multiply_shortcut(Sums& sums) {
+  __device__ __forceinline__ void multiply_leading(Sums& sums) {
     pin_registers(sums);
     int copy = p.main_copies;
     if (p.row_bytes == 64) multiply_copies<2, false>(sums, copy, p.copies);
@@ -74,7 +77,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
     pin_registers(sums);
     const uint32_t inputs =
         (cute::cast_smem_ptr_to_uint(shared.inputs) + row_offset * p.row_bytes) / 16;
-    uint32_t b = weights_at(p.copies - p.main_copies);
+    uint32_t b = weights_at(p.leading_copies);
     int copy = 0;
 #pragma unroll 1
     do {
@@ -97,7 +100,7 @@ template <class T, int kTilesM, int kColumns> struct Mainloop : Consumer {
         if (++column == p.tap_columns) column = 0, a += p.tap_row_step;
       } while (++step < p.steps_per_copy);
       next_input();
-    } while (++copy < p.main_copies);
+    } while (++copy < main_copies());
     issued();
     weight = {};
     drain(sums);

@@ -60,6 +60,9 @@ struct Params : Rings {
 
   ByteStage bytes, side_bytes;
   int resident_products;
+  // In int8 the shortcut's copies come first. These of them have a loop of their own: all if they
+  // are a sum of their own or the others have a halo, and otherwise none.
+  int leading_copies;
 
   Repertoire needs(bool has_prologue) const {
     const bool is_rare = scatters || (has_prologue && !gated && !input_clamp.is_relu());

@@ -178,9 +178,9 @@ std::optional<Schedule> plan_tiles(const Variant& variant, const Block& block) {
     if (plan.gate_rows > kMaxGateRows) return {};
   } else if (variant.prologue) {
     plan.affine_bytes = plan.chunks * 64 * 2 * sizeof(float);
-  } else if (problem.types.is_quantized()) {  // each warp's factors, for each step
-    plan.affine_bytes =
-        block.size() * 4 * variant.warpgroups() * variant.columns * 2 * sizeof(float);
+  } else if (problem.types.is_quantized()) {  // each warp's factors, for each sum
+    plan.affine_bytes = (1 + rounds_shortcut(block)) * 4 * variant.warpgroups() * variant.columns *
+                        2 * sizeof(float);
   }
   plan.input_stage_bytes =
       plan.phases * round_up((plan.copy_rows + plan.gate_rows) * plan.row_bytes, 1024);
