@@ -23,7 +23,7 @@ _EVEN_SHARE = 0.25
 _TYPICAL_ERROR = 0.1
 # Kernels are timed alone, and a small lead there is often lost inside a network. So the choice of
 # the library that measured counts as faster by this much, or by this share if that is more.
-_CREDIT_MICROSECONDS, _CREDIT_SHARE = 0.6, 0.03
+_CREDIT_MICROSECONDS, _CREDIT_SHARE = 0.25, 0.01
 # A launch also takes longer in a network, where its neighbours differ and its weights are cold.
 _NETWORK_MICROSECONDS = 0.35
 # A chain's kernel is long, and in a network it first has to fetch its code: less where it has a

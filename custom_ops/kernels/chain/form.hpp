@@ -39,10 +39,10 @@ struct Form {
 
   // The step whose rows the tiles are cut from.
   const Step& walked() const { return head ? head->step : body.step; }
-  // With the margin that a whole tail's sums start from.
+  // With the margin that a whole tail's sums start from, and those after the last piece.
   int factor_pieces() const {
     return layers.tail.first_factors +
-           std::max(layers.tail.pieces + layers.shortcut.pieces, kMostColumns / kPiece);
+           std::max(layers.tail.pieces + layers.shortcut.pieces + 1, kMostColumns / kPiece);
   }
   // Those of the head's result, and of the body's, that the next layer multiplies.
   int near_body_pieces() const { return passed_on(layers.head); }

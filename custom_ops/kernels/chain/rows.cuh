@@ -52,6 +52,18 @@ template <class T, Repertoire kKnows = knows::kAll> struct Rows {
     if constexpr (kBytes) fetch(p.shortcut);
   }
 
+  // The same warp finishes them, once they have landed.
+  __device__ __forceinline__ void settle_factors(int warp, int warps) const {
+    if constexpr (kBytes) {
+      const auto settle = [&](const Layer& layer) {
+#pragma unroll 1
+        for (int piece = warp; piece < layer.pieces; piece += warps)
+          factors_of(layer, piece).settle(layer.bytes);
+      };
+      settle(p.head), settle(p.body), settle(p.tail), settle(p.shortcut);
+    }
+  }
+
   // Brings whole rows of a residual into L2, from where each piece is then quick to copy.
   __device__ __forceinline__ void prefetch(const Layer& layer) const {
     if (!layer.loads) return;
@@ -91,9 +103,12 @@ template <class T, Repertoire kKnows = knows::kAll> struct Rows {
   template <int kColumns>
   __device__ __forceinline__ void start(Accumulator<T, 1, kColumns>& sums, const Layer& layer,
                                         int piece = 0) const {
-    const uint4* const biases = factors_of(layer, piece).table;
+    uint4* const biases = factors_of(layer, piece).table;
     __builtin_assume(biases != nullptr);
-    sums.start(0, kColumns, kBytes ? nullptr : biases);
+    if constexpr (kBytes)
+      quantized::SharedFactors<Accumulator<T, 1, kColumns>>{biases}.start(sums);
+    else
+      sums.start(0, kColumns, biases);
   }
 
   template <bool kStraight = false>
@@ -125,6 +140,7 @@ template <class T, Repertoire kKnows = knows::kAll> struct Rows {
 
   __device__ __forceinline__ void keep_shortcut(Piece<T>& sums, int piece) const {
     quantized::keep_shortcut(sums, p.shortcut.bytes, factors_of(p.shortcut, piece), own_slots());
+    start(sums, p.body, piece);
   }
 
   __device__ __forceinline__ void store(const Layer& layer, int piece, const Runs& runs) const {
@@ -211,11 +227,13 @@ template <class T, Repertoire kKnows = knows::kAll> struct Rows {
     Accumulator<T, 1, kLast> tail;
     start(tail, p.tail);
     Operands<T> operands = {};
+    const int to_first_sum =
+        kBytes && p.shortcut_pieces ? p.shortcut.first_factors - p.body.first_factors : 0;
 #pragma unroll 1
     for (int piece = 0;; ++piece) {
       const bool exists = piece < p.body.pieces;
       Piece<T> sums;
-      start(sums, p.body, piece);
+      start(sums, p.body, piece + to_first_sum);
       engine.start(sums.sums, tail.sums, operands);
       if (p.body.passes_on(piece - 1)) engine.multiply_operands(tail.sums, operands);
       if constexpr (kBytes) {

@@ -7,6 +7,8 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include <numeric>
+
 #include "kernels/device/copies.cuh"
 #include "kernels/epilogue/general.cuh"
 
@@ -192,7 +194,7 @@ template <class T, int kTilesM, int kColumns, bool kShuffles = false> struct Acc
                                         T (*staging)[kColumns] = nullptr) {
     const bool aligned = !staging;
     constexpr int kWanted = kBatch / (kRows * kRun);
-    constexpr int kGroup = kWanted < 1 ? 1 : kWanted < kChunks ? kWanted : kChunks;  // chunks
+    constexpr int kGroup = kWanted < 1 ? 1 : std::gcd(kWanted, kChunks);  // chunks
     constexpr int kRuns = kGroup * kRows;
     const int groups =
         ceil_div(end_filter - first_filter + int(threadIdx.x % 4) * kRun, kGroup * kChunk);

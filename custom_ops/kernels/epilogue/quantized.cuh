@@ -7,15 +7,21 @@
 
 namespace onnxfuse::quantized {
 
-// The biases and scales of four neighbouring filters.
+// Of four neighbouring filters: what their sums still lack, and what makes steps of them.
 struct Factors {
   Vector<uint32_t, 4> bias;
   Vector<float, 4> scales;
 };
 
+__device__ __forceinline__ Vector<float, 4> scales_at(const ByteStage& stage, const void* from) {
+  auto scales = Vector<float, 4>::load(static_cast<const float*>(from));
+#pragma unroll
+  for (float& scale : scales.words) scale *= stage.of_sums.slope;
+  return scales;
+}
+
 __device__ __forceinline__ Factors factors_at(const ByteStage& stage, int filter) {
-  return {Vector<uint32_t, 4>::load(stage.bias + filter),
-          Vector<float, 4>::load(stage.scales + filter)};
+  return {Vector<uint32_t, 4>::load(stage.bias + filter), scales_at(stage, stage.scales + filter)};
 }
 
 // A tile's factors are a function of a chunk, and of a quad of filters in the thread's run.
@@ -37,29 +43,60 @@ __device__ __forceinline__ void prefetch_factors(const Sums& tile, const ByteSta
     asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const float*>(from) + filter));
 }
 
-// A warp's own copy of them in shared memory, where a load does not queue behind the stores of the
-// tile before. A quad of lanes reads 64 neighbouring bytes.
+// A copy of them in shared memory, where a load does not queue behind the stores of the tile
+// before. The sums start from its biases, and its scales are multiplied once. Each chunk has its
+// biases and then its scales, of which a quad of lanes reads 64 neighbouring bytes.
 template <class Sums> struct SharedFactors {
-  static constexpr int kQuads = Sums::kChunks * Sums::kRun;
-  uint4* table;  // 2 * kQuads
+  static constexpr int kRun = Sums::kRun, kUnits = 2 * Sums::kChunks * kRun;
+  uint4* table;
 
-  // Joins the next group of copies.
-  __device__ __forceinline__ void fetch(const ByteStage& stage, int begin, int end) const {
-#pragma unroll
-    for (int first = 0; first < 2 * kQuads; first += 32) {
-      const unsigned unit = first + threadIdx.x % 32, own = unit % kQuads;
+  // Joins a warp's next group of copies.
+  __device__ __forceinline__ void fetch(const ByteStage& stage, int begin, int end,
+                                        bool biased = true) const {
+    each_unit([&](unsigned unit, bool is_scale) {
       const int filter =
-          begin + own / Sums::kRun * Sums::kChunk + own % 4 * Sums::kRun + own % Sums::kRun / 4 * 4;
-      const void* const from = unit < kQuads ? (const void*)stage.bias : stage.scales;
-      if (kQuads >= 16 || unit < 2 * kQuads)
-        copy_or_clear_common(table + unit, static_cast<const float*>(from) + filter, filter < end);
+          begin + unit / (2 * kRun) * Sums::kChunk + unit % 4 * kRun + unit % kRun / 4 * 4;
+      const void* const from = is_scale ? (const void*)stage.scales : stage.bias;
+      copy_or_clear_common(table + unit, static_cast<const float*>(from) + filter,
+                           filter < end && (is_scale || biased));
+    });
+  }
+
+  // By the same warp, once its copies have landed.
+  __device__ __forceinline__ void settle(const ByteStage& stage) const {
+    each_unit([&](unsigned unit, bool is_scale) {
+      if (is_scale) scales_at(stage, table + unit).store(reinterpret_cast<float*>(table + unit));
+    });
+  }
+
+  // A pair is loaded straight into the first row's sums. The other rows copy it, since shared
+  // memory's way to the registers is busier than the arithmetic.
+  __device__ __forceinline__ void start(Sums& tile) const {
+    const uint32_t first = shared_address(table + threadIdx.x % 4);
+#pragma unroll
+    for (int pair = 0; pair < Sums::kChunks * kRun / 2; ++pair) {
+      const int chunk = 2 * pair / kRun, i = 2 * pair % kRun;
+      uint32_t low, high;
+      asm volatile("ld.volatile.shared.v2.u32 {%0, %1}, [%2];"
+                   : "=r"(low), "=r"(high)
+                   : "r"(first + (2 * chunk * kRun + i / 4 * 4) * 16 + i % 4 * 4));
+#pragma unroll
+      for (int row = 0; row < Sums::kRows; ++row)
+        tile.at(row, chunk, i) = low, tile.at(row, chunk, i + 1) = high;
     }
   }
 
   __device__ __forceinline__ Factors operator()(int chunk, int quad) const {
-    const uint4* const at = table + threadIdx.x % 4 + chunk * Sums::kRun + 4 * quad;
-    return {*reinterpret_cast<const Vector<uint32_t, 4>*>(at),
-            *reinterpret_cast<const Vector<float, 4>*>(at + kQuads)};
+    const uint4* const at = table + threadIdx.x % 4 + (2 * chunk + 1) * kRun + 4 * quad;
+    return {{}, *reinterpret_cast<const Vector<float, 4>*>(at)};
+  }
+
+ private:
+  template <class Visit> __device__ __forceinline__ void each_unit(Visit visit) const {
+#pragma unroll
+    for (int first = 0; first < kUnits; first += 32)
+      if (const unsigned unit = first + threadIdx.x % 32; kUnits >= 32 || unit < kUnits)
+        visit(unit, unit / kRun % 2);
   }
 };
 
@@ -141,7 +178,7 @@ template <class Sums, int kParts = kAnyParts> class Results {
       for (int i = 0; i < 4 * kRows; ++i) {
         const int sum = tile.at(i / 4, chunk, first + i % 4) + bias.words[i % 4];
         values_[i / 4 * kRun + first + i % 4] =
-            fmaf(float(sum), scales[i % 4] * stage.of_sums.slope, stage.of_sums.offset);
+            fmaf(float(sum), scales[i % 4], stage.of_sums.offset);
       }
     }
   }
@@ -273,14 +310,13 @@ __device__ __forceinline__ void store(Sums& tile, const OutputStage& out, const 
   });
 }
 
-// The sums of a shortcut become the tile's residual, and the tile starts again.
+// The sums of a shortcut become the tile's residual.
 template <class Sums, class FactorsOf>
 __device__ __forceinline__ void keep_shortcut(Sums& tile, const ByteStage& stage,
                                               const FactorsOf& factors, void* slots) {
 #pragma unroll
   for (int chunk = 0; chunk < Sums::kChunks; ++chunk)
     Results<Sums>(tile, stage, chunk, factors).keep_as_residual(slots);
-  memset(tile.sums, 0, sizeof tile.sums);
 }
 
 }  // namespace onnxfuse::quantized

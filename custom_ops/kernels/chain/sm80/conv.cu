@@ -190,6 +190,7 @@ __device__ __forceinline__ void multiply_head(const sm80_gemm::Params& p,
   mainloop.fill();
   if constexpr (std::is_same_v<Feeder, sm80_gemm::HaloFeed<S>>) feed.find_padding();
   await_stage<0>(p.stages);
+  rows.settle_factors(S::warp(), S::kWarps);
   __syncthreads();  // for the factors
   rows.start(head, rows.p.head);
   mainloop.multiply(head, sm80_gemm::Unchanged{});
@@ -225,6 +226,7 @@ __global__ __launch_bounds__(most_threads(kLast, kTuring),
         head, [&](int piece) { return engine.held(p.held_pieces + p.far_tail_pieces + piece); });
   } else {
     await_stage<1>(params.stages);
+    rows.settle_factors(S::warp(), S::kWarps);
     __syncthreads();  // for the factors
   }
   rows.template run_body_and_tail<kLast>(engine);

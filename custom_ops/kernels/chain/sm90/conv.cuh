@@ -158,6 +158,7 @@ __device__ __forceinline__ void consume(const Params& params, const Shared& shar
   if (!p.constant_weights) wait_for_inputs();
   rows.fetch_factors(warp, 4 * walk.warpgroups);
   commit_copies(), await_copies<0>();
+  rows.settle_factors(warp, 4 * walk.warpgroups);
   cutlass::arch::NamedBarrier::sync(128 * walk.warpgroups, 0);
   await_resident(walk, shared);
   wait_for_inputs();

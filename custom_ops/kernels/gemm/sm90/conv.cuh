@@ -103,8 +103,8 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
   const bool has_leading = kBytes && Sums::kRun == 16 && p.leading_copies;
   const bool keeps_shortcut = has_leading && p.prefetches_residual;
   using Factors = quantized::SharedFactors<Sums>;
-  const Factors factors{reinterpret_cast<uint4*>(shared.affine) + warp * 2 * Factors::kQuads};
-  const Factors side_factors{factors.table + p.warpgroups * 8 * Factors::kQuads};
+  const Factors factors{reinterpret_cast<uint4*>(shared.affine) + warp * Factors::kUnits};
+  const Factors side_factors{factors.table + p.warpgroups * 4 * Factors::kUnits};
   int fetched_filter = -1;
 
 #pragma unroll 1
@@ -121,10 +121,14 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
     if constexpr (kBytes) {
       if (tile.first_filter != fetched_filter) {
         __syncwarp();
-        factors.fetch(p.bytes, fetched_filter = tile.first_filter, end_filter);
+        factors.fetch(p.bytes, fetched_filter = tile.first_filter, end_filter, share.rank == 0);
         if (keeps_shortcut) side_factors.fetch(p.side_bytes, tile.first_filter, end_filter);
-        commit_copies();
+        commit_copies(), await_copies<0>();
+        factors.settle(p.bytes);
+        if (keeps_shortcut) side_factors.settle(p.side_bytes);
+        __syncwarp();
       }
+      Factors{keeps_shortcut ? side_factors.table : factors.table}.start(accumulator);
     } else if (!kPrologue && kKnows & knows::kRare && p.scatters) {
 #pragma unroll
       for (int& pixel : accumulator.pixels) pixel = pixel < 0 ? -1 : scattered(p, pixel, tile.tap);
@@ -140,8 +144,8 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
     if constexpr (kBytes) {
       if (has_leading) mainloop.multiply_leading(accumulator.sums);
       if (keeps_shortcut) {
-        await_copies<0>(), __syncwarp();
         quantized::keep_shortcut(accumulator, p.side_bytes, side_factors, slots);
+        factors.start(accumulator);
       }
     }
     if constexpr (kPrologue)
@@ -154,7 +158,7 @@ __device__ __forceinline__ void consume(const Params& p, const Shared& shared, c
     else
       mainloop.multiply(accumulator.sums, pass_turn);
     if (alternates) mainloop.skip_tile();
-    if constexpr (kBytes) await_copies<0>(), __syncwarp();
+    if constexpr (kBytes) await_copies<0>();
 
     if constexpr (kSums <= 64)
       if (p.split_shift && !exchange_sums(p, shared, share.rank, warp, accumulator.sums)) return;
@@ -224,10 +228,14 @@ template <class T> void add_tiles(KernelTable& table) {
   add_tile<T, 128, 32>(table);
   add_tile<T, 128, 64>(table);
   add_tile<T, 128, 128>(table);
+  // These fill many a round that a power of two would not. The build's budget leaves them to
+  // float16.
   if constexpr (std::is_same_v<T, __half>) {
     add_tile<T, 64, 96>(table);
     add_tile<T, 64, 192>(table);
     add_tile<T, 128, 96>(table);
+    add_tile<T, 64, 96, true>(table);
+    add_tile<T, 64, 192, true>(table);
   }
   if constexpr (sizeof(T) == 2) {
     add_tile<T, 64, 32, true>(table);

@@ -38,6 +38,8 @@ const Term kGeluSum = model("gelu_sum", 6);
 const Term kResidualSum = model("residual_sum", 5.3);
 const Term kGeneralSum = model("general_sum", 25.4);
 const Term kShortcutSum = model("shortcut_sum", 10);  // where it is rounded to bytes
+// A factor on the whole, for tiles of over 128 filters.
+const Term kWide = model("wide", 1.03);
 // The chain through one warpgroup, in clocks.
 const Term kInputLatency = model("input_latency", 830);
 const Term kHaloLatency = model("halo_latency", 830);
@@ -271,8 +273,8 @@ double time_of(const Variant& variant, const Schedule& plan, const Block& block,
 
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& price) {
-  return time_of(variant, plan, block,
-                 tile_work(variant, plan, whole_sum(block), shortcut_of(block), price), price);
+  const TileWork work = tile_work(variant, plan, whole_sum(block), shortcut_of(block), price);
+  return time_of(variant, plan, block, work, price) * (variant.columns > 128 ? price[kWide] : 1);
 }
 
 double patch::estimate(const Variant& given, const Schedule& plan, const Block& block,
