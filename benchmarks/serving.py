@@ -178,7 +178,7 @@ def call_overhead(path: Path, name: str, session: Any) -> dict[str, float]:
         runs["torch_by_hand_ms"] = by_hand_torch
         runs["torch_run_ms"] = lambda: from_dlpack(session.run(None, {name: source})[0])
 
-    result = medians_ms(runs, rounds=8)
+    result = medians_ms(runs, rounds=8, seconds=0.04)
     for kind in ("numpy", "torch"):
         if f"{kind}_run_ms" in result:
             result[f"{kind}_ratio"] = result[f"{kind}_run_ms"] / result[f"{kind}_by_hand_ms"]
@@ -196,7 +196,7 @@ def alternating_sizes(session: Any, name: str) -> dict[str, float]:
         return lambda: [session.run(None, feed) for feed in feeds]
 
     runs = {str(size): runs_at([size] * len(SIZES)) for size in SIZES}
-    result = medians_ms({**runs, "alternating": runs_at(SIZES)}, rounds=16)
+    result = medians_ms({**runs, "alternating": runs_at(SIZES)}, rounds=16, seconds=0.04)
     alternating = result.pop("alternating")
     staying = statistics.mean(result.values())
     return {"staying_ms": staying, "alternating_ms": alternating, "ratio": alternating / staying}

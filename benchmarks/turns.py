@@ -8,7 +8,7 @@ from onnxfuse.measure.timing import sample_ms
 
 
 def medians_ms(
-    runs: Mapping[str, Callable[[], object]], rounds: int = 3, seconds: float = 0.04
+    runs: Mapping[str, Callable[[], object]], rounds: int = 8, seconds: float = 0.015
 ) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in runs}
     shuffled = random.Random(0)

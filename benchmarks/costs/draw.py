@@ -70,7 +70,7 @@ IMPORTANCE = {
         *("resnet18", "resnet50", "resnext50", "cspdarknet53", "densenet121"),
         *("mobilenet_v2", "mobilenet_v3", "efficientnet_b0"),
     )
-    for batch, precision in ((1, "f16"), (32, "f16"), (32, "i8"), (256, "i8"))
+    for batch, precision in ((1, "f16"), (32, "f16"), (32, "i8"), (256, "i8"), (512, "i8"))
 }
 
 

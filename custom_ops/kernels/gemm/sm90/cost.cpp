@@ -38,6 +38,11 @@ const Term kGeluSum = model("gelu_sum", 6);
 const Term kResidualSum = model("residual_sum", 5.3);
 const Term kGeneralSum = model("general_sum", 25.4);
 const Term kShortcutSum = model("shortcut_sum", 10);  // where it is rounded to bytes
+// In a long run, the warpgroups fall out of step and fill each other's waits. So the chain counts
+// for less, and the load on the multiprocessor for more.
+const Term kLongOnset = model("long_onset", 16);
+const Term kLongChain = model("long_chain", 0.6);
+const Term kLongBusy = model("long_busy", 0.4);
 // A factor on the whole, for tiles of over 128 filters.
 const Term kWide = model("wide", 1.03);
 // The chain through one warpgroup, in clocks.
@@ -191,7 +196,10 @@ double clocks(const Variant& variant, const Schedule& plan, const TileWork& work
                                           price[kLoadsBusy] * work.loads, arithmetic);
   const bool waits = variant.split > 2 &&
                      plan.blocks > kLargeClusterReach * multiprocessors * variant.blocks_per_sm;
-  return (chain + busy) * (waits ? price[kClusterWait] : 1);
+  const double length =
+      onset(rounds * variant.tile_rows() * variant.columns / (64.0 * 128), price[kLongOnset]);
+  return (chain / (1 + length * price[kLongChain]) + busy * (1 + length * price[kLongBusy])) *
+         (waits ? price[kClusterWait] : 1);
 }
 
 // Starting and finishing. The more of a multiprocessor it takes, the less overlaps its neighbours.
