@@ -139,7 +139,7 @@ target_compile_definitions(host PRIVATE ONNXFUSE_VERSION="${version}")
 set_source_files_properties(core/family.cpp PROPERTIES
   COMPILE_DEFINITIONS "ONNXFUSE_MACHINE_CODE=${machine_code};ONNXFUSE_PTX=${ptx}")
 # Most of a host source's time would go into these.
-foreach(header algorithm cmath functional map memory mutex optional span sstream string vector
+foreach(header algorithm cmath functional map memory mutex optional span string vector
                cuda_runtime_api.h cuda_bf16.h cuda_fp16.h)
   target_precompile_headers(host PRIVATE "<${header}>")
 endforeach()

@@ -34,6 +34,8 @@ _MOBILE_MICROSECONDS = 0.8
 _MOBILE_KERNELS = ("mobile", "sm90_sample", "sm90_gate")
 # Fusing must not slow a network down, so a loss to the parts counts this many times more.
 _REGRET = 10
+# So does a choice of the slim kernel without this lead, which is within its estimates' error.
+_SLIM_LEAD = 1.05
 # An 8-bit chain is bound by its instructions, so only its parts gain from what the layer before
 # leaves in L2. That is this share of its time, up to this many microseconds.
 _BYTE_CHAIN_SHARE, _BYTE_CHAIN_MICROSECONDS = 0.3, 14
@@ -157,6 +159,15 @@ def added_in_network(candidate: str, alone: float) -> float:
     return _NETWORK_MICROSECONDS * (1 + (candidate == native.APART))
 
 
+def _regrets(names: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """How far each mobile kernel is behind its parts, and each slim one short of a clear lead."""
+    is_slim = np.char.startswith(names, "slim")
+    is_mobile = [name.startswith(_MOBILE_KERNELS) for name in names]
+    apart, rival = (times[own].min(initial=np.inf) for own in (names == native.APART, ~is_slim))
+    allowed = np.select([is_mobile, is_slim], [apart, rival / _SLIM_LEAD], np.inf)
+    return np.log(np.maximum(times / allowed, 1))
+
+
 def _round(data: Sequence[Sample], estimator: Estimator, values: np.ndarray) -> _Round:
     _, model = np.unique([n.split(".")[0] for n in estimator.terms.names], return_inverse=True)
     members = [np.flatnonzero(model == index) for index in range(model.max() + 1)]
@@ -174,9 +185,7 @@ def _round(data: Sequence[Sample], estimator: Estimator, values: np.ndarray) -> 
         best = estimates.argsort(kind="stable")[:_BEST_ESTIMATES]
         near = np.union1d(best, [0, *credited.argsort(kind="stable")[:_BEST_TIMES]])
         names, estimates = sample.names[near], estimates[near]
-        apart = in_network[sample.names == native.APART].min(initial=np.inf)
-        regret = np.log(np.maximum(in_network[near] / apart, 1))
-        regret *= [name.startswith(_MOBILE_KERNELS) for name in names]
+        regret = _regrets(sample.names, in_network)[near]
         slopes = np.zeros((len(values), len(near)))
         # Most models play no part in most estimates.
         for index, used in enumerate(estimator(sample.problem, names, by_model) != estimates):

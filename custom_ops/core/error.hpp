@@ -2,9 +2,9 @@
 #pragma once
 
 #include <initializer_list>
-#include <ostream>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 namespace onnxfuse {
 
@@ -18,22 +18,36 @@ struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// One part of a text, whatever its type. Writing them all in one place keeps the streams' code out
-// of every caller, where it took longer to compile than the caller's own.
+// No text goes through a stream, which would follow the host's locale, and would bring most of
+// libstdc++ into a release. A type of ours adds an overload.
+std::string text_of(double number);  // to six digits
+
+template <class Value> std::string text_of(const Value& value) {
+  if constexpr (std::is_same_v<Value, char>)
+    return {value};
+  else if constexpr (std::is_floating_point_v<Value>)
+    return text_of(double(value));
+  else if constexpr (std::is_integral_v<Value> || std::is_enum_v<Value>)
+    return std::to_string(+value);
+  else
+    return std::string(value);
+}
+
+// One part of a text, whatever its type. Writing them all in one place keeps that code out of every
+// caller, where it took longer to compile than the caller's own.
 class TextPart {
  public:
   template <class Value>
   TextPart(const Value& value)
-      : value_(&value), write_([](std::ostream& stream, const void* part) {
-          stream << *static_cast<const Value*>(part);
-        }) {}
+      : value_(&value),
+        write_([](const void* part) { return text_of(*static_cast<const Value*>(part)); }) {}
   TextPart(const char* text);
 
-  void write(std::ostream& stream) const { write_(stream, value_); }
+  std::string text() const { return write_(value_); }
 
  private:
   const void* value_;
-  void (*write_)(std::ostream&, const void*);
+  std::string (*write_)(const void*);
 };
 
 std::string join_parts(std::initializer_list<TextPart> parts);

@@ -1,16 +1,15 @@
 #include "core/trace.hpp"
 
 #include <atomic>
-#include <iomanip>
-#include <locale>
+#include <cmath>
 #include <memory>
 #include <mutex>
-#include <sstream>
 #include <utility>
 #include <vector>
 
 #include "core/delay.hpp"
 #include "core/device.hpp"
+#include "core/error.hpp"
 #include "core/json.hpp"
 
 namespace onnxfuse {
@@ -59,22 +58,22 @@ Recording restart(Mode next) {
   return std::exchange(recording, {});
 }
 
-void write_json(std::ostream& json, const Record& record) {
+std::string json_of(const Record& record) {
   const auto& [node, op, on_gpu, work, bytes] = record.launch;
-  json << R"({"node": )" << json_string(node) << R"(, "op": )" << json_string(op)
-       << R"(, "provider": )" << json_string(on_gpu ? "cuda" : "cpu") << R"(, "kernel": )"
-       << json_string(record.kernel) << R"(, "flops": )" << std::setprecision(0) << work.flops
-       << R"(, "bytes": )" << bytes;
-  if (!work.problem.empty()) json << R"(, "problem": )" << json_string(work.problem);
-  if (!work.blocks.empty()) json << R"(, "blocks": )" << json_list(work.blocks, json_string);
+  std::string json = join_text(R"({"node": )", json_string(node), R"(, "op": )", json_string(op),
+                               R"(, "provider": )", json_string(on_gpu ? "cuda" : "cpu"),
+                               R"(, "kernel": )", json_string(record.kernel), R"(, "flops": )",
+                               std::llround(work.flops), R"(, "bytes": )", std::llround(bytes));
+  if (!work.problem.empty()) json += R"(, "problem": )" + json_string(work.problem);
+  if (!work.blocks.empty()) json += R"(, "blocks": )" + json_list(work.blocks, json_string);
   if (record.end) {
     float milliseconds = 0;
     check_cuda(cudaEventSynchronize(record.end.get()), "waiting for a traced kernel");
     check_cuda(cudaEventElapsedTime(&milliseconds, record.start.get(), record.end.get()),
                "timing a traced kernel");
-    json << R"(, "microseconds": )" << std::setprecision(3) << milliseconds * 1000;
+    json += join_text(R"(, "microseconds": )", milliseconds * 1000);
   }
-  json << '}';
+  return json + '}';
 }
 
 }  // namespace
@@ -104,17 +103,9 @@ void start_trace(bool timed) { restart(timed ? Mode::kTimed : Mode::kOn); }
 
 std::string stop_trace() {
   const Recording finished = restart(Mode::kOff);
-  std::ostringstream json;
-  json.imbue(std::locale::classic());
-  json << std::fixed << R"({"launches": [)";
-  for (const Record& record : finished.records) {
-    if (&record != finished.records.data()) json << ", ";
-    write_json(json, record);
-  }
-  json << ']';
-  if (finished.dropped) json << R"(, "dropped": )" << finished.dropped;
-  json << '}';
-  return json.str();
+  std::string json = R"({"launches": )" + json_list(finished.records, json_of);
+  if (finished.dropped) json += join_text(R"(, "dropped": )", finished.dropped);
+  return json + '}';
 }
 
 }  // namespace onnxfuse

@@ -46,10 +46,10 @@ FullShape broadcast_strides(const Shape& shape, int64_t gap) {
   return strides;
 }
 
-std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
-  stream << '[';
-  for (int axis = 0; axis < shape.rank(); ++axis) stream << (axis ? ", " : "") << shape[axis];
-  return stream << ']';
+std::string text_of(const Shape& shape) {
+  std::string text = "[";
+  for (int axis = 0; axis < shape.rank(); ++axis) text += join_text(axis ? ", " : "", shape[axis]);
+  return text + ']';
 }
 
 }  // namespace onnxfuse

@@ -3,8 +3,8 @@
 
 #include <array>
 #include <cstdint>
-#include <ostream>
 #include <span>
+#include <string>
 
 namespace onnxfuse {
 
@@ -45,6 +45,6 @@ class Shape {
 // The element strides of a tensor with a `gap` after each pixel, and 0 on the axes of size 1.
 FullShape broadcast_strides(const Shape& shape, int64_t gap);
 
-std::ostream& operator<<(std::ostream& stream, const Shape& shape);
+std::string text_of(const Shape& shape);
 
 }  // namespace onnxfuse

@@ -13,8 +13,9 @@ import onnxfuse
 from onnxfuse.calibration import quantize, scheme
 from onnxfuse.files import model_io
 from onnxfuse.pipeline import convert_precision
+from tests.support import chain_graphs
 from tests.support.clocks import favour_bytes
-from tests.support.graphs import build, run
+from tests.support.graphs import build, feeds, run
 from tests.support.quantized_graphs import NETWORKS, mixed, quantized, samples
 
 
@@ -107,6 +108,22 @@ def test_only_the_shortcut_that_would_lose_accuracy_keeps_its_pair():
     assert [sorted(convs) for convs in json.loads(record)["sums"]] == [["d", "other"]]
     assert result.report.blocks["convolution with its projection shortcut"] == 2
     assert onnxfuse.verify(model, result.model, device="cpu").status == "passed"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_projections_keep_their_meaning(seed, monkeypatch):
+    monkeypatch.setattr(quantize, "_MOST_ERROR_GROWTH", np.inf)
+    model = chain_graphs.random_projections(seed)
+    data = [feeds(model, chain_graphs.SIZES)]
+    result = calibrated(model, data)
+    [record] = (e.value for e in result.model.metadata_props if e.key == scheme.KEY)
+    names = [entry.name for node in result.model.graph.node for entry in node.attribute]
+    assert sum(n.endswith("shortcut_summed") for n in names) == len(json.loads(record)["sums"])
+    assert onnxfuse.verify(model, result.model, device="cpu").status == "passed"
+    [found], [wanted] = run(result.model, data[0], library=True), run(model, data[0])
+    assert np.linalg.norm(found - wanted) < 2 * result.report.quantization_error * np.linalg.norm(
+        wanted
+    )
 
 
 def test_a_norm_with_a_scale_of_zero_leaves_the_shortcut_its_pair():

@@ -208,3 +208,26 @@ def random_network(seed):
         else:
             made.append(net.depthwise(x) if kind == "depthwise" else conv(x, rng.choice([16, 32])))
     return net.model(*(name for name in made if name not in read or rng.random() < 0.1))
+
+
+def random_projections(seed):
+    """Residual units with projections, whose two inputs may be slices, joins, or one tensor."""
+    rng, net = random.Random(seed), Net()
+    made = [net.stem(48)]
+    for _ in range(rng.randint(2, 4)):
+        x, filters = made[-1], rng.choice([40, 64, 96])
+        kind = rng.choice(["same", "inner", "inner", "slice", "join"])
+        inner, side = x, rng.choice(made[-2:])
+        if kind == "slice":
+            inner, side = net.halves(net.conv(x, 96))
+        elif kind != "same":
+            inner = net.conv(x, 48, rng.choice([1, 3]), rng.choice(["Relu", "Silu"]))
+            side = net.concat(side, inner) if kind == "join" else side
+        terms = [
+            net.conv(inner, filters, rng.choice([1, 1, 3]), ""),
+            net.conv(side, filters, 1, ""),
+        ]
+        made.append(net.add(*rng.sample(terms, 2), rng.choice(["Relu", "Silu", ""])))
+        if rng.random() < 0.3:
+            made.append(net.add(made[-1], net.conv(x, filters), "Relu"))
+    return net.model(made[-1])

@@ -18,6 +18,8 @@ const Term kTileLatency = model("tile_latency", 37.5);
 const Term kUnitLatency = model("unit_latency", 117);
 const Term kTeamLatency = model("team_latency", 52.3);
 const Term kPartLatency = model("part_latency", 30.6);
+// The clocks that a second turn waits for its input, which the first did while the kernel started.
+const Term kSecondTurn = model("second_turn", 500);
 // Microseconds to start, and clocks for each resident warp's unit of weights.
 const Term kStart = model("start", 1.12);
 const Term kWeights = model("weights", 25.8);
@@ -45,9 +47,9 @@ double estimate(const Instance& instance, const Schedule& plan, const Block& blo
   const bool is_serial = price.family != Family::kSm90;
   const double weights = price[is_serial ? kSerialWeights : kWeights] * warps * instance.units;
   return price[is_serial ? kSerialStart : kStart] + from_clocks(weights, price) +
-         overlapped(from_clocks(turns * overlapped(work, chain), price),
-                    price[kMemory] * memory(block, price),
-                    price[kRereads] * l2_traffic(loaded, price));
+         overlapped(
+             from_clocks(turns * overlapped(work, chain) + (turns > 1) * price[kSecondTurn], price),
+             price[kMemory] * memory(block, price), price[kRereads] * l2_traffic(loaded, price));
 }
 
 }  // namespace onnxfuse::slim
