@@ -131,7 +131,7 @@ def waves(tasks: list[Task], peers: bool) -> Iterator[list[Task]]:
 
 
 def measure(cases: list[Case], options: argparse.Namespace) -> Iterator[list[dict[str, Any]]]:
-    """Yields the results so far after each wave."""
+    """Yields the results so far after each job, so that a stopped run loses none."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.suite"])
     quiet = context.Lock()
@@ -156,12 +156,13 @@ def measure(cases: list[Case], options: argparse.Namespace) -> Iterator[list[dic
         for case, pipe in [(case, pipe) for case, pipe, _ in workers if receive(pipe) is not None]:
             pipe.send("measure")
             rows[case].update(receive(pipe) or {})
+            yield list(rows.values())
         for _, _, process in workers:
             process.kill()
         for _, _, process in workers:
             process.join()
         print(f"measured {len(wave)} of {len(tasks)} jobs", file=sys.stderr)
-        yield list(rows.values())
+    yield list(rows.values())
 
 
 def receive(pipe: Connection) -> Any:

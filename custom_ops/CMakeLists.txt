@@ -129,7 +129,8 @@ else()
     JOB_POOL_COMPILE compilers)
 
   target_sources(onnxfuse PRIVATE $<TARGET_OBJECTS:kernels>)
-  set_target_properties(onnxfuse host PROPERTIES CUDA_RUNTIME_LIBRARY None JOB_POOL_COMPILE compilers)
+  set_target_properties(onnxfuse host PROPERTIES
+    CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None JOB_POOL_COMPILE compilers)
 endif()
 
 target_sources(host PRIVATE ${host_sources})

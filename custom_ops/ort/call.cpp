@@ -142,8 +142,8 @@ void* Call::output(size_t index, const Shape& shape, DataType type) {
   void* data = is_gate ? nullptr : node_output(link->slot, shape, type);
   link->has_output |= bool(data);
   if (!data) data = link->held.emplace_back(scratch(shape.elements() * size_of(type))).get();
-  (is_gate ? link->gate : link->y) = {is_gate ? "input_gate" : "X", true, onnx_type_of(type), shape,
-                                      data};
+  (is_gate ? link->gate : link->y) =
+      Tensor{is_gate ? "input_gate" : "X", true, onnx_type_of(type), shape, data};
   return data;
 }
 
