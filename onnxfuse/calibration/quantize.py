@@ -105,10 +105,9 @@ def quantize(
         chosen = choose()[0]
         accuracy = judge(model := quantized(chosen)) if chosen else None
     if accuracy and block_fusion:
-        most = _MOST_ERROR_GROWTH * accuracy.error
-        model, accuracy = _with_sums(
-            plain, partial(placement.scheme, chosen, ranges), judge, most
-        ) or (model, accuracy)
+        scheme_for = partial(placement.scheme, chosen, ranges)
+        if summed := _with_sums(plain, chosen, scheme_for, judge, accuracy):
+            model, accuracy = summed
 
     labels = {node.output[0]: node.name or node.output[0] for node in plain.graph.node}
     spared = [Leftover(labels[conv], reason) for conv in labels if (reason := reasons.get(conv))]
@@ -120,15 +119,19 @@ def quantize(
 
 
 def _with_sums(
-    plain: onnx.ModelProto, scheme_for: Callable[[Sequence[str]], Scheme], judge: Judge, most: float
+    plain: onnx.ModelProto,
+    chosen: Sequence[str],
+    scheme_for: Callable[[Sequence[str]], Scheme],
+    judge: Judge,
+    apart: Accuracy,
 ) -> tuple[onnx.ModelProto, Accuracy] | None:
-    """With all the shortcuts in their convs' sums, or else with those that keep to that error."""
+    """With all the shortcuts in their convs' sums, or else with those that the error allows."""
 
     def trial(convs: Sequence[str]) -> tuple[onnx.ModelProto, Accuracy] | None:
         accuracy = judge(model := with_scheme(plain, scheme_for(convs)))
-        return (model, accuracy) if accuracy.error <= most else None
+        return (model, accuracy) if accuracy.error <= _MOST_ERROR_GROWTH * apart.error else None
 
-    convs = [conv for conv, _ in scheme_for(scheme_for([]).convs).sums]
+    convs = [conv for conv, _ in scheme_for(chosen).sums]
     best = trial(convs) if convs else None
     kept: list[str] = []
     for conv in convs if best is None and len(convs) > 1 else ():
