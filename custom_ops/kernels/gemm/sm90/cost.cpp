@@ -126,8 +126,10 @@ bool straddles(const ConvProblem& problem) {
   return (problem.input_pitch() | problem.group_channels()) * size % kSectorBytes != 0;
 }
 
-TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProblem& problem,
-                   const Step* shortcut, const Pricing& price) {
+TileWork tile_work(const Variant& variant, const Schedule& plan, const Block& block,
+                   const Pricing& price) {
+  const ConvProblem problem = whole_sum(block);
+  const Step* const shortcut = shortcut_of(block);
   TileWork work{.copies = double(ceil_div(plan.copies, variant.split))};
   work.steps = std::min<double>(work.copies * plan.steps_per_copy, plan.steps);
   const double share = work.steps / plan.steps;
@@ -161,8 +163,7 @@ TileWork tile_work(const Variant& variant, const Schedule& plan, const ConvProbl
       (price[kSum] + price[kCurvedSum] * !epilogue.first.is_clamp() +
        price[kGeluSum] * (epilogue.first.kind == ActivationKind::kGelu) +
        price[kResidualSum] * (epilogue.residual != Residual::kNone) +
-       price[kGeneralSum] * !epilogue.is_common() +
-       price[kShortcutSum] * (shortcut && shortcut->layer.types.output == DataType::kUInt8));
+       price[kGeneralSum] * !epilogue.is_common() + price[kShortcutSum] * rounds_shortcut(block));
   return work;
 }
 
@@ -281,7 +282,7 @@ double time_of(const Variant& variant, const Schedule& plan, const Block& block,
 
 double estimate(const Variant& variant, const Schedule& plan, const Block& block,
                 const Pricing& price) {
-  const TileWork work = tile_work(variant, plan, whole_sum(block), shortcut_of(block), price);
+  const TileWork work = tile_work(variant, plan, block, price);
   return time_of(variant, plan, block, work, price) * (variant.columns > 128 ? price[kWide] : 1);
 }
 
@@ -290,7 +291,7 @@ double patch::estimate(const Variant& given, const Schedule& plan, const Block& 
   const ConvProblem problem = whole_sum(block);
   sm90::Variant variant = given;
   variant.halo = plan.halo_axes > 0;
-  TileWork work = tile_work(variant, plan, problem, shortcut_of(block), price);
+  TileWork work = tile_work(variant, plan, block, price);
   if (given.stacks) work.products *= kStackTaps * price[kStacked];
   if (problem.transposed && plan.tiles > plan.blocks) {  // a block meets long and short phases
     const double mean = 1.0 * problem.taps() / (plan.phase_count * plan.steps_per_copy);
