@@ -7,15 +7,15 @@ onnxfuse, and quantized by ONNX Runtime with a scale for each filter. The sample
 """
 
 import argparse
-import json
 import logging
-import multiprocessing
 import os
+import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 from unittest import mock
 
 import onnx
@@ -26,11 +26,14 @@ import onnxfuse
 from benchmarks import contenders
 from benchmarks.markdown import markdown
 from benchmarks.networks import SUITE, Case, parse_cases, unfused_model
+from benchmarks.running.plans import Plan, Row, carry_out
+from benchmarks.running.workers import Machine
 from benchmarks.turns import medians_ms
 from onnxfuse.pipeline import OptimizeResult
 
 DEFAULT_CASES = [*(f"{name}:32" for name in SUITE), "resnet50:256", "resnet50:512"]
 COLUMNS = {
+    "fp16": "fp16",
     "int8": "Calibrated",
     "qdq": "ORT's QDQ",
     "qdq_int8": "The same, all int8",
@@ -38,7 +41,7 @@ COLUMNS = {
 }
 
 
-def variants(case: Case) -> dict[str, OptimizeResult]:
+def variants(case: Case, names: Sequence[str]) -> dict[str, OptimizeResult]:
     torch.set_num_threads(2)
     logging.disable(logging.WARNING)  # ONNX Runtime's quantizer gives advice at every call
     one = replace(case, shape=(1, *case.shape[1:]), precision="fp32", source="script")
@@ -50,60 +53,79 @@ def variants(case: Case) -> dict[str, OptimizeResult]:
         path, reader = Path(folder, "qdq.onnx"), SimpleNamespace(get_next=[None, sample].pop)
         onnx.save(model, path)
         quantize_static(path, path, reader, per_channel=True)
-        return {
-            "fp16": onnxfuse.optimize(model, precision="fp16", shapes=shapes),
-            "int8": onnxfuse.optimize(model, precision="int8", shapes=shapes, calibration=[sample]),
-            "qdq": onnxfuse.optimize(path, shapes=shapes),
-            "qdq_int8": onnxfuse.optimize(path, precision="int8", shapes=shapes),
-            "qdq_fp16": onnxfuse.optimize(path, precision="fp16", shapes=shapes),
+        ways = {
+            "fp16": partial(onnxfuse.optimize, model, precision="fp16"),
+            "int8": partial(onnxfuse.optimize, model, precision="int8", calibration=[sample]),
+            "qdq": partial(onnxfuse.optimize, path),
+            "qdq_int8": partial(onnxfuse.optimize, path, precision="int8"),
+            "qdq_fp16": partial(onnxfuse.optimize, path, precision="fp16"),
         }
+        return {name: ways[name](shapes=shapes) for name in names}
 
 
-def timed(case: Case, results: dict[str, OptimizeResult], family: str) -> dict[str, Any]:
-    feeds = contenders.input_of(results["fp16"].model, case)
-    with mock.patch.dict(os.environ, ONNXFUSE_FAMILY=family):
-        runs = {name: contenders.replayed(each.model, feeds) for name, each in results.items()}
-        times = medians_ms(runs)
-    counts = {name: results[name].report.quantized_convs for name in ("int8", "qdq")}
-    return {"model": case.name, "shape": case.shape, "family": family, "convs": counts, **times}
+def timed(case: Case, results: dict[str, OptimizeResult], machine: Machine) -> Row:
+    feeds = contenders.input_of(next(iter(results.values())).model, case)
+    runs = {name: contenders.replayed(each.model, feeds) for name, each in results.items()}
+    counts = {name: each.report.quantized_convs for name, each in results.items()}
+    with machine.alone():
+        return {"convs": counts, **medians_ms(runs)}
 
 
-def table(rows: list[dict[str, Any]]) -> str:
-    """Milliseconds, with the speedup over fp16."""
+def task(
+    case: Case, families: Sequence[str], names: Sequence[str], machine: Machine
+) -> Iterator[tuple[tuple[Case, str], Row]]:
+    results = variants(case, names)
+    for family in families:
+        room = machine.room(50 * case.scale * len(results))
+        with room, mock.patch.dict(os.environ, ONNXFUSE_FAMILY=family):
+            yield (case, family), timed(case, results, machine)
+
+
+def report(names: Sequence[str], rows: list[Row]) -> bool:
+    """Milliseconds, with the speedup over fp16, or else the images in a second."""
+
+    def cell(row: Row, name: str) -> str:
+        if "fp16" not in row:
+            return f"{row[name]:.3f} ({1e3 * row['shape'][0] / row[name]:,.0f})"
+        return f"{row[name]:.3f}" + f" ({row['fp16'] / row[name]:.2f}x)" * (name != "fp16")
+
     lines = [
         [
             ", ".join(filter(None, (row["model"], row["family"]))),
             str(row["shape"][0]),
-            f"{row['fp16']:.3f}",
-            *(f"{row[name]:.3f} ({row['fp16'] / row[name]:.2f}x)" for name in COLUMNS),
+            *(cell(row, name) for name in names),
         ]
         for row in rows
+        if "convs" in row
     ]
-    return markdown(["Model", "Batch", "fp16", *COLUMNS.values()], lines)
+    print(markdown(["Model", "Batch", *map(COLUMNS.get, names)], lines), end="\n\n")
+    return len(lines) == len(rows)
 
 
-def main() -> None:
+def plan(arguments: Sequence[str] | None = None) -> Plan:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES)
     parser.add_argument("--families", nargs="+", default=[], help="also time batch 32 under these")
+    parser.add_argument(
+        "--only", nargs="+", choices=COLUMNS, default=[*COLUMNS], help="time only these models"
+    )
     parser.add_argument("--output", type=Path, help="save the results as JSON")
-    options = parser.parse_args()
-    cases = parse_cases(options.cases)
-    with multiprocessing.get_context("spawn").Pool(len(cases)) as pool:
-        built = dict(zip(cases, pool.map(variants, cases), strict=True))
-    rows = [
-        timed(case, results, family)
+    options = parser.parse_args(arguments)
+    families = {
+        case: ["", *options.families] if case.shape[0] == 32 else [""]
+        for case in parse_cases(options.cases)
+    }
+    rows = {
+        (case, family): {"model": case.name, "shape": case.shape, "family": family}
         for family in ("", *options.families)
-        for case, results in built.items()
-        if not family or case.shape[0] == 32
-    ]
-    if options.output:
-        saved = {"gpu": torch.cuda.get_device_name(), "cases": rows}
-        options.output.write_text(json.dumps(saved, indent=1) + "\n")
-    print(table(rows))
+        for case in families
+        if family in families[case]
+    }
+    tasks = [partial(task, case, own, options.only) for case, own in families.items()]
+    return Plan(tasks, rows, options.output, partial(report, options.only))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(not carry_out([plan()]))

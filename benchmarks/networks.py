@@ -1,8 +1,9 @@
 """The benchmarks' networks, built from a seed, and the cases made of them."""
 
+import functools
 import io
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -21,6 +22,16 @@ SUITE = (
     "mobilenet_v2",
     "mobilenet_v3_large",
     "efficientnet_b0",
+)
+OTHER_CLASSIFIERS = (
+    "inception_v3",
+    "mnasnet1_0",
+    "regnet_y_1_6gf",
+    "shufflenet_v2_x1_0",
+    "legacy_xception",
+    "hrnet_w18_small_v2",
+    "mobilenetv4_conv_small",
+    "repvgg_a0",
 )
 _SAMPLE_SHAPES = {
     "r3d_18": (3, 16, 112, 112),
@@ -117,9 +128,14 @@ def unfused_model(case: Case) -> onnx.ModelProto:
 
 def _export(case: Case) -> onnx.ModelProto:
     """A classifier has an open batch, and a network of the wide suite a fixed shape."""
-    network, file = torch_network(case).cuda(), io.BytesIO()
     shape = case.shape if case.is_wide else (1, *case.shape[1:])
-    example = torch.zeros(shape, dtype=next(network.parameters()).dtype, device="cuda")
+    return onnx.load_from_string(_exported(replace(case, shape=shape)))
+
+
+@functools.lru_cache(maxsize=1)
+def _exported(case: Case) -> bytes:
+    network, file = torch_network(case).cuda(), io.BytesIO()
+    example = torch.zeros(case.shape, dtype=next(network.parameters()).dtype, device="cuda")
     options = {
         "opset_version": 18 if case.is_wide else 20,
         "input_names": ["x"],
@@ -127,11 +143,12 @@ def _export(case: Case) -> onnx.ModelProto:
     }
     with torch.no_grad():
         if case.source == "dynamo":
-            return torch.onnx.export(network, (example,), verbose=False, **options).model_proto
+            program = torch.onnx.export(network, (example,), verbose=False, **options)
+            return program.model_proto.SerializeToString()
         axes = None if case.is_wide else {"x": {0: "batch"}, "y": {0: "batch"}}
         torch.onnx.export(network, (example,), file, dynamo=False, dynamic_axes=axes, **options)
     torch.cuda.empty_cache()
-    return onnx.load_from_string(file.getvalue())
+    return file.getvalue()
 
 
 def _through_diffusion_optimizer(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from benchmarks.markdown import markdown
-from benchmarks.networks import SOURCES, SUITE
+from benchmarks.networks import OTHER_CLASSIFIERS, SOURCES, SUITE
 from benchmarks.wide_networks import SHAPES, WIDE_SUITE
 
 Row = dict[str, Any]
@@ -44,8 +44,8 @@ def label(row: Row) -> str:
     return ", ".join([row["model"], *notes])
 
 
-def in_suite(rows: Iterable[Row], batch: int) -> list[Row]:
-    return [row for row in rows if label(row) in SUITE and row["shape"][0] == batch]
+def in_suite(rows: Iterable[Row], batch: int, suite: Sequence[str] = SUITE) -> list[Row]:
+    return [row for row in rows if label(row) in suite and row["shape"][0] == batch]
 
 
 def in_wide_suite(rows: Iterable[Row]) -> list[Row]:
@@ -64,8 +64,9 @@ def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, object, Sequence[Row]]]:
     """The name, batch and cases of each line: the cases alone, then each suite that is whole."""
     yield from ((label(row), row["shape"][0], [row]) for row in rows)
     for batch in sorted({row["shape"][0] for row in rows}):
-        if len(suite := in_suite(rows, batch)) == len(SUITE):
-            yield "**Suite, geometric mean**", batch, suite
+        for name, members in (("Suite", SUITE), ("Others", OTHER_CLASSIFIERS)):
+            if len(suite := in_suite(rows, batch, members)) == len(members):
+                yield f"**{name}, geometric mean**", batch, suite
     if len(wide := in_wide_suite(rows)) == len(WIDE_SUITE):
         yield "**Wide suite, geometric mean**", "", wide
 
@@ -103,6 +104,17 @@ def by_host(rows: Sequence[Row]) -> str:
             [name, str(batch), *(f"{time:.3f} ({base / time:.2f})" for time, base in times)]
         )
     return markdown(["Model", "Batch", "No graph", "No library"], lines)
+
+
+def by_kind(rows: Sequence[Row]) -> str:
+    """Launches, and microseconds by kind of kernel."""
+    rows = [row for row in rows if "shares" in row]
+    kinds = list(dict.fromkeys(kind for row in rows for kind in row["shares"]))
+    lines = [
+        [label(row), str(row["shape"][0]), *(str(round(row["shares"][k]) or "") for k in kinds)]
+        for row in rows
+    ]
+    return markdown(["Model", "Batch", *map(str.capitalize, kinds)], lines)
 
 
 def comparison(rows: Sequence[Row]) -> str:

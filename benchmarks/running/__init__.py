@@ -1,0 +1,1 @@
+"""Runs the tasks of several benchmarks side by side, on one GPU."""
