@@ -26,8 +26,9 @@ import onnxfuse
 from benchmarks import contenders
 from benchmarks.markdown import markdown
 from benchmarks.networks import SUITE, Case, parse_cases, unfused_model
-from benchmarks.running.plans import Plan, Row, carry_out
+from benchmarks.running.plans import Plan, carry_out
 from benchmarks.running.workers import Machine
+from benchmarks.tables import Row
 from benchmarks.turns import medians_ms
 from onnxfuse.pipeline import OptimizeResult
 

@@ -25,8 +25,9 @@ import torch
 import onnxfuse
 from benchmarks import contenders, tables
 from benchmarks.networks import SUITE, Case, parse_cases, unfused_model
-from benchmarks.running.plans import Plan, Row, carry_out
+from benchmarks.running.plans import Plan, carry_out
 from benchmarks.running.workers import Machine
+from benchmarks.tables import Row
 from benchmarks.timeline import shares, timeline
 from benchmarks.turns import medians_ms
 from onnxfuse.harness.runner import Runner

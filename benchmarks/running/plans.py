@@ -10,14 +10,12 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnxruntime as ort
 import torch
 
 from benchmarks.running.workers import Task, results
-
-Row = dict[str, Any]
+from benchmarks.tables import Row
 
 # What a process holds on the GPU before it has a model: its context and the libraries' code.
 _PROCESS_BYTES = 1.5e9
