@@ -72,6 +72,8 @@ def run(model, inputs, optimized=False, library=False):
         options.register_custom_ops_library(get_library_path())
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
+    # Without this, a CPU that lacks VNNI saturates the sums of ONNX Runtime's 8-bit kernels.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
