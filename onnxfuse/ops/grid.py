@@ -34,9 +34,13 @@ class Grid:
         return self.attribute == other.attribute
 
     def holds(self, values: Bounds) -> bool:
-        """Up to a step, by which a zero point's own rounding shifts a calibrated range."""
+        """Up to a step, by which a zero point's own rounding shifts a calibrated range.
+
+        A bound of 0 is exact, since what follows may depend on the sign.
+        """
         low, high = self.bounds
-        return values[0] >= low - self.scale and values[1] <= high + self.scale
+        below, above = (self.scale if bound else 0 for bound in self.bounds)
+        return values[0] >= low - below and values[1] <= high + above
 
     def within(self, bounds: Bounds) -> "Grid":
         return replace(self, bounds=clamped(bounds, self.bounds))

@@ -290,6 +290,22 @@ def test_a_prologue_does_the_work_of_a_concats_clamp(relu):
     assert relative_error(run(result.model, inputs)[0], run(model, inputs)[0]) < 0.01
 
 
+@pytest.mark.parametrize("precision", ["keep", "fp32"])
+@pytest.mark.parametrize(
+    ("clamp", "zero", "sign"),
+    [("Relu", 0, 1), ("Identity", -128, 1), ("Identity", 127, -1)],
+    ids=["relu", "lowest byte", "highest byte"],
+)
+def test_a_clamp_at_zero_stays_for_values_within_a_step_of_it(clamp, zero, sign, precision):
+    """The first pair keeps them within 0.13 of zero, and the second has steps of 0.25."""
+    rest = f"""c = Conv (xd, w) k = QuantizeLinear (c, t, o) f = DequantizeLinear (k, t, o)
+        m = MaxPool <kernel_shape = [1, 2]> (f) r = {clamp} (m)
+        l = QuantizeLinear (r, coarse, zero) y = DequantizeLinear (l, coarse, zero)"""
+    model = layer(rest, coarse=0.25, zero=np.array(zero, np.int8))
+    [found] = run(optimize(model, precision=precision).model, feeds(model))
+    assert (sign * found).min() == 0
+
+
 def test_a_pair_on_values_that_follow_from_sizes_may_go():
     """A detector's anchors are such values. The first pair rounds them coarsely."""
     rest = """c = Conv (xd, w) size = Shape <start = 3> (c) f = Cast <to = 1> (size)
