@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import torch
 
 import onnxfuse
 from benchmarks.networks import Case, torch_network
+from onnxfuse.passes.target import chain_kernels
 
 Run = Callable[[], object]
 
@@ -26,6 +28,11 @@ def input_of(model: onnx.ModelProto, case: Case) -> dict[str, Any]:
     declared = model.graph.input[0]
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
     return {declared.name: np.random.default_rng(0).standard_normal(case.shape).astype(dtype)}
+
+
+def without_chains() -> AbstractContextManager[Any]:
+    """In here, the optimizer forms every block but the chains."""
+    return mock.patch.object(chain_kernels, "takes", return_value=False)
 
 
 def bound_session(

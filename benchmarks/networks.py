@@ -114,9 +114,9 @@ def torch_network(case: Case) -> torch.nn.Module:
     return network.half() if is_half else network
 
 
-def unfused_model(case: Case) -> onnx.ModelProto:
+def unfused_model(case: Case, device: str = "cuda") -> onnx.ModelProto:
     """What a user of plain ONNX Runtime would run: at the case's precision, its shape frozen."""
-    model = onnx.load(case.model) if case.is_file else _export(case)
+    model = onnx.load(case.model) if case.is_file else _export(case, device)
     if case.source == "diffusion":
         model = _through_diffusion_optimizer(model)
     for dimension, size in zip(
@@ -126,16 +126,16 @@ def unfused_model(case: Case) -> onnx.ModelProto:
     return convert_precision(model, case.precision) if case.is_file else model
 
 
-def _export(case: Case) -> onnx.ModelProto:
+def _export(case: Case, device: str) -> onnx.ModelProto:
     """A classifier has an open batch, and a network of the wide suite a fixed shape."""
     shape = case.shape if case.is_wide else (1, *case.shape[1:])
-    return onnx.load_from_string(_exported(replace(case, shape=shape)))
+    return onnx.load_from_string(_exported(replace(case, shape=shape), device))
 
 
 @functools.lru_cache(maxsize=1)
-def _exported(case: Case) -> bytes:
-    network, file = torch_network(case).cuda(), io.BytesIO()
-    example = torch.zeros(case.shape, dtype=next(network.parameters()).dtype, device="cuda")
+def _exported(case: Case, device: str) -> bytes:
+    network, file = torch_network(case).to(device), io.BytesIO()
+    example = torch.zeros(case.shape, dtype=next(network.parameters()).dtype, device=device)
     options = {
         "opset_version": 18 if case.is_wide else 20,
         "input_names": ["x"],

@@ -4,13 +4,12 @@ python -m benchmarks.page [PART ...] [--folder benchmarks/results]
 """
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
 from benchmarks import int8, suite
 from benchmarks.networks import OTHER_CLASSIFIERS, SUITE
-from benchmarks.running.plans import carry_out
+from benchmarks.running.plans import CORES, carry_out
 
 
 def _cases(names: tuple[str, ...], *batches: int) -> str:
@@ -26,7 +25,7 @@ PARTS = {
         f"--brief {_cases(SUITE, 8, 128)}",
     ),
     "classifiers": (suite.plan, f"{_cases(OTHER_CLASSIFIERS, 1, 32)} --chains"),
-    # The networks of the wide suite that have chains.
+    # Three networks of the wide suite, at further batches.
     "batches": (
         suite.plan,
         f"--families sm86 --chains --brief {_cases(('mobilevit_s',), 1, 8, 32, 128)} "
@@ -45,7 +44,7 @@ def main() -> None:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent / "results")
-    parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--processes", type=int, default=CORES)
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part called {min(unknown)}; the parts are {', '.join(PARTS)}")

@@ -31,7 +31,6 @@ from benchmarks.tables import Row
 from benchmarks.timeline import shares, timeline
 from benchmarks.turns import medians_ms
 from onnxfuse.harness.runner import Runner
-from onnxfuse.passes.target import chain_kernels
 from onnxfuse.runtime import native
 
 Results = Iterator[tuple[Case, Row]]
@@ -41,19 +40,22 @@ Results = Iterator[tuple[Case, Row]]
 class Models:
     unfused: onnx.ModelProto
     fused: onnx.ModelProto
-    #: Without block fusion.
-    apart: onnx.ModelProto
     unchained: onnx.ModelProto | None
+
+
+def optimized(model: onnx.ModelProto, case: Case, block_fusion: bool = True) -> onnx.ModelProto:
+    shapes = {model.graph.input[0].name: case.shape}
+    precision = "fp16" if case.is_converted else "keep"
+    return onnxfuse.optimize(
+        model, shapes=shapes, precision=precision, block_fusion=block_fusion
+    ).model
 
 
 def models_of(case: Case, chains: bool) -> Models:
     model = unfused_model(case)
-    shapes = {model.graph.input[0].name: case.shape}
-    precision = "fp16" if case.is_converted else "keep"
-    optimize = partial(onnxfuse.optimize, model, shapes=shapes, precision=precision)
-    with mock.patch.object(chain_kernels, "takes", return_value=False):
-        unchained = optimize().model if chains else None
-    return Models(model, optimize().model, optimize(block_fusion=False).model, unchained)
+    with contenders.without_chains():
+        unchained = optimized(model, case) if chains else None
+    return Models(model, optimized(model, case), unchained)
 
 
 def traced(model: onnx.ModelProto, feeds: dict[str, Any]) -> list[native.Launch]:
@@ -81,11 +83,12 @@ def timed(case: Case, models: Models, options: argparse.Namespace, machine: Mach
             if models.unchained and suffix.removeprefix("_") in ("", *first):
                 runs[f"onnxfuse{suffix}_unchained"] = contenders.replayed(models.unchained, feeds)
     if case not in options.brief:
-        convs = [launch for launch in traced(models.apart, feeds) if launch.problem]
+        apart = optimized(models.unfused, case, block_fusion=False)
+        convs = [launch for launch in traced(apart, feeds) if launch.problem]
         row["floor"] = sum(tables.floor_ms(c.flops, c.bytes, case.precision) for c in convs)
         kernels = [launch.kernel for launch in traced(models.fused, feeds)]
         row["general_kernel_launches"] = kernels.count("direct")
-        runs["onnxfuse_apart"] = contenders.replayed(models.apart, feeds)
+        runs["onnxfuse_apart"] = contenders.replayed(apart, feeds)
         if options.hosts and case.model in SUITE:
             runs["onnxfuse_no_graph"] = contenders.bound_session(models.fused, feeds, {})
             runs["onnxfuse_no_library"] = contenders.bound_session(models.fused, feeds, {}, False)

@@ -7,40 +7,29 @@ between its two times does not come from the planner. Needs torch, torchvision a
 """
 
 import argparse
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import onnx
-import torch
 
 import onnxfuse
+from benchmarks.contenders import without_chains
 from benchmarks.costs import times
 from benchmarks.costs.library import Estimator
-from benchmarks.networks import Case, parse_cases
-from benchmarks.torch_networks import build
+from benchmarks.networks import Case, parse_cases, unfused_model
 from onnxfuse.harness.runner import Runner
-from onnxfuse.passes.target import chain_kernels
 from onnxfuse.runtime import native
-
-
-def exported(case: Case) -> onnx.ModelProto:
-    file, example = io.BytesIO(), torch.zeros(1, *case.shape[1:])
-    names = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
-    torch.onnx.export(build(case.model)[0], (example,), file, dynamo=False, **names)
-    return onnx.load_from_string(file.getvalue())
 
 
 def launches(model: onnx.ModelProto, case: Case, estimator: Estimator) -> Iterator[tuple[str, str]]:
     """Each kernel with its problem. The CPU takes every block apart, and so shows all the parts."""
-    one = (1, *case.shape[1:])
-    fused = onnxfuse.optimize(model, precision="fp16", shapes={"x": one}).model
+    fused = onnxfuse.optimize(model, precision="fp16").model
     with native.trace() as traced:
-        Runner(fused, "cpu", library=True).run({"x": np.zeros(one, np.float32)})
+        Runner(fused, "cpu", library=True).run({"x": np.zeros((1, *case.shape[1:]), np.float32)})
     names, values = list(estimator.candidates), estimator.terms.fitted[estimator.family]
     last = None
     for launch in traced:
@@ -66,9 +55,9 @@ def main() -> None:
     device = times.read(options.times).device
     estimator = Estimator(device, device["family"])
     for case in parse_cases(options.cases):
-        model = exported(case)
+        model = unfused_model(replace(case, shape=(1, *case.shape[1:]), source="script"), "cpu")
         chained = list(launches(model, case, estimator))
-        with mock.patch.object(chain_kernels, "takes", return_value=False):
+        with without_chains():
             unchained = list(launches(model, case, estimator))
         verdict = "the same" if chained == unchained else f"against {len(unchained)} without chains"
         print(f"{case.name}:{case.shape[0]} has {len(chained)} launches, {verdict}")

@@ -17,6 +17,7 @@ import torch
 from benchmarks.running.workers import Task, results
 from benchmarks.tables import Row
 
+CORES = len(os.sched_getaffinity(0))
 # What a process holds on the GPU before it has a model: its context and the libraries' code.
 _PROCESS_BYTES = 1.5e9
 
@@ -31,7 +32,7 @@ class Plan:
     report: Callable[[list[Row]], bool]
 
 
-def carry_out(plans: Sequence[Plan], processes: int = len(os.sched_getaffinity(0))) -> bool:
+def carry_out(plans: Sequence[Plan], processes: int = CORES) -> bool:
     """Earlier plans start first. An interrupt ends the run, and reports what it has."""
     with multiprocessing.get_context("fork").Pool(1) as pool:
         machine, memory = pool.apply(_inspect)

@@ -12,6 +12,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -27,25 +28,22 @@ class Machine:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
 
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
+    def alone(self) -> AbstractContextManager[None]:
         """No other task runs meanwhile. Do not yield a result in here."""
-        self._pipe.send(("alone", None))
-        self._pipe.recv()
-        try:
-            yield
-        finally:
-            self._pipe.send(("together", None))
+        return self._granted(("alone", None), "together")
+
+    def room(self, size: float) -> AbstractContextManager[None]:
+        """Waits until so many bytes of the GPU's memory are spare, or no task holds any."""
+        return self._granted(("hold", size), "release")
 
     @contextlib.contextmanager
-    def room(self, size: float) -> Iterator[None]:
-        """Waits until so many bytes of the GPU's memory are spare, or no task holds any."""
-        self._pipe.send(("hold", size))
+    def _granted(self, request: tuple[str, float | None], ending: str) -> Iterator[None]:
+        self._pipe.send(request)
         self._pipe.recv()
         try:
             yield
         finally:
-            self._pipe.send(("release", None))
+            self._pipe.send((ending, None))
 
 
 Task = Callable[[Machine], Iterable[Any]]
