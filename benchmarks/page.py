@@ -16,6 +16,8 @@ def _cases(names: tuple[str, ...], *batches: int) -> str:
     return " ".join(f"{name}:{batch}" for name in names for batch in batches)
 
 
+# The rest of the wide suite has no chain.
+_CHAINED = ("deeplabv3_resnet50", "segformer", "mobilevit_s")
 # Each part's benchmark, with its command line.
 PARTS = {
     "record": (int8.plan, "resnet50:1024 --only int8 qdq"),
@@ -25,12 +27,7 @@ PARTS = {
         f"--brief {_cases(SUITE, 8, 128)}",
     ),
     "classifiers": (suite.plan, f"{_cases(OTHER_CLASSIFIERS, 1, 32)} --chains"),
-    # Three networks of the wide suite, at further batches.
-    "batches": (
-        suite.plan,
-        f"--families sm86 --chains --brief {_cases(('mobilevit_s',), 1, 8, 32, 128)} "
-        f"{_cases(('segformer',), 1, 8, 32)} {_cases(('deeplabv3_resnet50',), 1, 8)}",
-    ),
+    "batches": (suite.plan, f"--families sm86 --chains --brief {_cases(_CHAINED, 1, 8, 32, 128)}"),
     "wide": (suite.plan, "wide --families sm86 --chains --profile"),
     "int8": (int8.plan, "--families sm86"),
     # Apart from the suite, since each process waits for the driver to compile Turing's PTX.
