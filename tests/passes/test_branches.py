@@ -40,6 +40,12 @@ def test_a_strided_pair_is_one_conv(group):
     assert merges(branches(PAIR, group, strides=(2, 2)))[0] == 1
 
 
+@pytest.mark.parametrize("group", [1, 8])
+def test_a_conv_takes_a_norm_of_its_input_that_would_need_a_pass(group):
+    count, counts = merges(branches(f"p = {WIDE} n = {NORM} s = Add (p, n)", group))
+    assert (count, counts["Pointwise"]) == (1, 0)
+
+
 def test_a_16_bit_model():
     model = branches(
         MIXER, inputs="float16[n,4,h,w] x", outputs="float16[?,?,?,?] y", dtype=np.float16
@@ -51,12 +57,13 @@ def test_a_16_bit_model():
     "model",
     [
         branches(PAIR, group=1),
+        branches(f"p = {WIDE} s = Add (p, t)"),
         branches(PAIR, outputs="float[?,?,?,?] y, float[?,?,?,?] q"),
         branches(PAIR.replace("[1, 2, 1, 2]", "[2, 2, 0, 2]")),
         branches(PAIR.replace("(t, w11)", "(c, w11)")),
         branches(f"p = {WIDE} q = Conv <group = 8, pads = [2, 1, 2, 1]> (t, w53) s = Add (p, q)"),
     ],
-    ids=["dense pair", "shared", "off centre", "other input", "no largest window"],
+    ids=["dense pair", "residual", "shared", "off centre", "other input", "no largest window"],
 )
 def test_branches_are_left(model):
     assert merges(model)[0] == 0

@@ -93,10 +93,12 @@ def _merge(graph: Graph, total: _Sum) -> None:
         return
     largest = max(convs, key=weight_shape)
     shape, group = weight_shape(largest), largest.attrs["group"]
-    # An epilogue adds one tensor for free, and a dense pair may be a projection shortcut.
+    # An epilogue adds one unscaled tensor for free, and a dense pair may be a projection shortcut.
     # A strided pair with two windows is RepVGG's, whose smaller one then costs nothing.
     is_strided = max(largest.attrs["strides"]) > 1 and len(set(map(weight_shape, convs))) > 1
-    if len(total.terms) < (2 if (group > 1 or is_strided) and len(convs) > 1 else 3):
+    is_scaled = any(conv is None and (factor != 1).any() for _, conv, factor in total.terms)
+    pair_gains = is_scaled or ((group > 1 or is_strided) and len(convs) > 1)
+    if len(total.terms) < (2 if pair_gains else 3):
         return
     if any(
         (conv.attrs["strides"], conv.attrs["group"]) != (largest.attrs["strides"], group)
