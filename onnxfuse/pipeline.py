@@ -28,6 +28,7 @@ from onnxfuse.passes.fuse.epilogues import fuse_epilogues
 from onnxfuse.passes.fuse.gates import fuse_gates
 from onnxfuse.passes.fuse.hoist_shapes import hoist_shapes, hoist_shapes_past_prologues
 from onnxfuse.passes.fuse.inputs import fuse_inputs
+from onnxfuse.passes.fuse.joined_epilogues import share_joined_epilogues
 from onnxfuse.passes.fuse.norm_casts import drop_norm_casts
 from onnxfuse.passes.fuse.pointwise import fuse_pointwise
 from onnxfuse.passes.fuse.shuffles import fuse_shuffles
@@ -51,7 +52,9 @@ from onnxfuse.passes.prepare.fold_repeats import fold_repeats
 from onnxfuse.passes.prepare.fold_token_constants import fold_token_constants
 from onnxfuse.passes.prepare.fold_unshuffles import fold_unshuffles
 from onnxfuse.passes.prepare.normalize import normalize
+from onnxfuse.passes.prepare.pool_pads import fold_pool_pads
 from onnxfuse.passes.prepare.raise_opset import obstacle, raise_opset
+from onnxfuse.passes.prepare.stacks import add_stacks
 from onnxfuse.passes.prepare.unroll_sums import unroll_sums
 from onnxfuse.passes.quantized.clamps import drop_idle_clamps, simplify_clamps
 from onnxfuse.passes.quantized.lower import lower_quantized
@@ -63,6 +66,7 @@ from onnxfuse.passes.target.conv_chains import form_chains
 from onnxfuse.passes.target.gated_units import fuse_gated_units
 from onnxfuse.passes.target.gather_shuffles import gather_shuffles
 from onnxfuse.passes.target.late_pools import delay_pools
+from onnxfuse.passes.target.lower_pads import lower_pads
 from onnxfuse.passes.target.norm_blocks import fuse_norms
 from onnxfuse.passes.target.pad_channels import pad_channels
 from onnxfuse.passes.target.precision import convert, convert_to_target
@@ -85,11 +89,13 @@ PHASES = (
         (
             # Layout would otherwise carry the Pad, or the sum's extra axis, into the region.
             fold_pads,
+            fold_pool_pads,
             fold_crops,
             # These two take the conv's padding as the first has left it.
             fold_repeats,
             fold_unshuffles,
             detach_noise,
+            add_stacks,
             unroll_sums,
             fold_token_constants,
         ),
@@ -140,6 +146,8 @@ PHASES = (
             pack_heads,
             fold_pyramids,
             fuse_pointwise,
+            # Ahead of the prologues, which cost more than an epilogue.
+            share_joined_epilogues,
             drop_norm_casts,
             hoist_shapes_past_prologues,
             # Takes whole Pointwise nodes, and needs the entry Transposes as they are.
@@ -157,8 +165,9 @@ PHASES = (
     Phase(
         "channels",
         (
-            # Padding can renumber a ChannelGather, but cannot see through a Transpose.
+            # Padding can renumber a ChannelGather, but cannot see through a Transpose or a Pad.
             gather_shuffles,
+            lower_pads,
             pad_channels,
         ),
         conditions.types_are_final,

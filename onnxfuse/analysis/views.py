@@ -23,6 +23,16 @@ def is_feature_map(tensor: Tensor) -> bool:
     return tensor.dtype in FLOAT_TYPES and 3 <= len(tensor.shape or ()) <= 5
 
 
+def has_pixels(graph: Graph, stored: Tensor) -> bool:
+    """A reduction or a Pad takes an empty spatial axis, and a pool or a conv does not."""
+    spatial = (stored.shape or ())[1:-1]
+    return (
+        is_feature_map(stored)
+        and 0 not in spatial
+        and graph.context.maybe_empty.isdisjoint(spatial)
+    )
+
+
 def unchanged(rank: int) -> Order:
     return tuple(range(rank))
 

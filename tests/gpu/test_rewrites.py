@@ -6,10 +6,13 @@ import pytest
 import onnxfuse
 from onnxfuse.ops import schema
 from onnxfuse.runtime import native
+from tests.support import joined_graphs, rewritten_graphs
 from tests.support.graphs import TOLERANCE, assert_close, feeds, run
-from tests.support.rewritten_graphs import MODELS, SIZES
 
 pytestmark = pytest.mark.gpu
+
+MODELS = rewritten_graphs.MODELS | joined_graphs.MODELS
+SIZES = joined_graphs.SIZES | rewritten_graphs.SIZES
 
 
 @pytest.mark.parametrize("library", [False, True])

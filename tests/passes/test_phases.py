@@ -17,9 +17,7 @@ def optimize_with(monkeypatch, *phases):
     return pipeline.optimize(MODEL, precision="fp16")
 
 
-@pytest.mark.parametrize(
-    ("early", "step"), [("blocks", "fuse_blocks"), ("channels", "pad_channels")]
-)
+@pytest.mark.parametrize(("early", "step"), [("blocks", "fuse_blocks"), ("channels", "lower_pads")])
 def test_a_pass_that_needs_the_final_types_refuses_to_run_early(monkeypatch, early, step):
     with pytest.raises(AssertionError, match=f"before {step}, FusedConv .* has not been converted"):
         optimize_with(monkeypatch, "layout", "fuse", early, "precision")

@@ -1,7 +1,8 @@
-"""Sums over a leading factor of the channels, as in ResNeSt's split attention."""
+"""Sums over a leading factor of the channels, as in ResNeSt, and over stacked tensors."""
 
 import pytest
 
+from tests.support import joined_graphs
 from tests.support.attention_graphs import split_attention
 from tests.support.block_graphs import SIZES
 from tests.support.graphs import Y, attributes, build, check, initializer, nodes, ops
@@ -111,3 +112,34 @@ def test_a_gate_may_come_from_anywhere_and_serve_all_samples(batch):
     weights = {"w": (16, 4, 1, 1), "w2": (4, 8, 1, 1), "target": [2, 2, 8, 5, 7], "axes": [1]}
     model = build(body, "float[2,4,5,7] x, float[M,2,8,1,1] g", **weights)
     assert "ReduceSum" not in ops(check(model, {"M": batch}))
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("axis", [0, 1, 3, -1])
+def test_a_stack_that_is_only_summed_is_its_convs_residuals(count, axis):
+    result = check(joined_graphs.stack(count, axis), joined_graphs.SIZES)
+    assert ops(result) == {"FusedConv": count + 1}
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("precision", ["keep", "fp16"])
+def test_a_selective_kernel_writes_its_paths_into_one_tensor(count, precision):
+    model = joined_graphs.selective_kernel(count)
+    counts = ops(check(model, joined_graphs.SIZES, precision=precision))
+    assert not counts.keys() & {"ReduceSum", "Concat", "ChannelConcat", "ChannelInsert"}
+    assert counts["Pointwise"] == count
+
+
+@pytest.mark.parametrize(
+    "readers",
+    [
+        "s = ReduceSum <keepdims = 0> (stack, other)",
+        "k = ReduceSum (stack, axis) s = Squeeze (k, axis)",
+        "k = ReduceSum <keepdims = 0> (stack, axis) m = ReduceMax <keepdims = 0> (stack, axis) "
+        "s = Add (k, m)",
+    ],
+    ids=["other axis", "kept axis", "other reader"],
+)
+def test_other_sums_of_a_stack_are_left(readers):
+    model = joined_graphs.stack(8, 2, readers, other=[1])
+    assert ops(check(model, joined_graphs.SIZES))["ReduceSum"] == 1

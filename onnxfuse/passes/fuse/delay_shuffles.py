@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxfuse.analysis.chains import Affine, Chain, match_chain
-from onnxfuse.analysis.shuffles import PIXEL_SHUFFLE
+from onnxfuse.analysis.pixels.shuffles import PIXEL_SHUFFLE
 from onnxfuse.ir.graph import Constant, Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
 

@@ -6,7 +6,7 @@ it. The same sizes follow from the conv's input.
 
 from onnxfuse.analysis.features import weight_shape
 from onnxfuse.analysis.op_kinds import ELEMENTWISE
-from onnxfuse.analysis.shuffles import PIXEL_SHUFFLE
+from onnxfuse.analysis.pixels.shuffles import PIXEL_SHUFFLE
 from onnxfuse.ir.graph import Graph, Node, Tensor
 from onnxfuse.ir.reshaping import add_scaled_shape, add_shape, is_disputed
 from onnxfuse.ops import schema

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from onnxfuse.analysis.features import features
-from onnxfuse.analysis.shuffles import PIXEL_SHUFFLE
+from onnxfuse.analysis.pixels.shuffles import PIXEL_SHUFFLE
 from onnxfuse.analysis.views import permute
 from onnxfuse.ir.graph import Array, Constant, Dim, Graph, Node, Shape, Tensor, Variable
 from onnxfuse.ir.reshaping import add_scaled_shape, add_shape, constant_target, forget_stale_sizes

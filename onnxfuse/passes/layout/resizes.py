@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnxfuse.analysis.resizes import SIZES, amounts_position, resize_modes
+from onnxfuse.analysis.pixels.resizes import SIZES, amounts_position, resize_modes
 from onnxfuse.analysis.views import NOT_WANTED, Layout, channels_last, is_feature_map
 from onnxfuse.ir.graph import Node, Shape
 from onnxfuse.ir.size_vectors import sizes_of

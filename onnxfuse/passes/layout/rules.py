@@ -17,6 +17,7 @@ from onnxfuse.analysis.views import (
     Order,
     View,
     channels_last,
+    has_pixels,
     inverse,
     is_feature_map,
     unchanged,
@@ -231,11 +232,7 @@ def _reduce(layout: Layout, node: Node) -> Refusal | None:
         return Refusal("its axes are not given as constants")
     axes = sorted({axis % rank for axis in given})
     is_spatial = axes == list(range(2, rank)) and view.order == channels_last(rank)
-    if (
-        node.op in _GLOBAL_MODES
-        and is_spatial
-        and sums.suits_global_pool(layout.graph, view.stored)
-    ):
+    if node.op in _GLOBAL_MODES and is_spatial and has_pixels(layout.graph, view.stored):
         return _global_pool(layout, node)
     stored_axes = sorted(view.order.index(axis) for axis in axes)
     if is_arg:

@@ -1,6 +1,6 @@
 """The layout rule for pixel shuffles and unshuffles, which become one node until the fuse phase."""
 
-from onnxfuse.analysis.shuffles import PIXEL_SHUFFLE, match_shuffle
+from onnxfuse.analysis.pixels.shuffles import PIXEL_SHUFFLE, match_shuffle
 from onnxfuse.analysis.views import NOT_WANTED, Layout, channels_last
 from onnxfuse.ir.graph import Node, Variable
 from onnxfuse.ir.reshaping import is_disputed

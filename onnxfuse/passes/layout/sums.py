@@ -7,7 +7,7 @@ such a sum out of one over batch and space, or over space at batch 1.
 
 from collections.abc import Mapping, Sequence
 
-from onnxfuse.analysis.views import Order, inverse, is_feature_map, permute
+from onnxfuse.analysis.views import Order, has_pixels, inverse, permute
 from onnxfuse.ir.graph import Graph, Node, Shape, Tensor
 from onnxfuse.ops import schema
 from onnxfuse.passes.layout.fences import fence
@@ -20,16 +20,6 @@ def set_axes(graph: Graph, reduction: Node, axes: Sequence[int]) -> None:
         reduction.attrs["axes"] = list(axes)
     else:
         reduction.inputs[1] = graph.ints(f"{reduction.label}_axes", axes)
-
-
-def suits_global_pool(graph: Graph, stored: Tensor) -> bool:
-    """A reduction takes an empty spatial axis, and a pool does not."""
-    spatial = (stored.shape or ())[1:-1]
-    return (
-        is_feature_map(stored)
-        and 0 not in spatial
-        and graph.context.maybe_empty.isdisjoint(spatial)
-    )
 
 
 def steady_sums(graph: Graph, pending: Mapping[Tensor, Order]) -> None:
@@ -59,7 +49,7 @@ def _rewrite(graph: Graph, node: Node, axes: set[int]) -> None:
     x, y, keeps_axes = node.inputs[0], node.outputs[0], node.attrs.get("keepdims", 1) == 1
     shape = x.shape or ()
     is_spatial = axes == set(range(1, len(shape) - 1))
-    if node.op == "ReduceMean" and is_spatial and suits_global_pool(graph, x):
+    if node.op == "ReduceMean" and is_spatial and has_pixels(graph, x):
         pooled_shape = (shape[0], *[1] * len(axes), shape[-1])
         pooled = y if keeps_axes else graph.variable(f"{y.name}_pooled", x.dtype, pooled_shape)
         graph.add(schema.GLOBAL_POOL, [x], [pooled], {"mode": "average"}, [node])

@@ -1,6 +1,7 @@
 """Move a Pad before a conv, and a Slice that crops its result, into the conv's own padding."""
 
 from onnxfuse.analysis.convs import FUSED_OP, ConvForm, match_conv
+from onnxfuse.analysis.pixels.pads import pad_label, pad_mode, reflects_too_far, spatial_amounts
 from onnxfuse.analysis.sizes import Size, traced
 from onnxfuse.ir.graph import FLOAT, Graph, Node, Tensor
 
@@ -33,23 +34,17 @@ def _fold_pad(conv: Node) -> bool:
     form = _explicit_form(conv) if found else None
     if found is None or form is None:
         return False
-    (pad, source), rank = found, len(form.weight.shape)
-    amounts, mode = pad.ints("pads", 1), _mode(pad)
-    if mode is None or not amounts or len(amounts) != 2 * rank or pad.input(3) is not None:
+    (pad, source), own = found, form.attrs["pads"]
+    spatial, mode = spatial_amounts(pad, 1), pad_mode(pad)
+    if mode is None or spatial is None or reflects_too_far(pad, spatial, 1):
         return False
-    if any(amounts[:2] + amounts[rank : rank + 2]) or min(amounts) < 0:
-        return False
-    spatial, own = amounts[2:rank] + amounts[rank + 2 :], form.attrs["pads"]
     # A conv has one mode, and a reflection of a reflection is not a longer one.
     if any(own) and (mode == "reflect" or mode != form.attrs.get("pad_mode", "zeros")):
-        return False
-    sizes = zip((source.shape or ())[2:] * 2, spatial, strict=True)
-    if mode == "reflect" and any(isinstance(size, int) and size <= n for size, n in sizes):
         return False
     conv.attrs = form.attrs | {"pads": [a + b for a, b in zip(own, spatial, strict=True)]}
     conv.attrs |= {"pad_mode": mode} if mode != "zeros" else {}
     conv.inputs[0] = source
-    conv.pattern = ({"reflect": "ReflectPad", "edge": "EdgePad"}.get(mode, "Pad"), *conv.pattern)
+    conv.pattern = (pad_label(mode), *conv.pattern)
     conv.keep_fp32 |= pad.keep_fp32
     return True
 
@@ -71,16 +66,6 @@ def move_before(x: Tensor, ops: tuple[str, ...]) -> tuple[Node, Tensor] | None:
         return None
     is_alike = len(source.shape) == len(x.shape) and source.shape[1:2] == x.shape[1:2]
     return (node, source) if is_alike else None
-
-
-def _mode(pad: Node) -> str | None:
-    """The `pad_mode` that fills as the node does."""
-    mode: str = pad.attrs.get("mode", "constant")
-    if mode != "constant":
-        return mode if mode in ("reflect", "edge") else None
-    value = pad.constant(2)
-    is_zero = pad.input(2) is None or (value is not None and not value.any())
-    return "zeros" if is_zero and not pad.attrs.get("value") else None
 
 
 def _fold_crop(graph: Graph, conv: Node, crop: Node) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxfuse.analysis.convs import ConvForm, match_conv
 from onnxfuse.analysis.numerics import in_range
-from onnxfuse.analysis.resizes import repeat_factors
+from onnxfuse.analysis.pixels.resizes import repeat_factors
 from onnxfuse.ir.graph import Array, Graph, Node
 from onnxfuse.passes.prepare.fold_pads import move_before
 

@@ -7,7 +7,7 @@ stride and the padding all grow by the factor. The number of products stays.
 import numpy as np
 
 from onnxfuse.analysis.convs import ConvForm, match_conv
-from onnxfuse.analysis.shuffles import Shuffle, match_shuffle
+from onnxfuse.analysis.pixels.shuffles import Shuffle, match_shuffle
 from onnxfuse.ir.graph import Graph, Node
 
 

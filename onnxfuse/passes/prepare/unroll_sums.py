@@ -1,8 +1,8 @@
 """Rewrite sums over a small leading factor of the channels, as in ResNeSt's split attention.
 
-Such a sum reshapes [N, R * C, spatial...] to [N, R, C, spatial...], may multiply that by a gate,
-and reduces axis 1. That is the sum of R slices of channels, which needs no fifth axis. Two linear
-readers make it cheaper still:
+Such a sum reshapes [N, R * C, spatial...] to [N, R, C, spatial...], or stacks R tensors as SKNet
+does. It may multiply that by a gate, and reduces axis 1. That is the sum of R slices of channels,
+which needs no fifth axis. Two linear readers make it cheaper still:
 
     mean(x0 + x1) = mean(x)0 + mean(x)1
     conv(x0 + x1, W) = conv(x, [W, W])
@@ -17,8 +17,8 @@ from onnxfuse.analysis.convs import FUSED_OP
 from onnxfuse.analysis.views import is_feature_map
 from onnxfuse.ir.graph import Constant, Graph, Node, Shape, Tensor, Variable
 from onnxfuse.ir.shapes import infer
+from onnxfuse.passes.prepare.stacks import MAX_TERMS, stacked, summed_axis
 
-_MAX_RADIX = 8
 # A conv that takes the sum does (R - 1) * C * K more multiplications at each pixel, and saves about
 # 2 * R * C accesses to memory. One access takes the time of some 256 multiplications.
 _MAX_ADDED_FILTERS = 512
@@ -26,7 +26,8 @@ _MAX_ADDED_FILTERS = 512
 
 @dataclass(frozen=True)
 class _Sum:
-    x: Tensor
+    #: The tensors that have the R * C channels between them.
+    parts: tuple[Tensor, ...]
     radix: int
     channels: int
     #: [N, R, C, 1...]
@@ -39,33 +40,40 @@ def unroll_sums(graph: Graph) -> None:
     for node in graph.nodes:
         if node.kind in FUSED_OP or not after_conv.isdisjoint(node.inputs):
             after_conv.update(node.outputs)
+    joined: dict[tuple[Tensor, ...], Tensor] = {}
     for node in list(graph.nodes):
-        if node.kind == "ReduceSum" and node.inputs[0] in after_conv and (found := _match(node)):
-            _Rewriter(graph, found).rewrite()
+        if summed_axis(node) == 1 and node.inputs[0] in after_conv and (found := _match(node)):
+            _Rewriter(graph, found).rewrite(joined)
     graph.tidy()
 
 
 def _match(node: Node) -> _Sum | None:
     terms = node.inputs[0]
     shape, maker = terms.shape, terms.producer
-    if maker is None or shape is None or len(shape) < 4 or node.attrs.get("keepdims", 1):
+    if maker is None or shape is None or len(shape) < 4:
         return None
     radix, channels = shape[1:3]
     if not isinstance(radix, int) or not isinstance(channels, int) or not channels:
         return None
-    if node.ints("axes", 1) not in ([1], [1 - len(shape)]) or not 2 <= radix <= _MAX_RADIX:
+    if not 2 <= radix <= MAX_TERMS:
         return None
-    if (x := _unsplit(terms, radix, channels)) is not None:
-        return _Sum(x, radix, channels, None, (node,))
+    if parts := _parts(terms, radix, channels):
+        return _Sum(parts, radix, channels, None, (node,))
     if maker.kind == "Mul" and terms.sole_reader:
         for split, gate in (maker.inputs[:], maker.inputs[::-1]):
             is_gate = (gate.shape or ())[1:] == (radix, channels, *[1] * (len(shape) - 3))
-            x = _unsplit(split, radix, channels)
+            parts = _parts(split, radix, channels)
             # With fewer axes than the gate, broadcasting would move the radix off axis 1.
             has_all_axes = len(split.shape or ()) == len(shape)
-            if x is not None and has_all_axes and is_gate and isinstance(gate, Variable):
-                return _Sum(x, radix, channels, gate, (maker, node))
+            if parts and has_all_axes and is_gate and isinstance(gate, Variable):
+                return _Sum(parts, radix, channels, gate, (maker, node))
     return None
+
+
+def _parts(split: Tensor, radix: int, channels: int) -> tuple[Tensor, ...]:
+    if (x := _unsplit(split, radix, channels)) is not None:
+        return (x,)
+    return stacked(split, 1) if (split.shape or ())[1:3] == (radix, channels) else ()
 
 
 def _merged(shape: Shape, radix: int, channels: int) -> Shape:
@@ -93,8 +101,12 @@ class _Rewriter:
         self.result = found.nodes[-1].outputs[0]
         self.keep_fp32 = any(node.keep_fp32 for node in found.nodes)
 
-    def rewrite(self) -> None:
-        x, gate = self.found.x, self._merged_gate()
+    def rewrite(self, joined: dict[tuple[Tensor, ...], Tensor]) -> None:
+        """Sums over one stack share its Concat, which `joined` keeps."""
+        parts = self.found.parts
+        if len(parts) > 1 and parts not in joined:
+            (joined[parts],) = self._op("Concat", list(parts), axis=1)
+        x, gate = joined.get(parts, parts[0]), self._merged_gate()
         replaced = list(self.found.nodes)
         mean = self.result.sole_reader
         if gate is None and mean is not None and _is_spatial_mean(mean, len(x.shape or ())):

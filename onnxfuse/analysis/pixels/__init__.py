@@ -1,0 +1,1 @@
+"""Read the ops that only move or repeat pixels."""
