@@ -18,8 +18,9 @@ def _cases(names: tuple[str, ...], *batches: int) -> str:
 
 # The rest of the wide suite has no chain.
 _CHAINED = ("deeplabv3_resnet50", "segformer", "mobilevit_s")
-# Each part's benchmark, with its command line.
+# Each part's benchmark, with its command line. The slowest to build is first, and the largest last.
 PARTS = {
+    "wide": (suite.plan, "wide --families sm86 --chains --profile"),
     "record": (int8.plan, "resnet50:1024 --only int8 qdq"),
     "suite": (
         suite.plan,
@@ -27,11 +28,10 @@ PARTS = {
         f"--brief {_cases(SUITE, 8, 128)}",
     ),
     "classifiers": (suite.plan, f"{_cases(OTHER_CLASSIFIERS, 1, 32)} --chains"),
-    "batches": (suite.plan, f"--families sm86 --chains --brief {_cases(_CHAINED, 1, 8, 32, 128)}"),
-    "wide": (suite.plan, "wide --families sm86 --chains --profile"),
     "int8": (int8.plan, "--families sm86"),
     # Apart from the suite, since each process waits for the driver to compile Turing's PTX.
     "turing": (suite.plan, "suite --no-torch --families sm75"),
+    "batches": (suite.plan, f"--families sm86 --chains --brief {_cases(_CHAINED, 1, 8, 32, 128)}"),
 }
 
 
