@@ -18,20 +18,21 @@ def _cases(names: tuple[str, ...], *batches: int) -> str:
 
 # The rest of the wide suite has no chain.
 _CHAINED = ("deeplabv3_resnet50", "segformer", "mobilevit_s")
-# Each part's benchmark, with its command line. The slowest to build is first, and the largest last.
+# Each part's benchmark, with its command line. The slowest to build is first.
 PARTS = {
-    "wide": (suite.plan, "wide --families sm86 --chains --profile"),
+    "wide": (suite.plan, "wide --families sm86 --chains"),
     "record": (int8.plan, "resnet50:1024 --only int8 qdq"),
     "suite": (
         suite.plan,
-        "suite --no-torch --families sm86 sm80 --hosts --chains --profile "
+        "suite --no-torch --families sm86 sm80 sm75 --hosts --chains --profile "
         f"--brief {_cases(SUITE, 8, 128)}",
     ),
-    "classifiers": (suite.plan, f"{_cases(OTHER_CLASSIFIERS, 1, 32)} --chains"),
-    "int8": (int8.plan, "--families sm86"),
-    # Apart from the suite, since each process waits for the driver to compile Turing's PTX.
-    "turing": (suite.plan, "suite --no-torch --families sm75"),
     "batches": (suite.plan, f"--families sm86 --chains --brief {_cases(_CHAINED, 1, 8, 32, 128)}"),
+    "classifiers": (suite.plan, f"{_cases(OTHER_CLASSIFIERS, 1, 32)} --chains"),
+    "int8": (
+        int8.plan,
+        f"resnet50:512 {_cases(SUITE, 32)} --families sm86 --only fp16 int8 qdq qdq_int8",
+    ),
 }
 
 

@@ -24,6 +24,7 @@ import torch
 
 import onnxfuse
 from benchmarks import contenders, tables
+from benchmarks.contenders import Run
 from benchmarks.networks import SUITE, Case, parse_cases, unfused_model
 from benchmarks.running.plans import Plan, carry_out
 from benchmarks.running.workers import Machine
@@ -72,16 +73,36 @@ def under_families(families: Sequence[str]) -> Iterator[tuple[str, AbstractConte
         yield f"_{family}", mock.patch.dict(os.environ, ONNXFUSE_FAMILY=family)
 
 
+def ours(models: Models, feeds: dict[str, Any], suffix: str, chains: bool) -> dict[str, Run]:
+    runs = {f"onnxfuse{suffix}": contenders.replayed(models.fused, feeds)}
+    if models.unchained and chains:
+        runs[f"onnxfuse{suffix}_unchained"] = contenders.replayed(models.unchained, feeds)
+    return runs
+
+
 def timed(case: Case, models: Models, options: argparse.Namespace, machine: Machine) -> Row:
-    feeds, runs = contenders.input_of(models.unfused, case), {}
+    """A family takes turns of its own, since a card's clock depends on what ran just before."""
+    feeds, first = contenders.input_of(models.unfused, case), options.families[:1]
+    row = timed_with_peers(case, models, feeds, options, machine)
+    for family in first if case in options.brief else options.families:
+        with mock.patch.dict(os.environ, ONNXFUSE_FAMILY=family):
+            runs = ours(models, feeds, f"_{family}", chains=family in first)
+        with machine.alone():
+            row |= medians_ms(runs)
+        runs.clear()
+    return row
+
+
+def timed_with_peers(
+    case: Case, models: Models, feeds: dict[str, Any], options: argparse.Namespace, machine: Machine
+) -> Row:
+    runs = ours(models, feeds, "", chains=True)
     row: Row = {"failures": {}}
-    first = options.families[:1]
-    # A graph keeps the kernels of the family that it was captured under.
-    for suffix, environment in under_families(first if case in options.brief else options.families):
-        with environment:
-            runs[f"onnxfuse{suffix}"] = contenders.replayed(models.fused, feeds)
-            if models.unchained and suffix.removeprefix("_") in ("", *first):
-                runs[f"onnxfuse{suffix}_unchained"] = contenders.replayed(models.unchained, feeds)
+    for name, settings in contenders.ORT_SETTINGS.items() if has_peers(case, options) else ():
+        try:
+            runs[name] = contenders.bound_session(models.unfused, feeds, settings)
+        except Exception as error:  # ONNX Runtime's exceptions share no base class
+            row["failures"][name] = str(error)[:300]
     if case not in options.brief:
         apart = optimized(models.unfused, case, block_fusion=False)
         convs = [launch for launch in traced(apart, feeds) if launch.problem]
@@ -92,11 +113,6 @@ def timed(case: Case, models: Models, options: argparse.Namespace, machine: Mach
         if options.hosts and case.model in SUITE:
             runs["onnxfuse_no_graph"] = contenders.bound_session(models.fused, feeds, {})
             runs["onnxfuse_no_library"] = contenders.bound_session(models.fused, feeds, {}, False)
-    for name, settings in contenders.ORT_SETTINGS.items() if has_peers(case, options) else ():
-        try:
-            runs[name] = contenders.bound_session(models.unfused, feeds, settings)
-        except Exception as error:  # ONNX Runtime's exceptions share no base class
-            row["failures"][name] = str(error)[:300]
     with machine.alone():
         if options.tune:
             tuned = onnxfuse.tune(models.fused, inputs=feeds).model
@@ -106,13 +122,6 @@ def timed(case: Case, models: Models, options: argparse.Namespace, machine: Mach
 
 def has_peers(case: Case, options: argparse.Namespace) -> bool:
     return options.peers and not case.is_converted and case not in options.brief
-
-
-def profiled(case: Case, model: onnx.ModelProto, machine: Machine) -> Row:
-    run = contenders.replayed(model, contenders.input_of(model, case))
-    timeline(run, replays=1)  # The profiler is slow to start.
-    with machine.alone():
-        return {"shares": shares(timeline(run))}
 
 
 def checked(kept: dict[Case, Models], suffix: str) -> Results:
@@ -136,9 +145,17 @@ def onnx_task(cases: Sequence[Case], options: argparse.Namespace, machine: Machi
     for suffix, environment in under_families(options.families):
         with environment:
             yield from checked(kept, suffix) if options.parity else ()
-        # The profiler may leave launches slower, so no timing follows it.
-        for case, models in kept.items() if options.profile and not suffix else ():
-            yield case, profiled(case, models.fused, machine)
+
+
+def profile_task(case: Case, machine: Machine) -> Results:
+    torch.set_num_threads(2)
+    model = optimized(unfused_model(case), case)
+    with machine.room(case.scale * 100):
+        run = contenders.replayed(model, contenders.input_of(model, case))
+        timeline(run, replays=1)  # The profiler is slow to start.
+        with machine.alone():
+            steps = timeline(run)
+        yield case, {"shares": shares(steps)}
 
 
 def torch_task(case: Case, machine: Machine) -> Results:
@@ -213,7 +230,8 @@ def plan(arguments: Sequence[str] | None = None) -> Plan:
     ]
     for model in dict.fromkeys(case.model for case in rows):
         tasks.append(partial(onnx_task, [case for case in rows if case.model == model], options))
-    return Plan(tasks, rows, options.output, partial(report, options))
+    profiles = [partial(profile_task, case) for case in full if options.profile]
+    return Plan(tasks, rows, options.output, partial(report, options), profiles)
 
 
 if __name__ == "__main__":
