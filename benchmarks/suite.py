@@ -124,6 +124,13 @@ def has_peers(case: Case, options: argparse.Namespace) -> bool:
     return options.peers and not case.is_converted and case not in options.brief
 
 
+def profiled(case: Case, model: onnx.ModelProto, machine: Machine) -> Row:
+    run = contenders.replayed(model, contenders.input_of(model, case))
+    timeline(run, replays=1)  # The profiler is slow to start.
+    with machine.alone():
+        return {"shares": shares(timeline(run))}
+
+
 def checked(kept: dict[Case, Models], suffix: str) -> Results:
     os.nice(6)  # A check takes every core, which the tasks that are further behind need.
     for case, models in kept.items():
@@ -145,17 +152,9 @@ def onnx_task(cases: Sequence[Case], options: argparse.Namespace, machine: Machi
     for suffix, environment in under_families(options.families):
         with environment:
             yield from checked(kept, suffix) if options.parity else ()
-
-
-def profile_task(case: Case, machine: Machine) -> Results:
-    torch.set_num_threads(2)
-    model = optimized(unfused_model(case), case)
-    with machine.room(case.scale * 100):
-        run = contenders.replayed(model, contenders.input_of(model, case))
-        timeline(run, replays=1)  # The profiler is slow to start.
-        with machine.alone():
-            steps = timeline(run)
-        yield case, {"shares": shares(steps)}
+        # The profiler may leave launches slower, so no timing follows it.
+        for case, models in kept.items() if options.profile and not suffix else ():
+            yield case, profiled(case, models.fused, machine)
 
 
 def torch_task(case: Case, machine: Machine) -> Results:
@@ -230,8 +229,7 @@ def plan(arguments: Sequence[str] | None = None) -> Plan:
     ]
     for model in dict.fromkeys(case.model for case in rows):
         tasks.append(partial(onnx_task, [case for case in rows if case.model == model], options))
-    profiles = [partial(profile_task, case) for case in full if options.profile]
-    return Plan(tasks, rows, options.output, partial(report, options), profiles)
+    return Plan(tasks, rows, options.output, partial(report, options))
 
 
 if __name__ == "__main__":

@@ -7,11 +7,9 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 import onnxruntime as ort
 import torch
@@ -32,8 +30,6 @@ class Plan:
     output: Path | None
     #: Prints the tables, and says whether the rows are complete and free of failed checks.
     report: Callable[[list[Row]], bool]
-    #: Tasks that load a profiler, which may slow any process's launches. No timing follows them.
-    profiles: Sequence[Task] = ()
 
 
 def carry_out(plans: Sequence[Plan], processes: int = CORES) -> bool:
@@ -41,10 +37,14 @@ def carry_out(plans: Sequence[Plan], processes: int = CORES) -> bool:
     with multiprocessing.get_context("fork").Pool(1) as pool:
         machine, memory = pool.apply(_inspect)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    owners = [plan for plan in plans for _ in plan.tasks]
+    tasks = [task for plan in plans for task in plan.tasks]
+    spare = 0.8 * memory - _PROCESS_BYTES * min(processes, len(tasks))
     start = time.monotonic()
-    coming = _in_stages(plans, processes, memory)
+    coming = results(tasks, processes, spare)
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(coming):
-        for plan, (key, values) in coming:
+        for number, (key, values) in coming:
+            plan = owners[number]
             row = plan.rows[key]
             row.update(values)
             if plan.output:
@@ -54,15 +54,6 @@ def carry_out(plans: Sequence[Plan], processes: int = CORES) -> bool:
             print(f"{time.monotonic() - start:4.0f} s  {case} {[*values][-1]}", file=sys.stderr)
     reports = [plan.report(list(plan.rows.values())) for plan in plans]
     return all(reports)
-
-
-def _in_stages(plans: Sequence[Plan], processes: int, memory: int) -> Iterator[tuple[Plan, Any]]:
-    for stage in (attrgetter("tasks"), attrgetter("profiles")):
-        owners = [plan for plan in plans for _ in stage(plan)]
-        tasks = [task for plan in plans for task in stage(plan)]
-        spare = 0.8 * memory - _PROCESS_BYTES * min(processes, len(tasks))
-        with contextlib.closing(results(tasks, processes, spare)) as coming:
-            yield from ((owners[number], result) for number, result in coming)
 
 
 def _inspect() -> tuple[Row, int]:
