@@ -1,9 +1,11 @@
 """Which nodes can read and write a range of a wider tensor's channels, and how they are told to."""
 
 import math
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from onnxfuse.analysis.numerics import numpy_type
-from onnxfuse.ir.graph import Node, Tensor
+from onnxfuse.ir.graph import Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
 from onnxfuse.ops.schema import Input
 
@@ -122,3 +124,11 @@ def ancestors(node: Node) -> set[Node]:
                 seen.add(tensor.producer)
                 found.append(tensor.producer)
     return seen - {node}
+
+
+def add_slices(
+    graph: Graph, whole: Tensor, parts: Sequence[Variable], widths: Iterable[int], start: int = 0
+) -> None:
+    """Make the parts of adjacent ranges of the whole's channels."""
+    cuts = list(accumulate(widths, initial=start))
+    graph.add(schema.CHANNEL_SPLIT, [whole], parts, {"starts": cuts[:-1], "ends": cuts[1:]})

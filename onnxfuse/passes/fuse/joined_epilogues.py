@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from onnxfuse.analysis.chains import Affine
+from onnxfuse.analysis.channel_ranges import add_slices
 from onnxfuse.analysis.features import features, weight_shape
 from onnxfuse.analysis.numerics import in_range, peaks, scale_filters
 from onnxfuse.ir.graph import FLOAT, Constant, Graph, Node, Tensor, Variable
@@ -108,8 +109,7 @@ def _slices(graph: Graph, z: Tensor | None, ranges: list[slice]) -> list[Variabl
     if z is None:
         return []
     slices = [_like(graph, z, channels, z) for channels in ranges]
-    ends = {"starts": [each.start for each in ranges], "ends": [each.stop for each in ranges]}
-    graph.add(schema.CHANNEL_SPLIT, [z], slices, ends)
+    add_slices(graph, z, slices, (each.stop - each.start for each in ranges))
     return slices
 
 

@@ -7,13 +7,13 @@ of which each block reads its range.
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import numpy as np
 
 from onnxfuse.analysis.activations import channel_vector, scalar
 from onnxfuse.analysis.arrangements import cut_of
 from onnxfuse.analysis.chains import is_gate
+from onnxfuse.analysis.channel_ranges import add_slices
 from onnxfuse.analysis.features import SAMPLE_SCALE, SAMPLE_SHIFT, features, weight_shape
 from onnxfuse.analysis.numerics import in_range
 from onnxfuse.analysis.op_kinds import ELEMENTWISE
@@ -150,17 +150,17 @@ def _merge(graph: Graph, group: dict[Tensor, _Rows]) -> None:
         add_with_axes(graph, "Unsqueeze", x, list(range(1, rank - 1)), lifted)
         x = lifted
     weights = [_weights(part) for part in group.values()]
-    cuts = list(accumulate(map(len, weights), initial=0))
+    widths = [len(weight) for weight in weights]
     name = f"{layer.name}_merged"
     inputs = [
         graph.constant(f"{name}_weight", np.concatenate(weights), dtype),
         graph.constant(f"{name}_bias", np.concatenate([r.shift for r in group.values()]), FLOAT),
     ]
-    whole = graph.variable(name, first.dtype, (*leading, cuts[-1]))
+    whole = graph.variable(name, first.dtype, (*leading, sum(widths)))
     merged = graph.add(schema.FUSED_GEMM, [x, *inputs], [whole])
     merged.name, merged.pattern = layer.name, layer.pattern
     parts = [graph.variable(f"{old.name}_range", old.dtype, old.shape) for old in group]
-    graph.add(schema.CHANNEL_SPLIT, [whole], parts, {"starts": cuts[:-1], "ends": cuts[1:]})
+    add_slices(graph, whole, parts, widths)
     for old, part in zip(group, parts, strict=True):
         graph.redirect(old, part)
         part.origin, part.in_region = old.origin, True

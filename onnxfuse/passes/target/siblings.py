@@ -5,11 +5,9 @@ Their filters are stacked, and their readers take slices of the result, which sh
 lets them read in place. Siblings are joined only where it can.
 """
 
-from itertools import accumulate
-
 import numpy as np
 
-from onnxfuse.analysis.channel_ranges import can_read_range, can_write_range, width
+from onnxfuse.analysis.channel_ranges import add_slices, can_read_range, can_write_range, width
 from onnxfuse.analysis.features import features, weight_shape
 from onnxfuse.ir.graph import BFLOAT16, FLOAT, FLOAT16, Graph, Node, Tensor, Variable
 from onnxfuse.ops import schema
@@ -35,7 +33,7 @@ def merge_siblings(graph: Graph) -> None:
             _merge_into_concat(graph, anchor, free)
         elif len(free) > 1:
             results = [conv.outputs[0] for conv in free]
-            _slice(graph, _merge(graph, free), results)
+            add_slices(graph, _merge(graph, free), results, map(width, results))
     graph.tidy()
 
 
@@ -83,10 +81,10 @@ def _merge_into_concat(graph: Graph, anchor: Node, free: list[Node]) -> None:
     joined, is_first = concat.outputs[0], concat.inputs[0] is own
     extra = sum(map(width, results))
     merged = _merge(graph, [*free, anchor] if is_first else [anchor, *free])
-    _slice(graph, merged, results, 0 if is_first else width(own))
+    add_slices(graph, merged, results, map(width, results), 0 if is_first else width(own))
     concat.inputs[0 if is_first else -1] = merged
     concat.outputs[0] = wider = _widened(graph, joined, width(joined) + extra)
-    _slice(graph, wider, [joined], extra if is_first else 0)
+    add_slices(graph, wider, [joined], [width(joined)], extra if is_first else 0)
     assert merged.producer is not None
     merged.producer.inner_tensors += joined.stands_for
 
@@ -114,8 +112,3 @@ def _merge(graph: Graph, convs: list[Node]) -> Variable:
 
 def _widened(graph: Graph, like: Variable, channels: int) -> Variable:
     return graph.variable(f"{like.name}_wider", like.dtype, (*(like.shape or ())[:-1], channels))
-
-
-def _slice(graph: Graph, whole: Tensor, parts: list[Variable], start: int = 0) -> None:
-    cuts = list(accumulate(map(width, parts), initial=start))
-    graph.add(schema.CHANNEL_SPLIT, [whole], parts, {"starts": cuts[:-1], "ends": cuts[1:]})
