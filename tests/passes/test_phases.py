@@ -17,7 +17,14 @@ def optimize_with(monkeypatch, *phases):
     return pipeline.optimize(MODEL, precision="fp16")
 
 
-@pytest.mark.parametrize(("early", "step"), [("blocks", "fuse_blocks"), ("channels", "lower_pads")])
+@pytest.mark.parametrize(
+    ("early", "step"),
+    [
+        ("blocks", "fuse_blocks"),
+        ("channels", "lower_pads"),
+        (replace(PHASES["channels"], passes=(pipeline.pad_channels,)), "pad_channels"),
+    ],
+)
 def test_a_pass_that_needs_the_final_types_refuses_to_run_early(monkeypatch, early, step):
     with pytest.raises(AssertionError, match=f"before {step}, FusedConv .* has not been converted"):
         optimize_with(monkeypatch, "layout", "fuse", early, "precision")
